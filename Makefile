@@ -1,0 +1,26 @@
+# Every target first makes the virtual environment that it needs.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: quickstart test lint bench
+
+quickstart: .venv/with-core
+	$(BIN)/python examples/quickstart.py
+
+test: .venv/with-test
+	$(BIN)/python -m pytest -q
+
+lint: .venv/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/with-bench
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
+
+.venv/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter-out core,$*),[$*])"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

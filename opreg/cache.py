@@ -1,0 +1,48 @@
+"""The one kind of cache that the framework keeps, and keys for it."""
+
+import os
+import threading
+from typing import Any, TypeVar
+
+import numpy as np
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+_writing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+    )
+
+
+class BoundedCache(dict[K, V]):
+    """A dict that drops its oldest entry when full. Reading costs what reading a dict costs."""
+
+    __slots__ = ("limit",)
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+    def keep(self, key: K, value: V) -> V:
+        with _writing:
+            self[key] = value
+            if len(self) > self.limit:
+                del self[next(iter(self))]
+        return value
+
+
+def freeze(value: Any) -> Any:
+    """A key for `value` that tells apart what `==` does not: 1, 1.0 and True; 0.0 and -0.0."""
+    kind = type(value)
+    if kind is int or kind is str or value is None:
+        return value
+    if kind is tuple or kind is list:
+        return tuple(map(freeze, value))
+    if kind is float:
+        return kind, value.hex()
+    if kind is dict:
+        return kind, freeze(list(value.items()))
+    if isinstance(value, np.ndarray | np.generic):
+        return kind, value.dtype, value.shape, value.tobytes()
+    return kind, value

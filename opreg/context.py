@@ -1,0 +1,128 @@
+"""The `ctx` that a kernel gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opreg.backend import Options
+from opreg.conversions import Transform
+from opreg.devices import Array, Device
+from opreg.errors import InvalidArgumentError, KernelResultError, unknown
+from opreg.kernel import Placement
+from opreg.layouts import Shape
+from opreg.op import Call
+from opreg.spec import Spec
+from opreg.tensors import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass
+class Site:
+    """What is fixed for every run of one kernel on one call."""
+
+    call: Call
+    placement: Placement
+    device: Device
+    options: Options
+
+    def __post_init__(self) -> None:
+        # The allocator, physical shape and dtype of each output whose shape is known.
+        self.allocations = {
+            index: (spec.device.empty, spec.physical_shape, spec.dtype)
+            for index, spec in enumerate(self.placement.outputs or ())
+            if None not in spec.shape
+        }
+
+
+class Context:
+    """A kernel's view of its call. `supports` and the preparing step get one that holds no data."""
+
+    __slots__ = ("_arrays", "_operands", "_site")
+
+    def __init__(
+        self, site: Site, operands: Sequence[Any] = (), arrays: Sequence[Any] = ()
+    ) -> None:
+        self._site = site
+        self._operands = operands
+        self._arrays = arrays
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        """The spec of each input as the kernel gets it; None for an absent one."""
+        return self._site.call.op.regroup(self._site.placement.inputs)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        """The spec of each output as the kernel must leave it; empty without a shape rule."""
+        return self._site.placement.outputs or ()
+
+    @property
+    def device(self) -> Device:
+        return self._site.device
+
+    @property
+    def stream(self) -> Any:
+        return self._site.device.stream
+
+    @property
+    def options(self) -> Options:
+        return self._site.options
+
+    def output(self, i: int = 0) -> Array:
+        """Allocate output `i`, in the kernel's layout and of the size that the shape rule gave."""
+        try:
+            empty, shape, dtype = self._site.allocations[i]
+        except KeyError:
+            raise KernelResultError(
+                f"[{self._site.call.op.name}] no shape rule gives the size of output {i}; "
+                "allocate it with ctx.empty(shape, dtype)"
+            ) from None
+        return empty(shape, dtype)
+
+    def empty(self, shape: Shape | int, dtype: Any) -> Array:
+        """Allocate on the kernel's device."""
+        sizes = (shape,) if isinstance(shape, int) else tuple(shape)
+        return self._site.device.empty(sizes, np.dtype(dtype))
+
+    def derived(self, name: str, derive: Callable[[Array], T]) -> T:
+        """`derive(array)` of the input `name`: computed once for a constant, else on every call.
+
+        The result must depend on that array alone, and the kernel must not write to it.
+        """
+        names = self._site.call.names
+        if name not in names:
+            raise InvalidArgumentError(unknown("input", name, names))
+        position = names.index(name)
+        spec = self._site.placement.inputs[position]
+        if spec is None or not self._arrays:
+            raise InvalidArgumentError(f"ctx.derived has no values for {name} here")
+        array = self._arrays[position]
+        if not spec.constant:
+            return Transform("derive", spec, spec, name).apply(derive, array)
+        constant: Tensor = self._operands[position]
+        recipe, captured = _recipe(derive)
+        entry = constant._forms.get((spec, recipe))
+        if entry is None:
+            value = Transform("derive", spec, spec, name).apply(derive, array)
+            spec.device.synchronize()  # another stream may be the next to read it
+            entry = constant._forms.keep((spec, recipe), (value, captured))
+        return entry[0]
+
+
+def _recipe(derive: Callable[..., Any]) -> tuple[Hashable, list[Any]]:
+    """A key for `derive`, and the objects that must stay alive for the key to hold.
+
+    A lambda inside a kernel is a new object on every call, so a function is known by its code and
+    by what it captured.
+    """
+    if type(derive) is not FunctionType:
+        return derive, []
+    captured = [cell.cell_contents for cell in derive.__closure__ or ()]
+    captured += [*(derive.__defaults__ or ()), *(derive.__kwdefaults__ or {}).values()]
+    return (derive.__code__, *map(id, captured)), captured

@@ -1,0 +1,123 @@
+"""Devices: where arrays live, and how they are allocated, copied and rearranged there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opreg import dlpack
+from opreg.errors import InvalidTypeError
+from opreg.layouts import Layout, Shape
+
+if TYPE_CHECKING:
+    from opreg.spec import Spec
+
+# A device's native array: dense and in C order, with `shape`, `dtype` and a `reshape` that views.
+Array = Any
+Step = Callable[[Array], Array]
+
+
+class Device(str):
+    """A memory space, equal to its name: `class Npu(Device): ...`, then `Npu("npu")`.
+
+    A subclass must allocate and copy. The other methods go through the host until overridden.
+    Instances with one name share their memory, so each takes the arrays of the others.
+    """
+
+    def __new__(cls, name: str, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(cls, name)
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Allocate an array. It is freed when the last reference to it goes."""
+        raise NotImplementedError(f"{type(self).__name__} must define empty()")
+
+    def copy_in(self, host: np.ndarray) -> Array:
+        """Copy a C-contiguous host array to the device."""
+        raise NotImplementedError(f"{type(self).__name__} must define copy_in()")
+
+    def copy_out(self, array: Array) -> np.ndarray:
+        """Copy an array to the host, once the work that writes it is done."""
+        raise NotImplementedError(f"{type(self).__name__} must define copy_out()")
+
+    def synchronize(self) -> None:
+        """Wait for the work that was queued."""
+
+    @property
+    def stream(self) -> Any:
+        """The queue on which kernels launch now, if the device has queues."""
+        return None
+
+    def prepare_copy(self, spec: Spec) -> Step:
+        """A function that duplicates arrays of `spec`."""
+        return self._through_host(np.copy)
+
+    def prepare_reorder(self, spec: Spec, layout: Layout) -> Step:
+        """A function that takes arrays of `spec` to new ones in `layout`, spare lanes zero."""
+        return self._through_host(lambda host: layout.pack(spec.layout.unpack(host, spec.shape)))
+
+    def prepare_cast(self, spec: Spec, dtype: np.dtype[Any]) -> Step:
+        """A function that takes arrays of `spec` to new ones of `dtype`."""
+        return self._through_host(lambda host: host.astype(dtype))
+
+    def prepare_lane_clearing(self, spec: Spec) -> Step:
+        """A function that returns an array of `spec` with zero spare lanes, in place if it can."""
+        indices = spec.layout.spare_lanes(spec.shape)
+
+        def clear(host: np.ndarray) -> np.ndarray:
+            for index in indices:
+                host[index] = 0
+            return host
+
+        return self._through_host(clear)
+
+    def adopt(self, result: Any, inputs: list[Any]) -> Array:
+        """Turn what a kernel returned into a native array that aliases none of `inputs`."""
+        return result
+
+    def borrow(self, foreign: Any) -> tuple[Array, Layout]:
+        """Wrap another library's array that is on this device, sharing its memory if it suits."""
+        raise InvalidTypeError(f"the device {self} cannot take a {type(foreign).__name__}")
+
+    def dlpack_device(self) -> tuple[int, int]:
+        """Where `to_dlpack` leaves the data."""
+        return dlpack.CPU, 0
+
+    def to_dlpack(self, array: Array, **options: Any) -> Any:
+        """A DLPack capsule. `options` are those of `__dlpack__`."""
+        return dlpack.export(self.copy_out(array), **options)
+
+    def _through_host(self, step: Callable[[np.ndarray], np.ndarray]) -> Step:
+        return lambda array: self.copy_in(step(self.copy_out(array)))
+
+
+class HostDevice(Device):
+    """Main memory, whose arrays are NumPy's. A backend subclasses it to bring faster transforms."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__new__(cls, "cpu")
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def copy_in(self, host: np.ndarray) -> np.ndarray:
+        return host
+
+    def copy_out(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def adopt(self, result: Any, inputs: list[Any]) -> np.ndarray:
+        array = np.asarray(result, order="C")
+        if array.base is None:
+            for given in inputs:
+                if given is array:
+                    return array.copy()
+            return array
+        for given in inputs:
+            if type(given) is np.ndarray and np.may_share_memory(array, given):
+                return array.copy()
+        return array if array.flags.carray else array.copy()
+
+
+HOST = HostDevice()

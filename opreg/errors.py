@@ -1,0 +1,61 @@
+"""Every error and warning that opreg raises."""
+
+from collections.abc import Iterable
+
+
+class OpregError(Exception):
+    """The base of all our errors."""
+
+
+class InvalidArgumentError(OpregError, ValueError):
+    """A shape, attribute or name that the call cannot take."""
+
+
+class InvalidTypeError(OpregError, TypeError):
+    """An argument of the wrong kind, or one that is missing or unknown."""
+
+
+class UnknownNameError(InvalidArgumentError, LookupError):
+    """No op, backend, layout or device has this name."""
+
+
+class RegistrationError(OpregError, ValueError, TypeError):
+    """An op, kernel, layout or backend cannot be registered as it was given."""
+
+
+class KernelNotFoundError(OpregError, NotImplementedError):
+    """No kernel takes this call."""
+
+
+class KernelResultError(OpregError, RuntimeError):
+    """A kernel returned something other than what its op promises."""
+
+
+class BackendUnavailableError(OpregError, RuntimeError):
+    """A backend cannot run on this machine. The message gives the cause and the remedy."""
+
+
+class OutOfMemoryError(OpregError, MemoryError):
+    """A device has no room for an array."""
+
+
+class ConfigError(OpregError, ValueError):
+    """A mistake in a configuration file or in `options`."""
+
+
+class NonFiniteError(OpregError, FloatingPointError):
+    """Under `check_nan_inf`, an op met or made a NaN or an infinity."""
+
+
+class FallbackWarning(OpregError, UserWarning):
+    """A call ran on another backend than the one named."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that `name` is unknown, with the nearest known name or else all of them."""
+    from difflib import get_close_matches
+
+    spellings = {option.lower(): str(option) for option in known}
+    if close := get_close_matches(str(name).lower(), spellings, n=1):
+        return f"unknown {kind} {name!r}; did you mean {spellings[close[0]]!r}?"
+    return f"unknown {kind} {name!r}; known: {', '.join(sorted(spellings.values())) or 'none'}"

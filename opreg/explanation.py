@@ -1,0 +1,35 @@
+"""What `explain` returns."""
+
+from opreg.conversions import Transform
+from opreg.kernel import Kernel
+from opreg.selection import Fallback, Rejection, Selection
+from opreg.tables import render
+
+
+class Explanation:
+    """What a call would do. `kernel` is None if no kernel takes it.
+
+    For a decomposition, `parts` explains each op that it calls.
+    """
+
+    def __init__(self, selection: Selection) -> None:
+        chosen, call = selection.chosen, selection.call
+        self.kernel: Kernel | None = chosen.kernel if chosen else None
+        self.rejected: list[Rejection] = selection.rejected
+        self.transforms: list[Transform] = chosen.transforms if chosen else []
+        self.fallback: Fallback | None = selection.fallback
+        self.notes: list[str] = selection.notes
+        self.parts = [Explanation(part) for part in chosen.parts] if chosen else []
+        inputs = ", ".join(map(str, call.present))
+        self._title = f"{call.op.name}({inputs}) with backend {selection.requested}"
+
+    def __repr__(self) -> str:
+        verdicts = [(self.kernel, "chosen")] if self.kernel else []
+        verdicts += [(p.kernel, f"runs its {p.kernel.op}") for p in self.parts if p.kernel]
+        rows = [
+            (kernel.name, kernel.backend, kernel.layout, kernel.priority, verdict)
+            for kernel, verdict in (*verdicts, *self.rejected)
+        ]
+        lines = [self._title, render(("kernel", "backend", "layout", "priority", "verdict"), rows)]
+        lines += [f"transform {step} ({step.bytes} bytes)" for step in self.transforms]
+        return "\n".join((*lines, *map(str, [self.fallback] if self.fallback else self.notes)))

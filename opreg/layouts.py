@@ -1,0 +1,180 @@
+"""Layouts: an axis order plus blocking. They say where bytes lie and never change a result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+
+from opreg.errors import RegistrationError, UnknownNameError, unknown
+
+Shape = tuple[int, ...]
+Blocks = tuple[tuple[int, int], ...]
+
+_IMAGE_AXES = "NCHW"
+
+
+class Layout(str):
+    """How an array's axes lie in memory. A layout is equal to its name.
+
+    `order` lists the axes from outermost to innermost, or is None where any rank will do.
+    `blocks` holds `(axis, size)` pairs: the axis is cut into runs of that size, and the runs become
+    the innermost axes.
+    """
+
+    order: Shape | None
+    blocks: Blocks
+
+    def __new__(cls, name: str, order: Shape | None = None, blocks: Blocks = ()) -> Layout:
+        self = super().__new__(cls, name)
+        self.order, self.blocks = order, blocks
+        return self
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.blocks and (self.order is None or list(self.order) == sorted(self.order))
+
+    def fits(self, rank: int) -> bool:
+        return self.order is None or len(self.order) == rank
+
+    def physical_shape(self, shape: Shape) -> Shape:
+        """The shape of the C-contiguous array that holds a tensor of `shape`."""
+        if self.order is None:
+            return shape
+        sizes = dict(self.blocks)
+        outer = [-(-shape[axis] // sizes.get(axis, 1)) for axis in self.order]
+        return (*outer, *sizes.values())
+
+    def spare_lanes(self, shape: Shape) -> list[tuple[int | slice, ...]]:
+        """Indices into the physical array of the lanes that pad a last, partial block."""
+        order = self.order or ()
+        indices = []
+        for position, (axis, size) in enumerate(self.blocks):
+            if used := shape[axis] % size:
+                index: list[int | slice] = [slice(None)] * (len(order) + len(self.blocks))
+                index[order.index(axis)] = -1
+                index[len(order) + position] = slice(used, None)
+                indices.append(tuple(index))
+        return indices
+
+    def same_bytes(self, other: Layout, shape: Shape) -> bool:
+        """Whether a tensor of `shape` is stored alike in both layouts, as when C or H*W is 1."""
+        if self.blocks or other.blocks:
+            return (self.order, self.blocks) == (other.order, other.blocks)
+        mine, theirs = (
+            [axis for axis in layout.order or range(len(shape)) if shape[axis] != 1]
+            for layout in (self, other)
+        )
+        return mine == theirs
+
+    def transposed(self, perm: Shape) -> Layout:
+        """The layout that the same bytes have once their axes are renamed as by `np.transpose`."""
+        order = tuple(perm.index(axis) for axis in self.order or range(len(perm)))
+        return _layout_of(order, tuple((perm.index(axis), size) for axis, size in self.blocks))
+
+    def pack(self, plain: np.ndarray) -> np.ndarray:
+        """A new physical array with the values of `plain`, spare lanes zero."""
+        sizes = dict(self.blocks)
+        spare = [(0, -extent % sizes.get(axis, 1)) for axis, extent in enumerate(plain.shape)]
+        if any(after for _, after in spare):
+            plain = np.pad(plain, spare)
+        physical = np.empty(self.physical_shape(plain.shape), plain.dtype)
+        split = self._in_logical_order(physical)
+        split[...] = plain.reshape(split.shape)
+        return physical
+
+    def unpack(self, physical: np.ndarray, shape: Shape) -> np.ndarray:
+        """The values that `physical` holds, as an array of `shape`: a strided view if possible."""
+        sizes = dict(self.blocks)
+        padded = [extent + -extent % sizes.get(axis, 1) for axis, extent in enumerate(shape)]
+        whole = self._in_logical_order(physical).reshape(padded)
+        return whole[tuple(map(slice, shape))] if self.blocks else whole
+
+    def _in_logical_order(self, physical: np.ndarray) -> np.ndarray:
+        """View `physical` with its axes in logical order, each block axis after its outer part."""
+        if self.order is None:
+            return physical
+        logical_axes = [*self.order, *(axis for axis, _ in self.blocks)]
+        return physical.transpose(np.argsort(logical_axes, kind="stable"))
+
+
+class _PlainImage(Layout):
+    """NCHW is what PLAIN is called at rank 4, so it answers to both names."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(other) in ("NCHW", "PLAIN")
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+PLAIN = Layout("PLAIN")
+ELEMENTWISE = Layout("ELEMENTWISE")
+NCHW = _PlainImage("NCHW", (0, 1, 2, 3))
+NHWC = Layout("NHWC", (0, 2, 3, 1))
+HWC = Layout("HWC", (1, 2, 0))
+
+_named = {layout.lower(): layout for layout in (PLAIN, ELEMENTWISE, NCHW, NHWC, HWC)}
+_named["all_layout"] = PLAIN
+
+
+def plain(rank: int) -> Layout:
+    return NCHW if rank == 4 else PLAIN
+
+
+def as_layout(name: Any) -> Layout:
+    """Look a layout up by its name, in any letter case."""
+    if isinstance(name, Layout):
+        return name
+    if layout := _named.get(str(name).lower()):
+        return layout
+    raise UnknownNameError(unknown("layout", name, _named.values()))
+
+
+def register_layout(
+    name: str, *, order: str = "NCHW", block: Mapping[str, int] | None = None
+) -> Layout:
+    """Name an image layout, as in `register_layout("nChw32c", block={"C": 32})`.
+
+    Transforms on the host are derived from the description. Layouts are shared by all registries.
+    """
+    block = dict(block or {})
+    if sorted(order) != sorted(_IMAGE_AXES):
+        raise RegistrationError(f"[{name}] expected an order of the letters NCHW, got {order!r}")
+    for letter, size in block.items():
+        if letter not in tuple(_IMAGE_AXES) or type(size) is not int or size < 1:
+            raise RegistrationError(
+                f"[{name}] expected blocks like {{'C': 32}}, got {{{letter!r}: {size!r}}}"
+            )
+    blocks = tuple((_IMAGE_AXES.index(letter), size) for letter, size in block.items())
+    layout = Layout(name, tuple(map(_IMAGE_AXES.index, order)), blocks)
+    known = _named.setdefault(name.lower(), layout)
+    if (known.order, known.blocks) != (layout.order, layout.blocks):
+        raise RegistrationError(f"the layout {known} exists already, with another order or block")
+    _layout_of.cache_clear()
+    return known
+
+
+@lru_cache(256)
+def _layout_of(order: Shape, blocks: Blocks) -> Layout:
+    for layout in list(_named.values()):
+        if (layout.order, layout.blocks) == (order, blocks):
+            return layout
+    layout = Layout(_tag(order, dict(blocks)), order, blocks)
+    return PLAIN if layout.is_plain else layout
+
+
+def _tag(order: Sequence[int], blocks: Mapping[int, int]) -> str:
+    """Spell a layout that has no name as oneDNN would: `adbc`, `aDbc16d`."""
+    outer = (ascii_lowercase[a].upper() if a in blocks else ascii_lowercase[a] for a in order)
+    inner = (f"{size}{ascii_lowercase[axis]}" for axis, size in blocks.items())
+    return "".join((*outer, *inner))
+
+
+register_layout("nChw8c", block={"C": 8})
+register_layout("nChw16c", block={"C": 16})

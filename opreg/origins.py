@@ -1,0 +1,31 @@
+"""Where a registration came from: for messages, and to tell a reload from a clash."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+
+class Origin(NamedTuple):
+    identity: str  # equal for a function and its redefinition
+    place: str
+    importing: str  # the module whose body was running
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Origin:
+        inner = inspect.unwrap(function)
+        code = getattr(inner, "__code__", None)
+        name = getattr(inner, "__qualname__", repr(inner))
+        place = f"{code.co_filename}:{code.co_firstlineno}" if code else name
+        module = getattr(inner, "__module__", None)
+        identity = place if name.endswith("<lambda>") else f"{module}:{name}"
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        return cls(identity, place, frame.f_globals.get("__name__", "") if frame else "")
+
+    def is_within(self, package: str) -> bool:
+        return f"{self.importing}.".startswith(f"{package}.")

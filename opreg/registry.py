@@ -1,0 +1,350 @@
+"""The registry: registration, configuration, and the dispatcher's cached path."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+
+import numpy as np
+
+from opreg import observers, tracing
+from opreg.backend import Backend
+from opreg.cache import BoundedCache, freeze
+from opreg.catalog import SHARED, Catalog, loading, make_kernels
+from opreg.devices import HOST
+from opreg.dtypes import SUPPORTED
+from opreg.errors import (
+    BackendUnavailableError,
+    FallbackWarning,
+    InvalidTypeError,
+    UnknownNameError,
+)
+from opreg.kernel import ArgRule, Kernel
+from opreg.layouts import NCHW, PLAIN, register_layout
+from opreg.op import Call, Definition, F, Op
+from opreg.operands import SCALARS, specs_of
+from opreg.origins import Origin
+from opreg.spec import Spec
+from opreg.tensors import Tensor, as_tensor, constant, tensor
+
+if TYPE_CHECKING:
+    from opreg.backend_table import BackendTable
+    from opreg.config import Config, Layer
+    from opreg.explanation import Explanation
+    from opreg.plan import Plan
+    from opreg.scope import Scope
+    from opreg.selection import Fallback
+
+B = TypeVar("B", bound=Backend | type[Backend])
+
+MAX_PLANS = 1024
+
+
+class Registry:
+    """Ops, kernels, backends and configuration. A new one starts with the built-in ones alone."""
+
+    register_layout = staticmethod(register_layout)
+    tensor = staticmethod(tensor)
+    constant = staticmethod(constant)
+    trace = staticmethod(tracing.trace)
+
+    def __init__(self) -> None:
+        self._catalog = Catalog()
+        self._plans: BoundedCache[Hashable, Plan] = BoundedCache(MAX_PLANS)
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._warned: set[tuple[str, str, str]] = set()
+        self._local = ContextVar("local", default=_NOTHING_LOCAL)
+
+    @overload
+    def define_op(self, name: Callable[..., Any], /) -> Callable[..., Any]: ...
+    @overload
+    def define_op(
+        self, name: str | None = None, /, *, reference: Callable[..., Any], **_: Unpack[Definition]
+    ) -> Callable[[F], F]: ...
+    @overload
+    def define_op(
+        self, name: str | None = None, /, **_: Unpack[Definition]
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+
+    def define_op(
+        self, name: Any = None, /, *, reference: Any = None, **definition: Unpack[Definition]
+    ) -> Any:
+        """Decorate a NumPy function to make it an op, and get the function that dispatches it.
+
+        Inputs stand before the `*` and attributes after it, unless `inputs` names the inputs. With
+        `reference`, the decorated function gives only the signature and the documentation.
+        """
+        if callable(name):
+            return self.define_op(**definition)(name)
+
+        def define(function: Callable[..., Any]) -> Callable[..., Any]:
+            origin = Origin.of(function)
+            op = Op(
+                name or function.__name__, function, reference or function, origin, **definition
+            )
+            if not (loading.get() or origin.is_within("opreg")):
+                self._load_ops()  # so that a clash with a built-in op is blamed on this one
+            if op.name in self._catalog.ops:
+                self._invalidate()
+            self._catalog.add_op(op)
+            self._functions[op.name] = dispatching = op.bind(self._call)
+            return dispatching
+
+        return define
+
+    def register_kernel(
+        self,
+        op: str | Callable[..., Any],
+        backend: str,
+        layout: str | Iterable[str] = "PLAIN",
+        dtypes: Iterable[Any] | None = None,
+        *,
+        name: str | None = None,
+        priority: int = 0,
+        supports: Callable[..., str | None] | None = None,
+        args: ArgRule | None = None,
+        prepares: bool = False,
+        deterministic: bool = True,
+        capturable: bool = False,
+    ) -> Callable[[F], F]:
+        """Decorate `kernel(ctx, *inputs, **attrs)` to register it. `dtypes` defaults to the op's.
+
+        With `prepares`, the function gets specs, once per plan, and returns `run(ctx, *inputs)`.
+        """
+
+        def register(function: F) -> F:
+            kernels = make_kernels(
+                self._op(op),
+                function,
+                backend=self._kernel_backend(backend, Origin.of(function)),
+                layout=layout,
+                dtypes=dtypes,
+                name=name,
+                priority=priority,
+                supports=supports,
+                args=args,
+                prepares=prepares,
+                deterministic=deterministic,
+                capturable=capturable,
+            )
+            self._catalog.add_kernels(kernels)
+            if not loading.get():
+                self._invalidate()
+            return function
+
+        return register
+
+    def register_backend(self, backend: B, name: str | None = None) -> B:
+        """Add a subclass of `Backend`, or an instance. Also works as a class decorator."""
+        self._backends.register(backend, name, self._config)
+        self._invalidate()
+        return backend
+
+    def dispatch(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
+        """Call an op by its name. It takes `backend=` and `kernel=`, as the op's function does."""
+        function = self._functions.get(op)
+        if function is None:
+            definition = self._op(op)
+            function = self._functions[definition.name] = definition.bind(self._call)
+        return function(*inputs, **attrs)
+
+    def explain(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Explanation:
+        """Say which kernel a call would run and why, without running it. Inputs may be specs."""
+        from opreg.explanation import Explanation
+
+        return Explanation(self._op(op).bind(self._select)(*inputs, **attrs))
+
+    def kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
+        """The kernels of every available backend. Each op's reference is under "reference"."""
+        self._load_ops()
+        return self._scope().all_kernels(op and self._op(op).name, backend)
+
+    def load_config(self, path: str | os.PathLike[str]) -> None:
+        """Lay a YAML file over the configuration. Loading a file again replaces what it said."""
+        from opreg.config import Config, Layer
+
+        layer = Layer.read(path)
+        shipped, *loaded = self._config.layers
+        kept = [old for old in loaded if old.file != layer.file]
+        self._config = self._checked(Config(shipped, *kept, layer))
+        self._invalidate()
+
+    @contextmanager
+    def use(self, backend: str) -> Iterator[None]:
+        """Send this thread's or task's calls to `backend`, unless they name another."""
+        self._scope().resolve(backend)
+        with self._locally(backend, self._local.get().layers):
+            yield
+
+    @contextmanager
+    def options(self, **settings: Any) -> Iterator[None]:
+        """Lay keys of registry.yaml over the configuration, for this thread or task."""
+        from opreg.config import Layer, Place
+
+        layer = Layer.validate(settings, Place("opreg.options", {}))
+        self._checked(self._scope().config.overlaid(layer))
+        local = self._local.get()
+        with self._locally(local.backend, (*local.layers, layer)):
+            yield
+
+    def _call(
+        self, op: Op, operands: Sequence[Any], attrs: Sequence[Any], backend: Any, kernel: Any
+    ) -> Any:
+        """Every dispatched call passes here, so it is written for speed."""
+        if op.list_input is not None:
+            operands = op.flatten(operands)
+        key: list[Any] = [op, backend, kernel, self._local.get().key, attrs and freeze(attrs)]
+        arrays = []
+        for value in operands:
+            kind = type(value)
+            if kind is np.ndarray and value.flags.carray and value.dtype in SUPPORTED:
+                shape = value.shape
+                key.append((shape, value.dtype, NCHW if len(shape) == 4 else PLAIN, HOST, False))
+            elif value is None or (kind is not Tensor and kind in SCALARS):
+                key.append(kind)
+            else:
+                if kind is not Tensor:
+                    value = as_tensor(value)
+                key.append(value._spec)
+                value = value._array
+            arrays.append(value)
+        try:
+            plan = self._plans.get(tuple(key))
+        except TypeError as error:
+            raise InvalidTypeError(f"[{op.name}] an attribute cannot be a key: {error}") from None
+        if plan is None:
+            plan = self._plan(tuple(key), op, operands, attrs, backend, kernel)
+        if plan.is_simple and not observers.active.get():
+            return plan.run(operands, arrays)
+        return plan.run_fully(operands, arrays)
+
+    def _plan(self, key: tuple[Any, ...], op: Op, operands: Sequence[Any], *request: Any) -> Plan:
+        from opreg.plan import Plan
+
+        plans = self._plans  # if this cache is replaced meanwhile, the plan goes with it
+        described = [
+            Spec(*entry) if isinstance(entry, tuple) else operand
+            for entry, operand in zip(key[-len(operands) :], operands, strict=True)
+        ]
+        selection = self._select(op, op.regroup(described), *request)
+        plan = Plan(selection, operands, self.dispatch)
+        if plan.fallback and not selection.is_auto and plan.site.options.fallback == "warn":
+            self._warn_once(plan.fallback)
+        return plans.keep(key, plan)
+
+    def _select(
+        self, op: Op, inputs: Sequence[Any], attrs: Sequence[Any], backend: Any, kernel: Any
+    ) -> Any:
+        from opreg.selection import Selection
+
+        call = Call.validate(op, specs_of(op.flatten(inputs)), attrs)
+        self._load_ops()
+        return Selection(self._scope(), call, backend, kernel)
+
+    def _warn_once(self, fallback: Fallback) -> None:
+        key = (fallback.op, fallback.backend, fallback.dtype)
+        if key not in self._warned:
+            message = f"{fallback}. Set `fallback` to error or allow to refuse or accept this."
+            warnings.warn(FallbackWarning(message), stacklevel=_first_frame_outside())
+            self._warned.add(key)
+
+    def _invalidate(self) -> None:
+        self._plans = BoundedCache(MAX_PLANS)
+
+    def _op(self, op: str | Callable[..., Any]) -> Op:
+        name = op.op.name if hasattr(op, "op") else op
+        if name not in self._catalog.ops:
+            self._load_ops()
+        return self._catalog.op(str(name))
+
+    def _load_ops(self) -> None:
+        config = self._scope().config
+        for module in config.settings.ops:
+            config.place_of("ops").check(self._catalog.load, module)
+
+    def _kernel_backend(self, backend: str, origin: Origin) -> str:
+        try:
+            return self._scope().resolve(backend)[0]
+        except UnknownNameError:
+            if origin.importing in ("__main__", ""):
+                raise
+            return backend.lower()  # a library may bring its kernels before its backend is named
+
+    def _scope(self) -> Scope:
+        from opreg.scope import Scope
+
+        local = self._local.get()
+        config = self._config.overlaid(*local.layers)
+        return Scope(self._catalog, self._backends, config, local.backend)
+
+    @contextmanager
+    def _locally(self, backend: str | None, layers: tuple[Layer, ...]) -> Iterator[None]:
+        token = self._local.set(Local(backend, layers))
+        try:
+            yield
+        finally:
+            self._local.reset(token)
+
+    def _checked(self, config: Config) -> Config:
+        """Validate the options that the newest layer gives to backends that can be imported."""
+        for written, entry in config.layers[-1].values.get("backends", {}).items():
+            with suppress(UnknownNameError, BackendUnavailableError):
+                name = self._backends.resolve(written, config)[0]
+                if entry.get("options"):
+                    config.options(name, self._backends.backend(name, config).options)
+        return config
+
+    @cached_property
+    def _backends(self) -> BackendTable:
+        from opreg.backend_table import BackendTable
+
+        return BackendTable(self._catalog)
+
+    @cached_property
+    def _config(self) -> Config:
+        from opreg.config import Config, Layer
+
+        return Config(Layer.read(Path(__file__).with_name("registry.yaml")))
+
+
+class DefaultRegistry(Registry):
+    """The registry behind the module's functions. It alone reads OPREG_CONFIG."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._catalog = SHARED
+
+    @cached_property
+    def _config(self) -> Config:
+        from opreg.config import Layer
+
+        shipped = Registry()._config
+        path = os.environ.get("OPREG_CONFIG")
+        return shipped.overlaid(Layer.read(path)) if path else shipped
+
+
+class Local:
+    """What `use` and `options` have set in one thread or task."""
+
+    def __init__(self, backend: str | None = None, layers: tuple[Layer, ...] = ()) -> None:
+        self.backend, self.layers = backend, layers
+        # A string, since that remembers its hash.
+        self.key = repr((backend, [layer.values for layer in layers]))
+
+
+_NOTHING_LOCAL = Local()
+
+
+def _first_frame_outside() -> int:
+    """The stack level, as seen from our caller, of the code that called opreg."""
+    level, frame = 1, sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "opreg").partition(".")[0] == "opreg":
+        level, frame = level + 1, frame.f_back
+    return level

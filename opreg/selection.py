@@ -1,0 +1,368 @@
+"""Choosing the kernel for a call. One search serves dispatch, `explain` and the error message."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from opreg.backend_table import AUTO, REFERENCE, Target
+from opreg.config import Place, Rule
+from opreg.context import Context, Site
+from opreg.conversions import Conversion, Transform
+from opreg.devices import HOST, Device
+from opreg.errors import (
+    BackendUnavailableError,
+    InvalidArgumentError,
+    KernelNotFoundError,
+    unknown,
+)
+from opreg.kernel import Declined, Kernel, Placement
+from opreg.layouts import PLAIN, as_layout
+from opreg.op import Call, Op
+from opreg.operands import specs_of
+from opreg.scope import Scope
+
+DECOMPOSITION = "decomposition"
+
+
+class Rejection(NamedTuple):
+    kernel: Kernel
+    reason: str
+
+
+class Fallback(NamedTuple):
+    """A call that was meant for `backend` and ran on `used`."""
+
+    op: str
+    backend: str
+    dtype: str
+    used: str
+    reason: str
+
+    def __str__(self) -> str:
+        return (
+            f"{self.op} ({self.dtype}) fell back from {self.backend} to {self.used}: {self.reason}"
+        )
+
+
+@dataclass
+class Candidate:
+    """A kernel that has a form for every argument of the call."""
+
+    kernel: Kernel
+    site: Site
+    pinned: bool = False
+    parts: list[Selection] = field(default_factory=list)  # those of a decomposition
+    parts_backend: str | None = None
+
+    @property
+    def conversions(self) -> dict[int, Conversion]:
+        """By position, for the inputs that are not yet as the kernel takes them."""
+        call = self.site.call
+        pairs = enumerate(zip(call.inputs, self.site.placement.inputs, strict=True))
+        return {
+            at: Conversion(given, taken, call.names[at])
+            for at, (given, taken) in pairs
+            if given and taken and given != taken
+        }
+
+    @property
+    def transforms(self) -> list[Transform]:
+        own = [step for conversion in self.conversions.values() for step in conversion.transforms]
+        return own + [step for part in self.parts for step in part.require().transforms]
+
+    @property
+    def rank(self) -> tuple[bool, float, int]:
+        repeated = sum(not transform.source.constant for transform in self.transforms)
+        return not self.pinned, -self.kernel.priority, repeated
+
+
+class Selection:
+    """The search for one call, and its outcome: `chosen`, or None, and why the others were not."""
+
+    def __init__(
+        self, scope: Scope, call: Call, backend: str | None, kernel: str | Kernel | None
+    ) -> None:
+        self.scope, self.call = scope, call
+        self.rejected: list[Rejection] = []
+        self.notes: list[str] = []
+        self.fallback: Fallback | None = None
+        self._given_backend, self._given_kernel = backend, kernel
+        self._rules = list(scope.matching_rules(call))
+        self._near = _input_device(call)
+        self.requested = self._requested_backend()
+        self.is_auto = scope.resolve(self.requested)[0] == AUTO
+        self.home = self._near if self.is_auto else scope.target(self.requested, self._near).device
+        self.chosen = self._search()
+
+    def require(self) -> Candidate:
+        if self.chosen is None:
+            raise KernelNotFoundError(self._failure())
+        return self.chosen
+
+    def _requested_backend(self) -> str:
+        for named in (self._given_backend, self.scope.used_backend):
+            if named is not None:
+                return named
+        if self._rules and self._rules[0][0].backend:
+            return self._rules[0][0].backend
+        default = self.scope.config.settings.default_backend
+        self.scope.config.place_of("default_backend").check(self.scope.resolve, default)
+        return default
+
+    def _search(self) -> Candidate | None:
+        leading = self.scope.auto_backends(self._near) if self.is_auto else [self.requested]
+        if self.is_auto and (candidate := self._favourite(leading)):
+            return candidate
+        for target, is_fallback in self._chain(leading):
+            reasons = self._reasons()
+            candidate = self._best_kernel(target)
+            if candidate := self._decomposition(target, candidate, is_fallback) or candidate:
+                if is_fallback:
+                    asked = self.scope.resolve(self.requested)[0]
+                    dtype = self.call.dtype.name
+                    self.fallback = Fallback(self.call.op.name, asked, dtype, target.name, reasons)
+                return candidate
+        if not self._given_kernel and self.call.dtype.name not in self.call.op.dtypes:
+            self.notes.append(
+                f"{self.call.op.name} is defined for {', '.join(self.call.op.dtypes)}"
+            )
+        return None
+
+    def _chain(self, leading: Sequence[str]) -> Iterator[tuple[Target, bool]]:
+        """The backends to try in turn, each loaded only once it is reached."""
+        pending = [(name, False) for name in leading] + [(REFERENCE, True)]
+        seen = set()
+        while pending:
+            text, is_fallback = pending.pop(0)
+            if is_fallback and not self.is_auto:
+                if self._given_kernel:
+                    return
+                if self.scope.config.settings.fallback == "error":
+                    self.notes.append("`fallback: error` forbids trying another backend")
+                    return
+            name = self.scope.resolve(text)[0]
+            if name in seen or not (target := self._available(text)):
+                continue
+            seen.add(name)
+            place = self.scope.config.place_of("backends", name, "fallback")
+            for following in target.fallback:
+                place.check(self.scope.resolve, following)
+                pending.insert(-1, (following, True))
+            if self._allows(target):
+                yield target, is_fallback
+
+    def _available(self, backend: str) -> Target | None:
+        try:
+            return self.scope.target(backend, self._near)
+        except BackendUnavailableError as error:
+            self._note(str(error))
+            return None
+
+    def _allows(self, target: Target) -> bool:
+        denied = self.call.op.name in self.scope.config.entry(target.name).deny
+        if denied:
+            self._note(f"the configuration denies {self.call.op.name} on {target.name}")
+        return not denied
+
+    def _favourite(self, backends: Sequence[str]) -> Candidate | None:
+        """Under `auto`, a kernel that the user pinned or ranked up beats the order of backends."""
+        if self._given_kernel:
+            return None
+        if any(rule.kernel for rule, _ in self._rules):
+            for name in backends:
+                self._available(name)  # a pin may name a kernel that is not loaded yet
+        favoured = [
+            kernel
+            for kernel in self.scope.kernels(self.call.op)
+            if kernel.backend in backends
+            and (self._is_pinned(kernel) or (kernel.priority > 0 and self._is_users(kernel)))
+        ]
+        targets = {name: self._available(name) for name in {k.backend for k in favoured}}
+        return self._best_of(
+            [
+                (k, target)
+                for k in favoured
+                if (target := targets[k.backend]) and self._allows(target)
+            ]
+        )
+
+    def _best_kernel(self, target: Target) -> Candidate | None:
+        kernels = [k for k in self.scope.kernels(self.call.op) if k.backend == target.name]
+        self._check_pin(target, kernels)
+        if self._given_kernel:
+            kernels = [kernel for kernel in kernels if self._given_kernel in (kernel.name, kernel)]
+        elif not kernels:
+            self._note(f"{target.name} has no {self.call.op.name} kernel")
+        judged = [rejection.kernel for rejection in self.rejected]
+        kernels.sort(key=self._is_users)  # so a tie goes to the backend's own, whenever it loaded
+        return self._best_of([(kernel, target) for kernel in kernels if kernel not in judged])
+
+    def _best_of(self, entrants: Sequence[tuple[Kernel, Target]]) -> Candidate | None:
+        candidates = []
+        for kernel, target in entrants:
+            try:
+                if target.options.deterministic and not kernel.deterministic:
+                    raise Declined("is not deterministic")
+                placement = kernel.place(self.call, target.device)
+            except Declined as reason:
+                self.rejected.append(Rejection(kernel, str(reason)))
+            else:
+                site = Site(self.call, placement, target.device, target.options)
+                candidates.append(Candidate(kernel, site, self._is_pinned(kernel)))
+        best = None
+        for candidate in sorted(candidates, key=lambda candidate: candidate.rank):
+            objection = _outranked(candidate, best) if best else _objection(candidate)
+            if objection:
+                self.rejected.append(Rejection(candidate.kernel, objection))
+            else:
+                best = candidate
+        return best
+
+    def _decomposition(
+        self, target: Target, rival: Candidate | None, is_fallback: bool
+    ) -> Candidate | None:
+        """The op as other ops: if its first part runs on `target`, or to reach a user's kernel."""
+        op = self.call.op
+        if not op.decompose or self._given_kernel or target.name == REFERENCE:
+            return None
+        if rival and (self._is_favoured(rival) or not self._is_customised()):
+            return None
+        by_rule = self._given_backend is None and self._rules and self._rules[0][0].backend
+        backend = self.requested if by_rule else self._given_backend
+        if is_fallback:
+            backend = target.name
+        kernel = Kernel(
+            op.name, target.name, PLAIN, tuple(op.dtypes), DECOMPOSITION, op.decompose, op.origin
+        )
+        try:
+            parts = self._select_parts(backend)
+        except KernelNotFoundError as error:
+            self.rejected.append(Rejection(kernel, str(error).partition("\n")[0]))
+            return None
+        reached = [
+            part.require()
+            for part in parts
+            if not part.fallback and part._is_favoured(part.require())
+        ]
+        if rival and not reached:
+            return None
+        if not reached and parts and parts[0].require().kernel.backend != target.name:
+            self.rejected.append(
+                Rejection(kernel, f"needs {parts[0].call.op.name} on {target.name}")
+            )
+            return None
+        if rival:
+            self.rejected.append(Rejection(rival.kernel, f"would hide {reached[0].kernel}"))
+        as_given = Placement(self.call.inputs, None, PLAIN)
+        site = Site(self.call, as_given, target.device, target.options)
+        return Candidate(kernel, site, parts=parts, parts_backend=backend)
+
+    def _select_parts(self, backend: str | None) -> list[Selection]:
+        """Run the decomposition on specs in place of tensors."""
+        parts = []
+
+        def select(op: Op, inputs: Any, attrs: Any, *_: Any) -> Any:
+            call = Call.validate(op, specs_of(op.flatten(inputs)), attrs)
+            parts.append(part := Selection(self.scope, call, backend, None))
+            outputs = part.require().site.placement.outputs or call.outputs or call.present[:1]
+            results = [call.as_returned(at, spec) for at, spec in enumerate(outputs)]
+            return results[0] if len(results) == 1 else tuple(results)
+
+        def dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
+            return self.scope.catalog.op(name).bind(select)(*args, **kwargs)
+
+        op = self.call.op
+        assert op.decompose
+        op.decompose(dispatch, *op.regroup(self.call.inputs), **self.call.attrs)
+        return parts
+
+    def _pin(self, backend: str) -> tuple[Rule, Place] | None:
+        for rule, place in self._rules:
+            if rule.backend is None or self.scope.resolve(rule.backend)[0] == backend:
+                return rule, place
+        return None
+
+    def _is_pinned(self, kernel: Kernel) -> bool:
+        rule, _ = self._pin(kernel.backend) or (None, None)
+        return bool(
+            rule
+            and (rule.kernel or rule.layout)
+            and rule.kernel in (None, kernel.name)
+            and (rule.layout is None or as_layout(rule.layout) == kernel.layout)
+        )
+
+    def _check_pin(self, target: Target, kernels: list[Kernel]) -> None:
+        if (pin := self._pin(target.name)) and pin[0].kernel:
+            rule, place = pin
+            pool = kernels if rule.backend else self.scope.all_kernels(self.call.op.name)
+            if rule.kernel not in (names := {kernel.name for kernel in pool}):
+                raise (place / "kernel").error(unknown(f"{rule.op} kernel", rule.kernel, names))
+
+    def _is_users(self, kernel: Kernel) -> bool:
+        return kernel.backend != REFERENCE and not self.scope.backends.ships(kernel)
+
+    def _is_favoured(self, candidate: Candidate) -> bool:
+        if candidate.kernel.name == DECOMPOSITION:
+            return any(part._is_favoured(part.require()) for part in candidate.parts)
+        return candidate.pinned or self._is_users(candidate.kernel)
+
+    def _is_customised(self) -> bool:
+        config = self.scope.config
+        return bool(config.rules or config.kernels) or any(
+            map(self._is_users, self.scope.catalog.kernels())
+        )
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _reasons(self) -> str:
+        declined = (f"{kernel.name} {reason}" for kernel, reason in self.rejected)
+        return "; ".join(dict.fromkeys((*self.notes, *declined)))
+
+    def _failure(self) -> str:
+        call, kernels = self.call, self.scope.kernels(self.call.op)
+        key = f"({call.op.name}, {self.requested}, {call.present[0].layout}, {call.dtype})"
+        lines = [f"no kernel for {key}"]
+        if self._given_kernel and not self.rejected:
+            backend = self.scope.resolve(self.requested)[0]
+            names = [k.name for k in kernels if self.is_auto or k.backend == backend]
+            lines[0] += f": {unknown('kernel', self._given_kernel, names)}"
+        lines += [f"  {kernel}: {reason}" for kernel, reason in self.rejected]
+        lines += [f"  {note}" for note in self.notes]
+        lines.append("The keys that exist:")
+        keys = (f"  ({k.op}, {k.backend}, {k.layout}, {' '.join(k.dtypes)})" for k in kernels)
+        return "\n".join((*lines, *dict.fromkeys(keys)))
+
+
+def _input_device(call: Call) -> Device:
+    accelerators = {spec.device for spec in call.present} - {HOST}
+    if len(accelerators) > 1:
+        raise InvalidArgumentError(
+            f"[{call.op.name}] expected inputs on one device, got {sorted(accelerators)}"
+        )
+    return accelerators.pop() if accelerators else HOST
+
+
+def _objection(candidate: Candidate) -> str | None:
+    site, supports = candidate.site, candidate.kernel.supports
+    if supports is None or site.call.is_empty:
+        return None
+    context = Context(site)
+    reason: Any = supports(context, *context.inputs, **site.call.attrs)
+    if isinstance(reason, bool):  # a predicate reads the other way round
+        return None if reason else "declined the call"
+    return None if reason is None else str(reason)
+
+
+def _outranked(loser: Candidate, winner: Candidate) -> str:
+    name = winner.kernel
+    if winner.pinned and not loser.pinned:
+        return f"a rule pins {name}"
+    if winner.kernel.priority > loser.kernel.priority:
+        return f"has priority {loser.kernel.priority}, below the {name.priority} of {name}"
+    if winner.rank < loser.rank:
+        return f"needs more conversions than {name}"
+    return f"ties with {name}, which comes first; give it a higher priority"

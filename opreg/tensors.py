@@ -1,0 +1,273 @@
+"""Tensors: a device's array together with the spec that says how to read it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import opreg
+from opreg import dlpack, dtypes, observers
+from opreg.cache import BoundedCache
+from opreg.conversions import Conversion
+from opreg.devices import HOST, Array, Device
+from opreg.errors import InvalidArgumentError, InvalidTypeError
+from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, Shape, as_layout, plain
+from opreg.spec import Spec
+
+# A Tensor, a NumPy array, nested lists, a scalar, or any DLPack or CUDA-array-interface producer.
+TensorLike: TypeAlias = Any
+
+_FORMS_PER_CONSTANT = 8
+_conversions: BoundedCache[Hashable, Conversion] = BoundedCache(256)
+
+
+def _operator(op: str, *, reflected: bool = False) -> Callable[[Tensor, TensorLike], Tensor]:
+    if reflected:
+        return lambda self, other: opreg.dispatch(op, other, self)
+    return lambda self, other: opreg.dispatch(op, self, other)
+
+
+class Tensor:
+    """What ops return. It stays where and how its kernel left it until its values are read."""
+
+    __slots__ = ("__weakref__", "_array", "_forms", "_spec")
+    __array_priority__ = 100  # so that `ndarray + tensor` dispatches too
+
+    _forms: BoundedCache[Hashable, Any]  # only a constant has it
+
+    def __init__(self, array: Array, spec: Spec) -> None:
+        self._array = array
+        self._spec = spec
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> Device:
+        return self._spec.device
+
+    @property
+    def layout(self) -> Layout:
+        return self._spec.layout
+
+    def to(self, device: str | None = None, layout: str | None = None, dtype: Any = None) -> Tensor:
+        """This tensor on another device, or in another layout or dtype. A constant stays one."""
+        target = self._spec
+        if device is not None and device != target.device:
+            target = target._replace(device=find_device(device))
+        if dtype is not None:
+            target = target._replace(dtype=dtypes.as_dtype(dtype))
+        if layout is not None:
+            wanted = as_layout(layout)
+            if wanted is ELEMENTWISE or not wanted.fits(self.ndim):
+                raise InvalidArgumentError(f"a tensor of shape {self.shape} cannot be {wanted}")
+            target = target.in_layout(wanted)
+        if target == self._spec:
+            return self
+        array = self._converted(target)
+        return _constant(array, target) if target.constant else Tensor(array, target)
+
+    def numpy(self) -> np.ndarray:
+        """The values, plain and on the host. Shares memory if they lie so, unless a constant."""
+        return self._read(self.device if self.device == HOST else HOST).view()
+
+    def _read(self, device: Device) -> Array:
+        """The one door by which values leave: as a plain array on `device`."""
+        for watcher in observers.active.get():
+            watcher.on_read(self)
+        target = self._spec.in_layout(PLAIN)._replace(device=device)
+        array = self._converted(target)
+        if target.constant and self._is_stored_as(target):
+            return device.prepare_copy(target)(array)
+        return array
+
+    def _is_stored_as(self, target: Spec) -> bool:
+        return self.device == target.device and self.layout.same_bytes(target.layout, self.shape)
+
+    def _converted(self, target: Spec) -> Array:
+        if target == self._spec:
+            return self._array
+        key = (self._spec, target, id(self.device), id(target.device))
+        conversion = _conversions.get(key) or _conversions.keep(
+            key, Conversion(self._spec, target, "tensor")
+        )
+        return conversion(self._array)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        shared = self._is_stored_as(Spec(self.shape, self.dtype)) and not self._spec.constant
+        if copy is False and not shared:
+            raise InvalidArgumentError(f"reading {self._spec} as a NumPy array needs a copy")
+        return np.array(self.numpy(), dtype, copy=copy if shared else None)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.device.to_dlpack(self._read(self.device), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack_device()
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not hasattr(type(self._array), "__cuda_array_interface__"):
+            raise AttributeError(f"a tensor on {self.device} has no __cuda_array_interface__")
+        array = self._read(self.device)
+        # The consumer keeps alive the tensor alone, so the tensor must own what it hands out.
+        if self._spec.constant:
+            array = self._forms.setdefault("exported", array)
+        elif array is not self._array:
+            self._array, self._spec = array, self._spec.in_layout(PLAIN)
+        return array.__cuda_array_interface__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make = constant if self._spec.constant else tensor
+        return make, (self.numpy(), str(self.device), self.layout)
+
+    def __repr__(self) -> str:
+        name = "Constant" if self._spec.constant else "Tensor"
+        values = np.array2string(self.numpy(), separator=", ", threshold=64, prefix=f"{name}(")
+        return (
+            f"{name}({values}, shape={self.shape}, dtype={self.dtype}, "
+            f"device={self.device}, layout={self.layout})"
+        )
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InvalidTypeError("a tensor of rank 0 has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+    def __int__(self) -> int:
+        return int(self.numpy().item())
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
+
+
+def tensor(
+    values: TensorLike, device: str | None = None, layout: str | None = None, dtype: Any = None
+) -> Tensor:
+    """Make a tensor, sharing the memory of `values` where it already suits."""
+    return as_tensor(values).to(device, layout, dtype)
+
+
+def constant(
+    values: TensorLike, device: str | None = None, layout: str | None = None, dtype: Any = None
+) -> Tensor:
+    """Make an immutable copy. Its packed, cast and device forms are cached on it."""
+    source = as_tensor(values.detach() if _is_torch(values) else values)
+    result = source.to(device, layout, dtype)
+    if result._spec.constant:
+        return result
+    for watcher in observers.active.get():
+        watcher.on_read(source)
+    array = result._array
+    if source.dtype == result.dtype and source._is_stored_as(result._spec):
+        array = result.device.prepare_copy(result._spec)(array)
+    return _constant(array, result._spec._replace(constant=True))
+
+
+def _constant(array: Array, spec: Spec) -> Tensor:
+    result = Tensor(read_only(array), spec)
+    result._forms = BoundedCache(_FORMS_PER_CONSTANT)
+    return result
+
+
+def read_only(array: Array) -> Array:
+    if isinstance(array, np.ndarray):
+        array.setflags(write=False)
+    return array
+
+
+def find_device(name: str) -> Device:
+    return name if isinstance(name, Device) else opreg._default._scope().find_device(name)
+
+
+def as_tensor(values: TensorLike) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    if isinstance(values, np.ndarray):
+        return _from_numpy(values)
+    if _is_torch(values):
+        values = _without_autograd(values)
+    place = None
+    if hasattr(values, "__dlpack__"):
+        place = dlpack.device_name(values)
+    elif hasattr(values, "__cuda_array_interface__"):
+        place = "cuda"
+    if place is not None and place != HOST:
+        device = find_device(place)
+        array, layout = device.borrow(values)
+        shape = tuple(values.shape)
+        return Tensor(array, Spec(shape, array.dtype, device=device).in_layout(layout))
+    try:
+        host = dlpack.borrow(values) if place else np.asarray(values)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot read this {type(values).__name__}: {error}") from error
+    return _from_numpy(host)
+
+
+def like(example: TensorLike, result: Tensor) -> Any:
+    """`result` as the kind of array that `example` is."""
+    if isinstance(example, Tensor):
+        return result
+    for kind in type(example).__mro__:
+        library = sys.modules.get(kind.__module__.partition(".")[0])
+        if library is not np and hasattr(library, "from_dlpack"):
+            return library.from_dlpack(result)  # type: ignore[union-attr]
+    return result.numpy()
+
+
+def _from_numpy(array: np.ndarray) -> Tensor:
+    if type(array) is not np.ndarray and np.ma.isMaskedArray(array):
+        raise InvalidTypeError("a masked array would lose its mask; pass its .filled(value)")
+    array = np.asarray(array)
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    if dtype not in dtypes.SUPPORTED:
+        raise InvalidTypeError(f"expected an array of numbers, got one of dtype {array.dtype}")
+    layout, stored = plain(array.ndim), array
+    if array.ndim == 4 and not array.flags.c_contiguous:
+        channels_last = array.transpose(NHWC.order)
+        if channels_last.flags.c_contiguous:
+            layout, stored = NHWC, channels_last
+    suits = stored.flags.c_contiguous and stored.flags.aligned and stored.dtype.isnative
+    stored = stored.view() if suits else stored.astype(dtype, order="C")
+    return Tensor(stored, Spec(array.shape, dtype, layout))
+
+
+def _is_torch(values: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(values, torch.Tensor)
+
+
+def _without_autograd(values: Any) -> Any:
+    if values.requires_grad:
+        if sys.modules["torch"].is_grad_enabled():
+            raise InvalidArgumentError(
+                "this torch tensor requires grad, which the result would lose; "
+                "pass its .detach(), or call under torch.no_grad()"
+            )
+        values = values.detach()
+    return values.resolve_conj().resolve_neg()

@@ -1,0 +1,25 @@
+# The shipped defaults. A user's file is laid over this one: see docs/configuration.md.
+version: 1
+default_backend: auto
+fallback: warn            # leaving a backend that was asked for by name: warn, error or allow
+deterministic: false      # only kernels that repeat bit for bit
+exhaustive_search: false  # time the candidates on first use
+allow_tf32: false
+check_nan_inf: false      # name the first op that meets or makes a non-finite value
+
+ops: [opreg.ops]          # modules that define ops
+
+auto:                     # per device, the backends that `auto` tries, best first
+  cpu: [onednn, cpu]
+
+backends:
+  cpu:
+    module: opreg.backends.cpu
+  onednn:
+    module: opreg.backends.onednn
+    aliases: [mkldnn]
+    fallback: [cpu]
+    options: {layout: auto}  # or nChw16c, nChw8c, NHWC
+
+rules: []
+kernels: []
