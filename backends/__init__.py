@@ -1,0 +1,1 @@
+"""The built-in backends. registry.yaml names each one, and it is imported on first use."""
