@@ -1,0 +1,1 @@
+"""Speed against peers. Each module with a `measure()` that yields rows is a suite."""
