@@ -20,6 +20,15 @@ backends:
     aliases: [mkldnn]
     fallback: [cpu]
     options: {layout: auto}  # or nChw16c, nChw8c, NHWC
+  cuda:
+    module: opreg.backends.cuda
+    aliases: [gpu]
+    fallback: [cpu]
+  xpu:
+    module: opreg.backends.xpu
+    fallback: [cpu]
+    deny: [softmax]
+    options: {precision: int16}  # or int8, float32
 
 rules: []
 kernels: []
