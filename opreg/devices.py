@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opreg import dlpack
+from opreg import dlpack, host_memory
 from opreg.errors import InvalidTypeError
 from opreg.layouts import Layout, Shape
 
@@ -99,7 +99,7 @@ class HostDevice(Device):
         return super().__new__(cls, "cpu")
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-        return np.empty(shape, dtype)
+        return host_memory.empty(shape, np.dtype(dtype))
 
     def copy_in(self, host: np.ndarray) -> np.ndarray:
         return host
@@ -109,7 +109,7 @@ class HostDevice(Device):
 
     def adopt(self, result: Any, inputs: list[Any]) -> np.ndarray:
         array = np.asarray(result, order="C")
-        if array.base is None:
+        if array.base is None or type(array.base) is host_memory.Block:
             for given in inputs:
                 if given is array:
                     return array.copy()
