@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-HOST_SUITES = ["dispatch", "cpu", "deconvolution", "resnet"]
+HOST_SUITES = ["dispatch", "cpu", "deconvolution", "resnet", "xpu"]
 
 
 def amount(value: float, unit: str) -> str:

@@ -1,6 +1,7 @@
 """The interface that a backend implements."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from opreg.devices import HOST, Device
@@ -45,6 +46,9 @@ class Backend:
 
     options: type | None = None
     """A dataclass with a default for each field, against which its options are validated."""
+
+    exact_options: Mapping[str, Any] = MappingProxyType({})
+    """The options under which `check_kernel` runs it, if its usual ones lower the precision."""
 
     def unavailable(self, options: Options) -> str | None:
         """None if the backend can run here; otherwise the cause and the remedy."""

@@ -90,6 +90,7 @@ class Op:
 
     signature: inspect.Signature = field(init=False)
     attrs: tuple[str, ...] = field(init=False)
+    optional: frozenset[str] = field(init=False)  # the inputs that may be None
     list_input: int | None = field(init=False)  # the position of the input that is a list
 
     def __post_init__(self) -> None:
@@ -97,12 +98,17 @@ class Op:
         parameters = self.signature.parameters
         declared = self.inputs or [n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
         lists = [position for position, name in enumerate(declared) if name.startswith("*")]
-        self.inputs = tuple(name.removeprefix("*") for name in declared)
+        self.inputs = tuple(name.strip("*?") for name in declared)
         self.attrs = tuple(parameters)[len(self.inputs) :]
         self.list_input = lists[0] if lists else None
         self.dtypes = tuple(element_types.as_dtype(dtype).name for dtype in self.dtypes)
         if self.inputs != tuple(parameters)[: len(self.inputs)] or not self.inputs:
             self._refuse(f"expected inputs that lead {list(parameters)}, got {list(self.inputs)}")
+        self.optional = frozenset(
+            name
+            for name, written in zip(self.inputs, declared, strict=True)
+            if written.endswith("?") or parameters[name].default is None
+        )
         if len(lists) > 1:
             self._refuse(f"expected at most one list among the inputs, got {list(declared)}")
         arguments = (*self.inputs, *self.outputs)
@@ -224,7 +230,7 @@ class Call:
             channels_last = data_format == "NHWC"
             inputs = []
             for name, spec in zip(op.flat_names(len(given)), given, strict=True):
-                if spec is None and op.signature.parameters[name].default is not None:
+                if spec is None and name not in op.optional:
                     raise InvalidArgumentError(f"expected a tensor for {name}, got None")
                 if spec is not None and channels_last and name in op.images:
                     spec = spec.transposed(_channels_first(spec.ndim, op.channel_axis))

@@ -70,16 +70,18 @@ def check_kernel(
         for sample, layout in _calls(definition, each, np.dtype(dtype), seed)
     ]
     checked, reasons = dict.fromkeys((k.name for k in kernels), 0), dict[str, str]()
-    for case in sorted(cases, key=lambda case: case.size):
-        if reason := case.declined():
-            reasons[case.kernel.name] = reason
-            continue
-        try:
-            case.check(tolerances)
-        except Exception as error:
-            problem = str(error) if isinstance(error, AssertionError) else f"raised {error!r}"
-            raise AssertionError(f"{case}\n{problem}") from error
-        checked[case.kernel.name] += bool(case.size)
+    target = registry._scope().target(backend)
+    with registry.options(backends={target.name: {"options": dict(target.backend.exact_options)}}):
+        for case in sorted(cases, key=lambda case: case.size):
+            if reason := case.declined():
+                reasons[case.kernel.name] = reason
+                continue
+            try:
+                case.check(tolerances)
+            except Exception as error:
+                problem = str(error) if isinstance(error, AssertionError) else f"raised {error!r}"
+                raise AssertionError(f"{case}\n{problem}") from error
+            checked[case.kernel.name] += bool(case.size)
     for name, reason in reasons.items():
         if not checked[name] and (kernel or not any(checked.values())):
             raise AssertionError(f"[{definition.name}] {name} declined every sample: {reason}")
