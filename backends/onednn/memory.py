@@ -1,0 +1,71 @@
+"""Memory descriptors: oneDNN's word for a spec."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opreg import Spec, bfloat16
+from opreg.backends.onednn.library import Refused, dnnl
+
+_MAX_RANK = 12
+_TYPES = {bfloat16: 2, np.dtype(np.float32): 3}
+_ANY_TAG = 1
+_BLOCKED_TAGS = {"nChw8c": 102, "nChw16c": 78}
+
+
+class Memory:
+    """How a buffer's bytes are arranged. Equal arrangements compare equal."""
+
+    def __init__(self, handle: Any) -> None:
+        self.handle = handle
+        self.nbytes: int = dnnl.c.dnnl_memory_desc_get_size(handle)
+
+    @classmethod
+    def of(cls, spec: Spec) -> Memory:
+        if spec.layout.blocks:
+            if spec.layout not in _BLOCKED_TAGS:
+                raise Refused(f"has no layout {spec.layout}")
+            return cls._create("tag", spec.shape, spec.dtype, _BLOCKED_TAGS[spec.layout])
+        return cls.strided(spec.shape or (1,), spec.dtype, strides_of(spec) or [1])
+
+    @classmethod
+    def strided(cls, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int]) -> Memory:
+        return cls._create("strides", shape, dtype, list(strides))
+
+    @classmethod
+    def unarranged(cls, spec: Spec) -> Memory:
+        """A request that the primitive choose the arrangement."""
+        return cls._create("tag", spec.shape, spec.dtype, _ANY_TAG)
+
+    @classmethod
+    def _create(cls, way: str, shape: Sequence[int], dtype: np.dtype[Any], how: Any) -> Memory:
+        if dtype not in _TYPES:
+            raise Refused(f"has no {dtype}")
+        if len(shape) > _MAX_RANK or not all(shape):
+            raise Refused(f"takes up to {_MAX_RANK} axes, none empty, not shape {tuple(shape)}")
+        function = f"memory_desc_create_with_{way}"
+        return cls(dnnl.create(function, "memory_desc", len(shape), shape, _TYPES[dtype], how))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Memory):
+            return NotImplemented
+        return bool(dnnl.c.dnnl_memory_desc_equal(self.handle, other.handle))
+
+    def __hash__(self) -> int:
+        return self.nbytes
+
+
+def strides_of(spec: Spec) -> list[int]:
+    """In elements, for a layout without blocks."""
+    strides, step = [0] * spec.ndim, 1
+    for axis in reversed(spec.layout.order or range(spec.ndim)):
+        strides[axis], step = step, step * spec.shape[axis]
+    return strides
+
+
+def flat(spec: Spec) -> Spec:
+    """The same bytes as one vector, spare lanes included."""
+    return Spec((spec.nbytes // spec.dtype.itemsize,), spec.dtype)

@@ -1,0 +1,53 @@
+"""Batch normalisation and softmax."""
+
+from math import prod
+
+from opreg import Context, Layout, Spec
+from opreg.backends.onednn.kernel import (
+    DETOURS,
+    EVERY_LAYOUT,
+    Fitted,
+    Operand,
+    Role,
+    Run,
+    kernel,
+)
+from opreg.backends.onednn.library import INFERENCE, Algorithm, Slot
+from opreg.backends.onednn.memory import Memory
+from opreg.backends.onednn.primitive import Primitive
+
+_STATISTICS = {
+    "mean": Slot.MEAN,
+    "variance": Slot.VARIANCE,
+    "scale": Slot.SCALE,
+    "bias": Slot.SHIFT,
+}
+_FLAGS: dict[int, int] = {Slot.MEAN: 0x1, Slot.SCALE: 0x2, Slot.SHIFT: 0x4}
+
+
+@kernel("batch_norm", EVERY_LAYOUT, follows_option=True)
+def batch_normalization(ctx: Context, x: Spec, *statistics: Spec | None, epsilon: float) -> Run:
+    def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
+        flags = sum(_FLAGS.get(slot, 0) for slot in slots)
+        arguments = INFERENCE, memory[Slot.SRC], memory[Slot.DST], epsilon, flags
+        return Primitive("batch_normalization_forward", slots, *arguments)
+
+    vectors = [
+        spec and Operand(slot, name, spec, Role.FLOAT32)
+        for (name, slot), spec in zip(_STATISTICS.items(), statistics, strict=True)
+    ]
+    return Fitted(describe, [Operand(Slot.SRC, "x", x), *vectors], x, DETOURS * (x.ndim == 4))
+
+
+@kernel("softmax", EVERY_LAYOUT)
+def softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
+    if x.layout.is_plain:
+        shape = prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])
+        x, axis = Spec(shape, x.dtype), 1
+    axis_innermost = Layout("detour", (*(other for other in range(x.ndim) if other != axis), axis))
+
+    def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
+        src, dst = memory.values()
+        return Primitive("softmax_forward", slots, INFERENCE, Algorithm.SOFTMAX, src, dst, axis)
+
+    return Fitted(describe, [Operand(Slot.SRC, "x", x)], x, [axis_innermost])
