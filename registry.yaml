@@ -27,8 +27,12 @@ backends:
   xpu:
     module: opreg.backends.xpu
     fallback: [cpu]
-    deny: [softmax]
-    options: {precision: int16}  # or int8, float32
+    deny: []                     # ops to treat as missing from the chip
+    options:
+      precision: int16           # of conv2d, fused_conv2d and linear; or int8, float32
+      per_channel: true          # their weights get a range per output channel, not one in all
+      memory_bytes: 4294967296   # 4 GiB
+      l3_bytes: 16777216         # 16 MiB of scratch, which spills to the memory above
 
 rules: []
 kernels: []

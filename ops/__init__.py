@@ -29,6 +29,7 @@ from opreg.ops.manipulation import cast, concat, reshape, transpose
 from opreg.ops.normalization import batch_norm, softmax
 from opreg.ops.patches import col2im, fold, im2col, unfold
 from opreg.ops.pooling import max_pool2d_v2, max_pool2d_v2_grad, pool2d
+from opreg.ops.quantized_convolution import conv2d_xpu
 from opreg.ops.transposed_convolution import conv2d_transpose
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "concat",
     "conv2d",
     "conv2d_transpose",
+    "conv2d_xpu",
     "divide",
     "fold",
     "fused_conv2d",
