@@ -1,7 +1,37 @@
 """NumPy and numba kernels for every op and dtype, on any platform."""
 
-from opreg import Backend
+from opreg import Backend, Device, Options
+
+__all__ = ["CpuBackend"]
+
+_FAMILIES = (
+    "activation",
+    "arithmetic",
+    "convolution",
+    "corner_pooling",
+    "interpolation",
+    "linalg",
+    "manipulation",
+    "normalization",
+    "patches",
+    "pooling",
+    "transposed_convolution",
+)
 
 
 class CpuBackend(Backend):
-    pass
+    modules = tuple(f"{__name__}.{family}" for family in _FAMILIES)
+
+    def device(self, options: Options, index: int | None = None) -> Device:
+        from opreg.backends.cpu.device import CPU
+
+        super().device(options, index)  # refuses an index
+        return CPU
+
+    def describe(self, options: Options) -> str:
+        import numba
+        import numpy as np
+
+        from opreg.backends.cpu.threads import THREADS
+
+        return f"NumPy {np.__version__}, numba {numba.__version__}, {THREADS} thread(s)"

@@ -1,0 +1,102 @@
+"""The matrix product inside the convolutions.
+
+BLAS brings threads of its own, so a tile could not go from im2col to its product to its activation
+on one thread and in one cache. Here, six rows of one vector each are summed in registers.
+"""
+
+from typing import NamedTuple
+
+from opreg.backends.cpu.jit import inline, subroutine
+from opreg.backends.cpu.simd import (
+    Pointer,
+    Vector,
+    at,
+    clip,
+    full,
+    lanes,
+    load,
+    load_first,
+    multiply_add,
+    store_first,
+)
+
+ROWS = 6
+
+
+class Matrix(NamedTuple):
+    """Rows that lie `pitch` elements apart."""
+
+    data: Pointer
+    pitch: int
+
+
+class Epilogue(NamedTuple):
+    """What is done to a sum as it is stored: `clip(sum + bias + residual, low, high)`."""
+
+    bias: Pointer
+    bias_is_per_row: bool
+    residual: Pointer  # laid out as the result
+    has_residual: bool
+    low: float
+    high: float
+
+
+def padded_pitch(columns: int, vector: int) -> int:
+    """An odd number of whole vectors, so that the rows spread over all sets of the cache."""
+    return (-(-columns // vector) | 1) * vector
+
+
+@inline
+def six_rows(a: Matrix, rows: int, b: Matrix, depth: int) -> tuple[Vector, ...]:
+    """The first `rows` rows of `a`, the last repeated to make six, times a vector-wide `b`."""
+    a0 = a.data
+    a1 = at(a0, a.pitch * min(1, rows - 1))
+    a2 = at(a0, a.pitch * min(2, rows - 1))
+    a3 = at(a0, a.pitch * min(3, rows - 1))
+    a4 = at(a0, a.pitch * min(4, rows - 1))
+    a5 = at(a0, a.pitch * min(5, rows - 1))
+    c0 = c1 = c2 = c3 = c4 = c5 = full(a0, 0)
+    for k in range(depth):
+        line = load(at(b.data, k * b.pitch))
+        c0 = multiply_add(line, a0[k], c0)
+        c1 = multiply_add(line, a1[k], c1)
+        c2 = multiply_add(line, a2[k], c2)
+        c3 = multiply_add(line, a3[k], c3)
+        c4 = multiply_add(line, a4[k], c4)
+        c5 = multiply_add(line, a5[k], c5)
+    return c0, c1, c2, c3, c4, c5
+
+
+@inline
+def finish(total: Vector, out: Pointer, offset: int, count: int, epilogue: Epilogue) -> None:
+    """Store up to `count` lanes of a sum that has its bias."""
+    if epilogue.has_residual:
+        total = total + load_first(at(epilogue.residual, offset), count)
+    store_first(at(out, offset), clip(total, epilogue.low, epilogue.high), count)
+
+
+@subroutine
+def multiply(
+    a: Matrix,
+    b: Matrix,
+    panel_pitch: int,
+    out: Matrix,
+    shape: tuple[int, int, int],
+    epilogue: Epilogue,
+) -> None:
+    """`out = a @ b`, where `shape` is (rows, depth, columns).
+
+    `b` is read in whole panels, one vector wide, that lie `panel_pitch` elements apart.
+    """
+    rows, depth, columns = shape
+    for panel, column in enumerate(range(0, columns, lanes(a.data))):
+        right, count = Matrix(at(b.data, panel * panel_pitch), b.pitch), columns - column
+        for first in range(0, rows, ROWS):
+            left = Matrix(at(a.data, first * a.pitch), a.pitch)
+            sums = six_rows(left, rows - first, right, depth)
+            for row in range(first, min(first + ROWS, rows)):
+                if epilogue.bias_is_per_row:
+                    total = sums[row - first] + epilogue.bias[row]
+                else:
+                    total = sums[row - first] + load_first(at(epilogue.bias, column), count)
+                finish(total, out.data, row * out.pitch + column, count, epilogue)
