@@ -28,4 +28,5 @@ def main(suites: Annotated[list[str] | None, typer.Argument()] = None) -> None:
         console.print(suite, table)
 
 
-typer.run(main)
+if __name__ == "__main__":
+    typer.run(main)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import groupby
+from math import prod
+from operator import itemgetter
 from string import ascii_lowercase
 from typing import Any
 
@@ -62,13 +65,19 @@ class Layout(str):
 
     def same_bytes(self, other: Layout, shape: Shape) -> bool:
         """Whether a tensor of `shape` is stored alike in both layouts, as when C or H*W is 1."""
-        if self.blocks or other.blocks:
+        if self.spare_lanes(shape) or other.spare_lanes(shape):
             return (self.order, self.blocks) == (other.order, other.blocks)
-        mine, theirs = (
-            [axis for axis in layout.order or range(len(shape)) if shape[axis] != 1]
-            for layout in (self, other)
-        )
-        return mine == theirs
+        return self._runs(shape) == other._runs(shape)
+
+    def _runs(self, shape: Shape) -> list[tuple[int, int]]:
+        """The logical axis and size of each physical axis, but for sizes of 1 and needless cuts."""
+        axes = [*(self.order or range(len(shape))), *(axis for axis, _ in self.blocks)]
+        sized = [
+            pair for pair in zip(axes, self.physical_shape(shape), strict=True) if pair[1] != 1
+        ]
+        return [
+            (axis, prod(size for _, size in run)) for axis, run in groupby(sized, itemgetter(0))
+        ]
 
     def transposed(self, perm: Shape) -> Layout:
         """The layout that the same bytes have once their axes are renamed as by `np.transpose`."""

@@ -63,7 +63,7 @@ class Definition(TypedDict, total=False):
     images: Sequence[str]
     channel_axis: int
     decompose: Callable[..., Any]
-    gradient: str
+    gradient: str | Callable[..., Any]
     returns: Literal["tensor", "like_input"]
 
 
@@ -85,7 +85,7 @@ class Op:
     images: Sequence[str] = ()
     channel_axis: int = 1
     decompose: Callable[..., Any] | None = None
-    gradient: str | None = None
+    gradient: str | Callable[..., Any] | None = None
     returns: Literal["tensor", "like_input"] = "tensor"
 
     signature: inspect.Signature = field(init=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from opreg.backend_table import AUTO, REFERENCE, Target
@@ -56,7 +57,7 @@ class Candidate:
     parts: list[Selection] = field(default_factory=list)  # those of a decomposition
     parts_backend: str | None = None
 
-    @property
+    @cached_property
     def conversions(self) -> dict[int, Conversion]:
         """By position, for the inputs that are not yet as the kernel takes them."""
         call = self.site.call
@@ -73,9 +74,11 @@ class Candidate:
         return own + [step for part in self.parts for step in part.require().transforms]
 
     @property
-    def rank(self) -> tuple[bool, float, int]:
-        repeated = sum(not transform.source.constant for transform in self.transforms)
-        return not self.pinned, -self.kernel.priority, repeated
+    def rank(self) -> tuple[bool, float, int, int]:
+        """Lower is better. A constant is converted only once, so it does not count."""
+        repeated = [each for each in self.conversions.values() if not each.source.constant]
+        steps = sum(len(each.transforms) for each in repeated)
+        return not self.pinned, -self.kernel.priority, steps, len(repeated)
 
 
 class Selection:

@@ -1,11 +1,9 @@
 """Arithmetic. An input of the output's shape keeps its layout; a broadcast one is plain."""
 
-from functools import partial
-
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec
-from opreg.backends.onednn.kernel import EVERY_LAYOUT, Fitted, Operand, Run, kernel
+from opreg.backends.onednn.kernel import EVERY_LAYOUT, Describe, Fitted, Operand, Run, kernel
 from opreg.backends.onednn.library import Algorithm, Refused, Slot
 from opreg.backends.onednn.memory import Memory, flat
 from opreg.backends.onednn.primitive import Primitive
@@ -20,14 +18,17 @@ _ALGORITHMS = {
 _COMMUTATIVE = (Algorithm.ADD, Algorithm.MULTIPLY)
 
 
-def _describe(algorithm: Algorithm, slots: list[int], memory: dict[int, Memory]) -> Primitive:
-    operands = memory[Slot.SRC], memory[Slot.SRC_1], memory[Slot.DST]
-    return Primitive("binary", slots, algorithm, *operands)
+def describe_binary(algorithm: Algorithm) -> Describe:
+    def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
+        operands = memory[Slot.SRC], memory[Slot.SRC_1], memory[Slot.DST]
+        return Primitive("binary", slots, algorithm, *operands)
+
+    return describe
 
 
 def _over_bytes(algorithm: Algorithm, out: Spec, names: tuple[str, str] = ("x", "y")) -> Fitted:
     inputs = [Operand(Slot.SRC, names[0], flat(out)), Operand(Slot.SRC_1, names[1], flat(out))]
-    return Fitted(partial(_describe, algorithm), inputs, flat(out))
+    return Fitted(describe_binary(algorithm), inputs, flat(out))
 
 
 def _broadcasting(algorithm: Algorithm, x: Spec, y: Spec, out: Spec) -> Fitted | None:
@@ -42,7 +43,7 @@ def _broadcasting(algorithm: Algorithm, x: Spec, y: Spec, out: Spec) -> Fitted |
         for slot, name, spec in zip(slots, "xy", (x, y), strict=True)
     ]
     try:
-        fitted = Fitted(partial(_describe, algorithm), inputs, out)
+        fitted = Fitted(describe_binary(algorithm), inputs, out)
     except Refused:
         return None
     return fitted if fitted.primitive.is_fast else None

@@ -10,6 +10,7 @@ from opreg.backends.onednn.activation import ACTIVATIONS
 from opreg.backends.onednn.kernel import (
     ARRANGED,
     DETOURS,
+    Describe,
     Fitted,
     Operand,
     Prepare,
@@ -27,9 +28,7 @@ from opreg.op import Attrs
 _MAX_COLOUR_CHANNELS = 3
 
 
-def describer(
-    kind: str, attrs: Attrs, activation: str | None = None
-) -> Callable[[list[int], dict[int, Memory]], Primitive]:
+def describer(kind: str, attrs: Attrs, activation: str | None = None) -> Describe:
     """Creates a "convolution" or a "deconvolution" with the window that `attrs` describe."""
     gaps = tuple(dilation - 1 for dilation in attrs["dilations"])
     window = attrs["strides"], gaps, attrs["paddings"][::2], attrs["paddings"][1::2]

@@ -18,6 +18,8 @@ from opreg.layouts import NHWC, as_layout
 
 Run = Callable[..., np.ndarray]
 Prepare = Callable[..., Run]
+Describe = Callable[[list[int], dict[int, Memory]], Primitive]
+Step = Callable[[np.ndarray], np.ndarray]
 
 DTYPES = ("float32", "bfloat16")
 ARRANGED = ("NHWC", "nChw8c", "nChw16c")
@@ -64,12 +66,23 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Operand:
-    """The kernel's input `name`, whose bytes a primitive reads in `slot` as if they were `spec`."""
+    """An array that a primitive reads in `slot`: its bytes, after `rearrange`, are a `spec`.
+
+    `name` is that of the kernel's input, or empty for an array that the kernel made.
+    """
 
     slot: int
     name: str
     spec: Spec
     role: Role = Role.DATA
+    rearrange: Step | None = None
+
+    def repacking(self, needed: Memory) -> Step | None:
+        given, rearrange = Memory.of(self.spec), self.rearrange
+        if given == needed:
+            return rearrange
+        repack = reorder(given, needed)
+        return (lambda array: repack(rearrange(array))) if rearrange else repack
 
     def memory(self, layout: Layout | None, widened: bool) -> Memory:
         spec = self.spec
@@ -90,7 +103,7 @@ class Fitted:
 
     def __init__(
         self,
-        describe: Callable[[list[int], dict[int, Memory]], Primitive],
+        describe: Describe,
         inputs: Sequence[Operand | None],
         out: Spec,
         detours: Sequence[Layout] = (),
@@ -98,10 +111,10 @@ class Fitted:
         present = [(at, operand) for at, operand in enumerate(inputs) if operand]
         operands = [*(operand for _, operand in present), Operand(Slot.DST, "out", out)]
         self.primitive = _fastest(_primitives(describe, operands, detours))
-        self._inputs = []
-        for at, operand in present:
-            given, needed = Memory.of(operand.spec), self.primitive.memory(operand.slot)
-            self._inputs.append((at, operand.name, given != needed and reorder(given, needed)))
+        self._inputs = [
+            (at, operand.name, operand.repacking(self.primitive.memory(operand.slot)))
+            for at, operand in present
+        ]
         left, wanted = self.primitive.memory(Slot.DST), Memory.of(out)
         self._detour = left != wanted and (left.nbytes, reorder(left, wanted).into)
 
@@ -113,7 +126,7 @@ class Fitted:
         for at, name, repack in self._inputs:
             if not repack:
                 buffers.append(arrays[at])
-            else:  # an operand without a name is the kernel's own array
+            else:
                 buffers.append(ctx.derived(name, repack) if name else repack(arrays[at]))
         if not self._detour:
             self.primitive(*buffers, out)
@@ -133,7 +146,7 @@ def require_modest(images: Sequence[Spec], *numbers: Sequence[int]) -> None:
 
 
 def _primitives(
-    describe: Callable[..., Primitive], operands: Sequence[Operand], detours: Sequence[Layout]
+    describe: Describe, operands: Sequence[Operand], detours: Sequence[Layout]
 ) -> Iterator[Primitive | Refused]:
     is_narrow = any(operand.spec.dtype != _FLOAT32 for operand in operands)
     slots = [operand.slot for operand in operands]

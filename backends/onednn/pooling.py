@@ -18,6 +18,7 @@ from opreg.backends.onednn.kernel import (
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Binary, Primitive
+from opreg.layouts import PLAIN
 from opreg.op import Attrs
 from opreg.ops.pooling import window_bounds
 
@@ -47,9 +48,13 @@ def pooling(ctx: Context, x: Spec, **attrs: Any) -> Run:
     inputs = [Operand(Slot.SRC, "x", x)]
     if gains is None:
         return Fitted(describe, inputs, out, DETOURS)
-    inputs.append(Operand(Slot.FIRST_POST_OP, "", Spec(gains.shape, gains.dtype), Role.FLOAT32))
-    fitted = Fitted(describe, inputs, out, DETOURS)
-    return lambda ctx, x: fitted(ctx, x, gains)
+    # With one channel there is no broadcast, and the library then assumes the output's layout.
+    role, layout = (Role.DATA, out.layout) if out.shape[1] == 1 else (Role.FLOAT32, PLAIN)
+    factor, packed = Spec(gains.shape, gains.dtype, layout), layout.pack(gains)
+    fitted = Fitted(
+        describe, [*inputs, Operand(Slot.FIRST_POST_OP, "", factor, role)], out, DETOURS
+    )
+    return lambda ctx, x: fitted(ctx, x, packed)
 
 
 def _algorithm(attrs: Attrs) -> Algorithm:

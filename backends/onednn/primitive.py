@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -66,7 +67,7 @@ class Primitive:
     @property
     def is_fast(self) -> bool:
         """The library's reference code is hundreds of times slower than the rest."""
-        is_reference = any(part.startswith("ref") for part in self.implementation.split(":"))
+        is_reference = re.search(r"\bref", self.implementation)
         return not is_reference and self._scratchpad_bytes <= _MAX_SCRATCHPAD_BYTES
 
     def memory(self, slot: int) -> Memory:

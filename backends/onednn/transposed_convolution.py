@@ -2,11 +2,19 @@
 
 from typing import Any
 
+import numpy as np
+
 from opreg import Arg, Context, Key, Spec
+from opreg.backends.onednn.arithmetic import describe_binary
 from opreg.backends.onednn.convolution import convolution_kernel, describer, grouped
-from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, require_modest
-from opreg.backends.onednn.library import Slot
+from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, kernel, require_modest
+from opreg.backends.onednn.library import Algorithm, Refused, Slot
+from opreg.backends.onednn.memory import Memory, strides_of
+from opreg.backends.onednn.primitive import reorder
+from opreg.layouts import NHWC
 from opreg.op import Attrs
+
+_FEW_CHANNELS = 4
 
 
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg:
@@ -23,6 +31,72 @@ def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
     inputs = [
         Operand(Slot.SRC, "x", x),
         Operand(Slot.WEIGHTS, "filter", weights.transposed(outputs_first), Role.WEIGHTS),
-        bias and Operand(Slot.BIAS, "bias", bias, Role.FLOAT32),
     ]
-    return Fitted(describer("deconvolution", attrs), inputs, out, DETOURS)
+    describe = describer("deconvolution", attrs)
+    if bias is None:
+        return Fitted(describe, inputs, out, DETOURS)
+    whole = Fitted(
+        describe, [*inputs, Operand(Slot.BIAS, "bias", bias, Role.FLOAT32)], out, DETOURS
+    )
+    # This implementation adds a bias in scalar code, which can cost 20 times the convolution.
+    if not whole.primitive.implementation.startswith("conv:") or out.dtype != np.float32:
+        return whole
+    unbiased = Fitted(describe, inputs, out, DETOURS)
+    per_channel = Spec((1, out.shape[1], 1, 1), bias.dtype)
+    addends = [Operand(Slot.SRC, "", out), Operand(Slot.SRC_1, "bias", per_channel, Role.FLOAT32)]
+    add = Fitted(describe_binary(Algorithm.ADD), addends, out, DETOURS)
+
+    def run(ctx: Context, x: np.ndarray, filter: np.ndarray, bias: np.ndarray) -> np.ndarray:
+        result = unbiased(ctx, x, filter)
+        return add.into(result, ctx, (result, bias))
+
+    return run
+
+
+@kernel("conv2d_transpose", ["NHWC"], follows_option=True, args=_arguments, priority=1)
+def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
+    """For an image's few colours, which would leave most vector lanes idle.
+
+    The output pixels at one offset within the stride are a plain convolution of `x`. So all offsets
+    are computed at once, as channels, and then interleaved.
+    """
+    out, strides = ctx.outputs[0], attrs["strides"]
+    (batch, colours, *_), (sh, sw), (kh, kw) = out.shape, strides, filter.shape[2:]
+    if colours > _FEW_CHANNELS or attrs["groups"] > 1 or attrs["dilations"] != (1, 1):
+        raise Refused(f"is for up to {_FEW_CHANNELS} output channels, ungrouped and undilated")
+    if kh % sh or kw % sw or sh * sw == 1 or any(attrs["output_padding"]):
+        raise Refused("needs strides above 1 that divide the kernel, and no output padding")
+    require_modest([x, out], strides, attrs["paddings"])
+    (th, tw), channels = (kh // sh, kw // sw), sh * sw * colours
+    rows, columns = x.shape[2] + th - 1, x.shape[3] + tw - 1
+
+    def by_offset(weights: np.ndarray) -> np.ndarray:
+        taps = weights.reshape(-1, colours, th, sh, tw, sw)[:, :, ::-1, :, ::-1]
+        return np.ascontiguousarray(taps.transpose(3, 5, 1, 0, 2, 4))
+
+    def repeated(values: np.ndarray) -> np.ndarray:
+        return np.tile(values, sh * sw)
+
+    weights = Spec((channels, x.shape[1], th, tw), filter.dtype)
+    inputs = [
+        Operand(Slot.SRC, "x", x),
+        Operand(Slot.WEIGHTS, "filter", weights, Role.WEIGHTS, by_offset),
+        bias and Operand(Slot.BIAS, "bias", Spec((channels,), bias.dtype), Role.FLOAT32, repeated),
+    ]
+    window = {"strides": (1, 1), "dilations": (1, 1), "paddings": (th - 1, th - 1, tw - 1, tw - 1)}
+    offsets = Spec((batch, channels, rows, columns), out.dtype, NHWC)
+    convolve = Fitted(describer("convolution", window), inputs, offsets, DETOURS)
+
+    stacked = Spec((batch, rows, columns, sh, sw * colours), out.dtype).transposed((0, 1, 3, 2, 4))
+    interleave = reorder(Memory.of(stacked), Memory.of(Spec(stacked.shape, out.dtype)))
+    padded = Spec((batch, colours, rows * sh, columns * sw), out.dtype, NHWC)
+    steps, (top, left) = strides_of(padded), attrs["paddings"][::2]
+    crop = reorder(Memory.strided(out.shape, out.dtype, steps), Memory.of(out)).into
+    corner = (top * steps[2] + left * steps[3]) * out.dtype.itemsize
+
+    def run(ctx: Context, *arrays: Any) -> np.ndarray:
+        planes = convolve.into(ctx.empty(offsets.physical_shape, out.dtype), ctx, arrays)
+        crop(interleave(planes)[corner:], result := ctx.output())
+        return result
+
+    return run

@@ -1,0 +1,82 @@
+"""Layouts that last, constants that are packed once, and the library's set-up."""
+
+import numpy as np
+import pytest
+from processes import run_python
+
+import opreg
+from opreg import ops
+from opreg.ops.sampling import values
+from opreg.testing import assert_close
+
+
+def network(x, filter, statistic):
+    y = ops.fused_conv2d(x, filter, statistic, paddings=1, activation="relu")
+    y = ops.batch_norm(ops.conv2d(y, filter, paddings=1), statistic, statistic)
+    y = ops.sigmoid(y + y * ops.pool2d(y, 1, global_pooling=True, pooling_type="avg"))
+    y = ops.conv2d_transpose(ops.pool2d(y, 2, 2), filter, strides=2)
+    return ops.softmax(ops.concat([y, y], axis=1), axis=1)
+
+
+def test_activations_stay_in_the_librarys_layout(layout):
+    rng = np.random.default_rng(0)
+    inputs = (
+        values(rng, "f", 2, 16, 8, 8),
+        opreg.constant(values(rng, "f", 16, 16, 3, 3) / 12),
+        opreg.constant(rng.uniform(1, 2, 16).astype("f")),
+    )
+    with opreg.use("reference"):
+        want = network(*inputs)
+    with opreg.use("onednn"), opreg.trace() as trace:
+        got = network(*inputs)
+    assert [step.argument for step in trace.transforms if step.kind == "layout"] == ["input"]
+    assert got.layout == layout or (layout == "auto" and got.layout != "PLAIN")
+    assert {call.layout for call in trace.calls} == {got.layout}
+    assert_close(got, want)
+
+
+def test_a_constant_is_packed_once_for_all_batch_sizes(layout):
+    filter = opreg.constant(np.ones((32, 32, 3, 3), "f"))
+    with opreg.trace() as trace:
+        for batch in (1, 1, 2):
+            ops.conv2d(np.ones((batch, 32, 9, 9), "f"), filter, backend="onednn")
+    assert sum(step.argument == "filter" for step in trace.transforms) == 1
+
+
+def test_bfloat16_mode_rounds_its_inputs_and_sums_in_float32(layout):
+    x, filter = np.full((1, 300, 1, 1), 1.001, "f"), np.ones((300, 1, 1, 1), "f")
+    mode = {"mkldnn_data_type": "bfloat16", "backend": "onednn"}
+    exact = ops.conv2d_transpose(x, filter, np.float32([1.001]), force_fp32_output=True, **mode)
+    assert (exact.dtype, float(exact)) == (np.float32, 301)
+    rounded = ops.conv2d_transpose(x, filter, np.float32([1.001]), **mode)
+    assert (rounded.dtype, float(rounded)) == (opreg.bfloat16, 300)
+
+
+def test_a_dtype_that_it_lacks_falls_back_to_cpu_with_a_warning():
+    with pytest.warns(opreg.FallbackWarning, match="float64.*onednn to cpu"):
+        assert opreg.Registry().dispatch("relu", [-1.0, 2.0], backend="onednn").numpy()[1] == 2
+
+
+def test_a_missing_library_is_explained_and_auto_does_without(tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("backends: {onednn: {options: {library: /no/such/libdnnl.so}}}")
+    code = """
+        import numpy as np, opreg
+        print(opreg.explain("relu", np.ones(2, "f")).kernel.backend)
+        try:
+            opreg.dispatch("relu", np.ones(2, "f"), backend="mkldnn")
+        except opreg.BackendUnavailableError as error:
+            print(error)
+    """
+    chosen, message = run_python(code, OPREG_CONFIG=str(config)).splitlines()
+    assert chosen == "cpu"
+    assert "cannot load /no/such/libdnnl.so" in message
+
+
+@pytest.mark.parametrize("isa", ["SSE41", "AVX2"])
+def test_older_instruction_sets(isa):
+    code = """
+        from opreg.testing import check_kernel
+        print(check_kernel("fused_conv2d", "onednn"))
+    """
+    assert int(run_python(code, ONEDNN_MAX_CPU_ISA=isa)) > 50

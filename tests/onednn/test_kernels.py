@@ -1,0 +1,102 @@
+"""oneDNN's kernels against Paddle's results, the references and torch."""
+
+import numpy as np
+import pytest
+import torch
+from golden_cases import arrays, check_golden, each_golden_case
+
+import opreg
+from opreg import ops
+from opreg.ops.activation import FORMULAS
+from opreg.ops.sampling import pick, values
+from opreg.testing import assert_close, check_kernel
+
+OPS = [
+    *FORMULAS,
+    *("add", "subtract", "multiply", "divide", "matmul", "linear", "softmax", "batch_norm"),
+    *("conv2d", "fused_conv2d", "conv2d_transpose", "pool2d"),
+    *("concat", "reshape", "transpose", "cast"),
+]
+# Adaptive pooling with cells of unequal size, which the library does not have.
+REFUSED = {"pool2d_06", "pool2d_16", "pool2d_17"}
+
+
+@each_golden_case
+def test_golden(case, layout):
+    is_ours = case["op"] in OPS and arrays(case, "inputs")[0].dtype == np.float32
+    if case["case"] in REFUSED:
+        with pytest.raises(opreg.KernelNotFoundError, match="adaptive"):
+            check_golden(case, "onednn")
+    with opreg.options(fallback="error" if is_ours and case["case"] not in REFUSED else "allow"):
+        check_golden(case, "onednn")
+
+
+def test_these_are_all_its_ops():
+    assert {kernel.op for kernel in opreg.kernels(backend="onednn")} == set(OPS)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_kernel_matches_the_reference(op):
+    assert check_kernel(op, "onednn") > 0
+
+
+def random_window_call(op, rng):
+    groups = int(rng.choice([1, 1, 1, 2, 3, 17]))
+    inputs, outputs = rng.choice([1, 1, 3, 4, 8, 17], 2).tolist()
+    kernel, strides, pads = pick(rng, 1, 5), pick(rng, 1, 4), pick(rng, 0, 4, 4)
+    x = values(rng, "f", *pick(rng, 1, 2, 1), groups * inputs, *pick(rng, 1, 14))
+    if op == "pool2d":
+        pads = [min(pad, kernel[at // 2] - 1) for at, pad in enumerate(pads)]
+        kind = {"pooling_type": str(rng.choice(["max", "avg"])), "ceil_mode": rng.random() < 0.6}
+        return (x, kernel, strides, pads), {**kind, "exclusive": rng.random() < 0.3}
+    attrs = {"strides": strides, "paddings": pads, "dilations": pick(rng, 1, 2), "groups": groups}
+    shape = (groups * outputs, inputs) if op == "fused_conv2d" else (groups * inputs, outputs)
+    return (x, values(rng, "f", *shape, *kernel), values(rng, "f", groups * outputs)), attrs
+
+
+def random_broadcast_call(op, rng):
+    shape = np.array([2, rng.choice([1, 8, 17]), *pick(rng, 1, 5)])
+    x, y = (np.where(rng.random(4) < share, 1, shape) for share in rng.permutation([0.1, 0.5]))
+    layouts = rng.choice(["PLAIN", "NHWC", "nChw8c", "nChw16c"], 2)
+    pairs = zip((x, y), layouts, strict=True)
+    return [opreg.tensor(values(rng, "f", *size), layout=each) for size, each in pairs], {}
+
+
+@pytest.mark.parametrize("op", ["fused_conv2d", "conv2d_transpose", "pool2d", "add", "divide"])
+def test_random_geometry(op, layout):
+    rng, checked = np.random.default_rng(len(layout)), 0
+    while checked < 40:
+        make = random_broadcast_call if op in ("add", "divide") else random_window_call
+        inputs, attrs = make(op, rng)
+        try:
+            want = opreg.dispatch(op, *inputs, **attrs, backend="reference")
+        except ValueError:
+            continue
+        assert_close(opreg.dispatch(op, *inputs, **attrs, backend="onednn"), want)
+        checked += 1
+
+
+def test_one_channel_mean_clipped_by_ceil_mode(layout):
+    x = values(np.random.default_rng(0), "f", 1, 1, 15, 9)
+    got = ops.pool2d(x, 5, (1, 3), 0, True, False, pooling_type="avg", backend="onednn")
+    assert_close(got, torch.nn.functional.avg_pool2d(torch.tensor(x), 5, (1, 3), ceil_mode=True))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("size", "strides", "pads"), [(4, 2, 1), (2, 2, 0), (6, (2, 3), (0, 3, 2, 1))]
+)
+def test_subpixel_deconvolution(dtype, size, strides, pads):
+    rng = np.random.default_rng(1)
+    inputs = [values(rng, dtype, *shape) for shape in ((2, 19, 5, 7), (19, 3, size, size), (3,))]
+    got = ops.conv2d_transpose(*inputs, strides, pads, backend="onednn", kernel="subpixel")
+    assert_close(got, ops.conv2d_transpose(*inputs, strides, pads, backend="reference"))
+
+
+def test_relu_turns_nan_into_zero_as_documented():
+    assert ops.relu(np.float32([np.nan, -1, 2]), backend="onednn").numpy().tolist() == [0, 0, 2]
+
+
+def test_nan_loses_a_max_pool(layout):
+    x = np.float32([np.nan, 1, 2, np.nan, -np.inf, -5]).reshape(1, 1, 1, 6)
+    assert ops.pool2d(x, (1, 2), 2, backend="onednn").numpy().ravel().tolist() == [1, 2, -5]
