@@ -16,7 +16,7 @@ import numpy as np
 from opreg.ops import convolution, windows
 
 RUN = 1024  # int8 products reach 2**14, so this many fill float32's 24 bits
-PATCH_ELEMENTS = 2**20  # the most that are gathered at once, unless one window holds more
+PATCH_ELEMENTS = 2**19  # the most that are gathered at once, unless one window holds more
 
 
 def matmul(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -45,8 +45,9 @@ def _winners(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray
         for h in range(top, rows[y, 1]):
             for w in range(left, columns[z, 1]):
                 pixel = x[n, c, h, w]
-                if (pixel > best) | (np.isnan(best) & ~np.isnan(pixel)):
-                    best, place = pixel, h * width + w
+                wins = (pixel > best) | (np.isnan(best) & ~np.isnan(pixel))
+                place += wins * (h * width + w - place)  # no branch, since none could be predicted
+                best = np.fmax(best, pixel)
         winners[n, c, y, z] = place
     return winners
 
