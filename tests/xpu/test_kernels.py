@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from golden_cases import CASES, arrays, check_golden
 
 import opreg
 from opreg import ops
@@ -23,6 +24,16 @@ def test_the_list_of_ops():
 def test_against_the_reference(op):
     with configured(options={"precision": "float32"}):
         assert check_kernel(op, backend="xpu")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [c for c in CASES if c["op"] in ON_DEVICE and arrays(c, "inputs")[0].dtype == np.float32],
+    ids=lambda case: case["case"],
+)
+def test_against_paddle(case):
+    with configured(options={"precision": "float32"}):
+        check_golden(case, "xpu")
 
 
 @pytest.mark.parametrize(
