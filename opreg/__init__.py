@@ -6,6 +6,8 @@ from opreg.devices import Device, HostDevice
 from opreg.dtypes import bfloat16
 from opreg.errors import (
     BackendUnavailableError,
+    CaptureError,
+    CaptureWarning,
     ConfigError,
     FallbackWarning,
     InvalidArgumentError,
@@ -29,6 +31,7 @@ from opreg.tracing import trace
 
 _default = _DefaultRegistry()
 
+capture = _default.capture
 define_op = _default.define_op
 dispatch = _default.dispatch
 explain = _default.explain
@@ -43,6 +46,8 @@ __all__ = [
     "Arg",
     "Backend",
     "BackendUnavailableError",
+    "CaptureError",
+    "CaptureWarning",
     "ConfigError",
     "Context",
     "Device",
@@ -66,6 +71,7 @@ __all__ = [
     "Tensor",
     "UnknownNameError",
     "bfloat16",
+    "capture",
     "constant",
     "define_op",
     "dispatch",

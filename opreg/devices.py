@@ -26,6 +26,9 @@ class Device(str):
     Instances with one name share their memory, so each takes the arrays of the others.
     """
 
+    can_record = False
+    """Whether it has `record` and `copy_into`, and transforms arrays without the host's help."""
+
     def __new__(cls, name: str, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(cls, name)
 
@@ -48,6 +51,14 @@ class Device(str):
     def stream(self) -> Any:
         """The queue on which kernels launch now, if the device has queues."""
         return None
+
+    def record(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Note the work that `launch()` queues, and return a function that queues it again."""
+        raise NotImplementedError(f"{type(self).__name__} must define record()")
+
+    def copy_into(self, target: Array, source: Array) -> None:
+        """Queue a copy between two of its arrays of one size."""
+        raise NotImplementedError(f"{type(self).__name__} must define copy_into()")
 
     def prepare_copy(self, spec: Spec) -> Step:
         """A function that duplicates arrays of `spec`."""

@@ -47,6 +47,14 @@ class NonFiniteError(OpregError, FloatingPointError):
     """Under `check_nan_inf`, an op met or made a NaN or an infinity."""
 
 
+class CaptureError(OpregError, RuntimeError):
+    """A function does something that a replay could not repeat."""
+
+
+class CaptureWarning(OpregError, UserWarning):
+    """A captured function is called in full each time, since a replay could go stale."""
+
+
 class FallbackWarning(OpregError, UserWarning):
     """A call ran on another backend than the one named."""
 

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
-    from opreg.conversions import Transform
+    from opreg.conversions import Conversion, Transform
     from opreg.plan import Plan
     from opreg.selection import Fallback
     from opreg.tensors import Tensor
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 class Observer:
     """Override the hooks of interest. Times are those of `time.perf_counter`."""
+
+    def on_operands(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """The flattened inputs of a call, or stand-ins that hold the same arrays."""
+        return operands
 
     def on_call(self, plan: Plan, operands: Sequence[Any], proceed: Callable[[], Any]) -> Any:
         """Wrap one op call: `proceed()` converts, runs the kernel and returns the result."""
@@ -29,6 +33,10 @@ class Observer:
 
     def on_fallback(self, fallback: Fallback) -> None:
         """A call is about to run elsewhere than asked."""
+
+    def on_conversion(self, tensor: Tensor, conversion: Conversion, result: Tensor) -> Tensor:
+        """`tensor.to()` made `result`. Returns that, or a stand-in."""
+        return result
 
     def on_read(self, tensor: Tensor) -> None:
         """A tensor's values are about to leave opreg."""

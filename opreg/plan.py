@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from opreg.selection import DECOMPOSITION, Selection
 from opreg.spec import Spec
 from opreg.tensors import Tensor, like, read_only
 
+if TYPE_CHECKING:
+    from opreg.registry import Registry
+
 # Takes an operand's array, and the operand, to the array that the kernel gets.
 Converter = Callable[[Array, Any], Array]
 
@@ -32,10 +35,9 @@ class Plan:
     overwrites.
     """
 
-    def __init__(
-        self, selection: Selection, operands: Sequence[Any], dispatch: Callable[..., Any]
-    ) -> None:
+    def __init__(self, registry: Registry, selection: Selection, operands: Sequence[Any]) -> None:
         chosen = selection.require()
+        self.registry, self.conversions = registry, chosen.conversions
         self.call, self.kernel, self.site = selection.call, chosen.kernel, chosen.site
         self.fallback = selection.fallback
         self.home = selection.home if selection.fallback else None
@@ -45,15 +47,17 @@ class Plan:
             for at, spec in enumerate(self.call.inputs)
             if spec and type(operands[at]) in SCALARS
         ]
-        self.converters += [(at, _converter(step)) for at, step in chosen.conversions.items()]
+        self.converters += [(at, _converter(step)) for at, step in self.conversions.items()]
         if self.is_decomposition:
-            self.launch = self._decomposed(partial(dispatch, backend=chosen.parts_backend))
+            self.launch = self._decomposed(partial(registry.dispatch, backend=chosen.parts_backend))
             self.finish: Finish = self._finish_decomposed
         else:
             self.launch = self._prepared()
             self.finish = Results(self.kernel, self.site, self.home).finish
-        self._checks = self.site.options.check_nan_inf and not self.is_decomposition
-        self.is_simple = not self._checks and self.call.op.returns == "tensor"
+        self.checks = self.site.options.check_nan_inf and not self.is_decomposition
+        outputs = self.site.placement.outputs
+        self.has_fixed_outputs = len(self.site.allocations) == len(outputs) if outputs else False
+        self.is_simple = not self.checks and self.call.op.returns == "tensor"
 
     def run(self, operands: Sequence[Any], arrays: list[Any]) -> Any:
         """The path of a repeated call that nobody watches."""
@@ -64,6 +68,8 @@ class Plan:
     def run_fully(self, operands: Sequence[Any], arrays: list[Any]) -> Any:
         """`run`, with observers, checks and the caller's own array type."""
         watchers = observers.active.get()
+        for watcher in watchers:
+            operands = watcher.on_operands(operands)
         proceed = partial(self._run_watched, watchers, operands, arrays)
         for watcher in reversed(watchers):
             proceed = partial(watcher.on_call, self, operands, proceed)
@@ -81,7 +87,7 @@ class Plan:
                 watcher.on_fallback(self.fallback)
         for at, convert in self.converters:
             arrays[at] = convert(arrays[at], operands[at])
-        if self._checks:
+        if self.checks:
             for name, spec, array in zip(
                 self.call.names, self.site.placement.inputs, arrays, strict=True
             ):
@@ -95,7 +101,7 @@ class Plan:
         for watcher in timed:
             watcher.on_kernel(self, start, end)
         result = self.finish(returned, arrays)
-        if self._checks:
+        if self.checks:
             for output in result if isinstance(result, tuple) else [result]:
                 self._require_finite(output._spec, output._array, "made a non-finite value")
         return result
@@ -121,20 +127,17 @@ class Plan:
         call, decompose = self.call, self.kernel.function
 
         def launch(ctx: Context, *arrays: Array) -> Any:
-            tensors = []
-            for spec, array, operand in zip(call.inputs, arrays, ctx._operands, strict=True):
-                tensors.append(view := spec and Tensor(array, spec))
-                if view is not None and view._spec.constant:
-                    view._forms = operand._forms
+            tensors = [
+                spec and (given._view(spec) if isinstance(given, Tensor) else Tensor(array, spec))
+                for spec, given, array in zip(call.inputs, ctx._operands, arrays, strict=True)
+            ]
             return decompose(dispatch, *call.op.regroup(tensors), **call.attrs)
 
         return launch
 
     def _finish_decomposed(self, returned: Any, inputs: list[Any]) -> Any:
         outputs = [t.to(self.home) for t in (returned if type(returned) is tuple else [returned])]
-        views = [
-            Tensor(t._array, self.call.as_returned(at, t._spec)) for at, t in enumerate(outputs)
-        ]
+        views = [t._view(self.call.as_returned(at, t._spec)) for at, t in enumerate(outputs)]
         return tuple(views) if type(returned) is tuple else views[0]
 
 

@@ -58,6 +58,7 @@ class Registry:
     def __init__(self) -> None:
         self._catalog = Catalog()
         self._plans: BoundedCache[Hashable, Plan] = BoundedCache(MAX_PLANS)
+        self._version = 0
         self._functions: dict[str, Callable[..., Any]] = {}
         self._warned: set[tuple[str, str, str]] = set()
         self._local = ContextVar("local", default=_NOTHING_LOCAL)
@@ -166,6 +167,16 @@ class Registry:
         self._load_ops()
         return self._scope().all_kernels(op and self._op(op).name, backend)
 
+    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Record the ops of `function` once per input signature, and replay them without dispatch.
+
+        It takes and returns arrays in any nesting of tuples, lists and dicts. Its other arguments
+        are part of the signature, and its Python code runs only while it is recorded.
+        """
+        from opreg.capturing import Captured
+
+        return Captured(self, function)
+
     def load_config(self, path: str | os.PathLike[str]) -> None:
         """Lay a YAML file over the configuration. Loading a file again replaces what it said."""
         from opreg.config import Config, Layer
@@ -234,7 +245,7 @@ class Registry:
             for entry, operand in zip(key[-len(operands) :], operands, strict=True)
         ]
         selection = self._select(op, op.regroup(described), *request)
-        plan = Plan(selection, operands, self.dispatch)
+        plan = Plan(self, selection, operands)
         if plan.fallback and not selection.is_auto and plan.site.options.fallback == "warn":
             self._warn_once(plan.fallback)
         return plans.keep(key, plan)
@@ -257,6 +268,11 @@ class Registry:
 
     def _invalidate(self) -> None:
         self._plans = BoundedCache(MAX_PLANS)
+        self._version += 1
+
+    def _state(self) -> tuple[int, str]:
+        """Equal at two moments if every call would be planned alike at both."""
+        return self._version, self._local.get().key
 
     def _op(self, op: str | Callable[..., Any]) -> Op:
         name = op.op.name if hasattr(op, "op") else op

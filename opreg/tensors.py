@@ -80,8 +80,12 @@ class Tensor:
             target = target.in_layout(wanted)
         if target == self._spec:
             return self
-        array = self._converted(target)
-        return _constant(array, target) if target.constant else Tensor(array, target)
+        conversion = self._conversion(target)
+        array = conversion(self._array)
+        result = _constant(array, target) if target.constant else Tensor(array, target)
+        for watcher in observers.active.get():
+            result = watcher.on_conversion(self, conversion, result)
+        return result
 
     def numpy(self) -> np.ndarray:
         """The values, plain and on the host. Shares memory if they lie so, unless a constant."""
@@ -92,22 +96,25 @@ class Tensor:
         for watcher in observers.active.get():
             watcher.on_read(self)
         target = self._spec.in_layout(PLAIN)._replace(device=device)
-        array = self._converted(target)
+        array = self._array if target == self._spec else self._conversion(target)(self._array)
         if target.constant and self._is_stored_as(target):
             return device.prepare_copy(target)(array)
         return array
 
+    def _view(self, spec: Spec) -> Tensor:
+        """The same bytes under another spec."""
+        view = Tensor(self._array, spec)
+        if spec.constant:
+            view._forms = self._forms
+        return view
+
     def _is_stored_as(self, target: Spec) -> bool:
         return self.device == target.device and self.layout.same_bytes(target.layout, self.shape)
 
-    def _converted(self, target: Spec) -> Array:
-        if target == self._spec:
-            return self._array
+    def _conversion(self, target: Spec) -> Conversion:
         key = (self._spec, target, id(self.device), id(target.device))
-        conversion = _conversions.get(key) or _conversions.keep(
-            key, Conversion(self._spec, target, "tensor")
-        )
-        return conversion(self._array)
+        known = _conversions.get(key)
+        return known or _conversions.keep(key, Conversion(self._spec, target, "tensor"))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         shared = self._is_stored_as(Spec(self.shape, self.dtype)) and not self._spec.constant

@@ -199,7 +199,7 @@ class _Case:
 
     def _run(self, poison: int, tensor_of: Any) -> list[np.ndarray]:
         selection, operands = self._select(tensor_of)
-        plan = Plan(selection, operands, self.registry.dispatch)
+        plan = Plan(self.registry, selection, operands)
         arrays = [x._array if isinstance(x, Tensor) else x for x in operands]
         for at, convert in plan.converters:
             arrays[at] = convert(arrays[at], operands[at])

@@ -8,6 +8,15 @@ from opreg.backends.onednn.library import INFERENCE, Algorithm, Slot
 from opreg.backends.onednn.memory import Memory, flat
 from opreg.backends.onednn.primitive import Eltwise, Primitive
 
+
+def _leaky_relu(negative_slope: float = 0.01) -> Eltwise:
+    return Eltwise(Algorithm.RELU, negative_slope)
+
+
+def _hard_sigmoid(slope: float = 1 / 6, offset: float = 0.5) -> Eltwise:
+    return Eltwise(Algorithm.HARD_SIGMOID, slope, offset)
+
+
 # From an op's attributes, or its defaults, to the library's function.
 ACTIVATIONS: dict[str, Callable[..., Eltwise]] = {
     "relu": lambda: Eltwise(Algorithm.RELU),
@@ -17,8 +26,8 @@ ACTIVATIONS: dict[str, Callable[..., Eltwise]] = {
     "gelu": lambda: Eltwise(Algorithm.GELU),
     "swish": lambda: Eltwise(Algorithm.SWISH, 1),
     "hard_swish": lambda: Eltwise(Algorithm.HARD_SWISH, 1 / 6, 0.5),
-    "leaky_relu": lambda negative_slope=0.01: Eltwise(Algorithm.RELU, negative_slope),
-    "hard_sigmoid": lambda slope=1 / 6, offset=0.5: Eltwise(Algorithm.HARD_SIGMOID, slope, offset),
+    "leaky_relu": _leaky_relu,
+    "hard_sigmoid": _hard_sigmoid,
 }
 
 

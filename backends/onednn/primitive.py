@@ -75,7 +75,7 @@ class Primitive:
         borrowed = dnnl.c.dnnl_primitive_desc_query_md(self._descriptor, _QUERY_ARGUMENT, slot)
         return Memory(dnnl.create("memory_desc_clone", "memory_desc", borrowed))
 
-    def __call__(self, *buffers: np.ndarray) -> None:
+    def __call__(self, *buffers: Any) -> None:
         try:
             binding = self._idle.pop()
         except IndexError:

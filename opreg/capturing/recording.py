@@ -1,0 +1,192 @@
+"""Running a function once and noting what it does, as steps over numbered values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from opreg.capturing.closure import Lookup, bindings, follow
+from opreg.conversions import Conversion
+from opreg.errors import CaptureError
+from opreg.observers import Observer, observing
+from opreg.operands import SCALARS
+from opreg.plan import Plan, each_tensor
+from opreg.spec import Spec
+from opreg.tensors import Tensor, as_tensor
+from opreg.trees import flatten, is_array, map_leaves
+
+if TYPE_CHECKING:
+    from opreg.registry import Registry
+
+
+class Unreplayable(Exception):
+    """A replay cannot stand in for the function. The message says why."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """An array that differs from one replay to the next, as some op or caller sees it."""
+
+    number: int
+    spec: Spec
+
+
+class Step(NamedTuple):
+    """An operand that is no `Value` never changes: a constant, a scalar or None."""
+
+    action: Plan | Conversion
+    operands: Sequence[Any]
+    results: Sequence[Value]
+
+
+class Recording:
+    """The first values are the function's inputs. `outside` fetches those that it closes over."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.outside: list[tuple[Value, Lookup]] = []
+        self.value_count = 0
+        self.result: Any = None
+        self.obstacle: str | None = None
+        self._constants: list[Lookup] = []
+        self._bindings: list[tuple[Lookup, int]] = []
+        self._states: dict[Registry, Any] = {}
+
+    def make(self, function: Callable[..., Any], inputs: list[Tensor], *arguments: Any) -> Any:
+        """Call `function`, with `inputs` for the arrays in `arguments`, and return its result."""
+        recorder = Recorder(self)
+        traced = iter([recorder.trace(tensor) for tensor in inputs])
+        args, kwargs = map_leaves(lambda leaf: next(traced) if is_array(leaf) else leaf, arguments)
+        with observing(recorder):
+            result = function(*args, **kwargs)
+        self.result = map_leaves(recorder.describe_result, result)
+        result = map_leaves(_untraced, result)
+        self._watch(function, recorder, arguments)
+        return result
+
+    def is_current(self) -> bool:
+        return (
+            all(registry._state() == state for registry, state in self._states.items())
+            and all(id(lookup()) == identity for lookup, identity in self._bindings)
+            and all(lookup() is not None for lookup in self._constants)
+            and all(_spec_now(lookup) == value.spec for value, lookup in self.outside)
+        )
+
+    def new_value(self, spec: Spec) -> Value:
+        self.value_count += 1
+        return Value(self.value_count - 1, spec)
+
+    def _watch(self, function: Any, recorder: Recorder, arguments: Any) -> None:
+        """Note what must stay as it is for the steps to stay right."""
+        plans = [step.action for step in self.steps if isinstance(step.action, Plan)]
+        self._states = {plan.registry: plan.registry._state() for plan in plans}
+        flatten(arguments, leaves := list[Any]())
+        self._bindings = bindings(function, [leaf for leaf in leaves if not is_array(leaf)])
+        self._constants = [lookup for lookup in recorder.constants if lookup() is not None]
+        for value, lookup in self.outside:
+            if lookup() is None:
+                self.obstacle = (
+                    f"it makes an array ({value.spec}) outside opreg, perhaps from one that "
+                    "changes. Pass that array in, make it beforehand, or compute it with ops."
+                )
+
+
+class Recorder(Observer):
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.constants: list[Lookup] = []
+        self._in_kernel = False
+
+    def trace(self, tensor: Tensor) -> Tensor:
+        value = self.recording.new_value(tensor._spec)
+        return _Traced(tensor, self, value.number)
+
+    def add(self, action: Plan | Conversion, operands: Sequence[Any], result: Any) -> Any:
+        described = list(map(self._describe, operands))
+        traced = each_tensor(lambda output: self.trace(as_tensor(output)), result)
+        outputs = traced if isinstance(traced, tuple) else [traced]
+        self.recording.steps.append(Step(action, described, list(map(self._describe, outputs))))
+        return traced
+
+    def describe_result(self, leaf: Any) -> Any:
+        return self._describe(leaf) if is_array(leaf) else leaf
+
+    def on_call(self, plan: Plan, operands: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        if self._in_kernel or plan.is_decomposition:
+            return proceed()
+        self._in_kernel = True  # a replay calls the kernel, and so repeats whatever that does
+        try:
+            result = proceed()
+        finally:
+            self._in_kernel = False
+        return self.add(plan, operands, result)
+
+    def on_operands(self, operands: Sequence[Any]) -> Sequence[Any]:
+        return [self._traced_outsider(operand) for operand in operands]
+
+    def on_read(self, tensor: Tensor) -> None:
+        if not self._in_kernel and (self._owns(tensor) or not tensor._spec.constant):
+            raise CaptureError(
+                f"[capture] the function reads the values of a tensor ({tensor._spec}), which a "
+                "replay could not follow. Return the tensor and read it outside, and make "
+                "constants beforehand."
+            )
+
+    def on_conversion(self, tensor: Tensor, conversion: Conversion, result: Tensor) -> Tensor:
+        if self._in_kernel or (tensor._spec.constant and not self._owns(tensor)):
+            return result
+        if tensor._spec.constant:
+            self.recording.obstacle = "it converts a constant that it was passed. Do so beforehand."
+        return self.add(conversion, [tensor], result)
+
+    def _owns(self, operand: Any) -> bool:
+        return type(operand) is _Traced and operand.recorder is self
+
+    def _is_outsider(self, operand: Any) -> bool:
+        if operand is None or type(operand) in SCALARS or isinstance(operand, np.generic):
+            return False
+        return not (self._owns(operand) or (isinstance(operand, Tensor) and operand._spec.constant))
+
+    def _traced_outsider(self, operand: Any) -> Any:
+        if self._in_kernel or not self._is_outsider(operand):
+            return operand
+        tensor = as_tensor(operand)
+        value = self.recording.new_value(tensor._spec)
+        self.recording.outside.append((value, follow(operand)))
+        return _Traced(tensor, self, value.number)
+
+    def _describe(self, operand: Any) -> Any:
+        operand = self._traced_outsider(operand)
+        if self._owns(operand):
+            return Value(operand.number, operand._spec)
+        if isinstance(operand, Tensor):
+            self.constants.append(follow(operand))
+            return operand._view(operand._spec)  # a twin, so that the original is free to die
+        return as_tensor(operand) if isinstance(operand, np.generic) else operand
+
+
+class _Traced(Tensor):
+    """A tensor that knows which value of a recording it is."""
+
+    __slots__ = ("number", "recorder")
+
+    def __init__(self, tensor: Tensor, recorder: Recorder, number: int) -> None:
+        super().__init__(tensor._array, tensor._spec)
+        if tensor._spec.constant:
+            self._forms = tensor._forms
+        self.recorder, self.number = recorder, number
+
+    def _view(self, spec: Spec) -> Tensor:
+        return _Traced(super()._view(spec), self.recorder, self.number)
+
+
+def _untraced(leaf: Any) -> Any:
+    return Tensor._view(leaf, leaf._spec) if type(leaf) is _Traced else leaf
+
+
+def _spec_now(lookup: Lookup) -> Spec | None:
+    operand = lookup()
+    return None if operand is None else as_tensor(operand)._spec
