@@ -1,0 +1,81 @@
+"""numba.cuda kernels for every op, and cuDNN and cuBLAS kernels where those are installed."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import distribution, version
+from typing import Any
+
+import opreg
+from opreg import Backend, Options
+
+__all__ = ["CudaBackend", "launch", "use_stream"]
+
+_KERNEL_MODULES = (
+    "activation",
+    "arithmetic",
+    "convolution",
+    "corner_pooling",
+    "interpolation",
+    "linalg",
+    "manipulation",
+    "normalization",
+    "patches",
+    "pooling",
+    "transposed_convolution",
+    "vendor.convolution",
+    "vendor.linalg",
+)
+
+Dimensions = int | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CudaOptions:
+    cudnn: bool = True  # whether the cuDNN and cuBLAS kernels take part
+
+
+class CudaBackend(Backend):
+    options = CudaOptions
+    modules = tuple(f"{__name__}.{module}" for module in _KERNEL_MODULES)
+
+    def unavailable(self, options: Options) -> str | None:
+        try:
+            distribution("numba-cuda")
+            from opreg.backends.cuda.runtime import driver
+        except ImportError:
+            return "numba-cuda is not installed; install it with `pip install 'opreg[cuda]'`"
+        return None if is_simulated() else driver.unavailable()
+
+    def device(self, options: Options, index: int | None = None) -> Any:
+        module = import_module(f"{__name__}.runtime.{'simulator' if is_simulated() else 'device'}")
+        return module.find_device(index or 0)
+
+    def describe(self, options: Options) -> str:
+        return f"numba-cuda {version('numba-cuda')} on {self.device(options).description}"
+
+
+def is_simulated() -> bool:
+    """What numba will conclude, without the seconds that importing it takes."""
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+
+def launch(
+    ctx: opreg.Context, kernel: Any, grid: Dimensions, block: Dimensions, *args: Any
+) -> None:
+    """`kernel[grid, block](*args)` for a `@cuda.jit` kernel, without numba's cost per launch.
+
+    It runs on the current stream of the context's device. `args` are arrays there, and scalars.
+    """
+    device: Any = ctx.device
+    device.launch(kernel, grid, block, args)
+
+
+def use_stream(stream: Any, device: str = "cuda") -> AbstractContextManager[None]:
+    """Make a stream this thread's current one on `device`, within a `with` block.
+
+    `stream` is torch's, CuPy's, anything with `__cuda_stream__`, or a handle.
+    """
+    found: Any = opreg.tensor((), device=device).device
+    return found.use_stream(stream)

@@ -1,0 +1,68 @@
+"""What the built-in kernels are written in: numba.cuda, with pointers in place of arrays.
+
+A kernel is an `@inline` function `kernel(item, *pointers, *arguments)` that does the work of one
+item. Reading a pointer to 16-bit floats gives float32, and writing to one rounds. Each primitive
+exists twice, as LLVM code in `compiled` and as Python in `simulated`.
+"""
+
+from math import gcd
+from typing import TYPE_CHECKING
+
+from opreg.backends.cuda.language.arguments import Divisor, Fixed, divisor
+from opreg.backends.cuda.language.toolchain import SIMULATED
+
+if SIMULATED and not TYPE_CHECKING:
+    from opreg.backends.cuda.language import simulated as primitives
+else:
+    from opreg.backends.cuda.language import compiled as primitives
+
+BLOCK, WARP, inline = primitives.BLOCK, primitives.WARP, primitives.inline
+registers, shared, unrolled = primitives.registers, primitives.shared, primitives.unrolled
+fetch, put, bits = primitives.fetch, primitives.put, primitives.bits
+inside, like, quotient = primitives.inside, primitives.like, primitives.quotient
+shuffle, sync_warp, sync_block = primitives.shuffle, primitives.sync_warp, primitives.sync_block
+
+VECTOR_BYTES = 16  # the widest load or store; every array starts at a multiple of it
+
+# What `fetch` gives for values that are not wanted. All ones is NaN in a float and -1 in an int.
+ZEROS, ONES = 0, -1
+
+__all__ = ["Divisor", "Fixed", "divisor"]
+
+
+@inline
+def split(number, by):
+    """`divmod` by a `Divisor`, for a number that is not negative."""
+    whole = number if by.value == 1 else quotient(number, by.magic, by.shift)
+    return whole, number - whole * by.value
+
+
+@inline
+def fill(values, count, value):
+    for at in unrolled(count):
+        values[at] = value
+
+
+@inline
+def add(x, y):
+    return x + y
+
+
+@inline
+def across_team(combine, value, rank, team):
+    """Combine the values of `team` adjacent threads of a warp. Each of them gets the result."""
+    distance = team >> 1
+    while distance:
+        value = combine(value, shuffle(value, rank ^ distance, team))
+        distance >>= 1
+    return value
+
+
+def vector_lanes(itemsize: int, *sizes: int, most: int = VECTOR_BYTES) -> Fixed:
+    """How many elements one access can take, where it must divide each of `sizes`."""
+    return Fixed(gcd(VECTOR_BYTES // itemsize, most, *sizes))
+
+
+def team_for(work: int) -> int:
+    """How many threads of a warp to put on `work` pieces: a power of two."""
+    return min(WARP, 1 << (work - 1).bit_length())

@@ -1,0 +1,26 @@
+"""Kinds of kernel argument, beside ints, NumPy scalars, `@inline` functions and tuples of them."""
+
+from typing import NamedTuple
+
+REGISTERS = 256  # the elements in one call of `registers`; those that go unused cost nothing
+
+
+class Fixed(int):
+    """An int that is compiled into the kernel. Each value costs a compile, so sizes never are."""
+
+    def __repr__(self) -> str:
+        return f"Fixed({int(self)})"
+
+
+class Divisor(NamedTuple):
+    """A size, with what it takes to divide by it through one multiplication."""
+
+    value: int
+    magic: int
+    shift: int
+
+
+def divisor(value: int) -> Divisor:
+    """`n // value` is `2n * magic >> 64 + shift` for every n below 2**62."""
+    shift = max(value, 1).bit_length() - 1
+    return Divisor(value, 2 ** (63 + shift) // max(value, 1) + 1, shift)

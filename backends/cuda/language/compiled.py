@@ -1,0 +1,347 @@
+"""The primitives of the kernel language, as numba extensions that emit LLVM code."""
+
+import operator
+
+import numpy as np
+from llvmlite import ir
+
+from opreg import bfloat16
+from opreg.backends.cuda.language.arguments import REGISTERS
+from opreg.backends.cuda.language.toolchain import (
+    as_dtype,
+    cgutils,
+    cuda,
+    extending,
+    from_dtype,
+    imputils,
+    types,
+)
+from opreg.dtypes import sum_dtype
+
+BLOCK, WARP = 256, 32
+
+inline = cuda.jit(device=True, forceinline=True)
+intrinsic = extending.intrinsic
+
+_I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_SHARED_SPACE = 3
+
+
+class Pointer(types.Type):
+    """Elements of `dtype` in global memory, shared memory or registers."""
+
+    def __init__(self, dtype, is_global=True):
+        self.element, self.is_global = np.dtype(dtype), is_global
+        self.value = from_dtype(sum_dtype(self.element))
+        super().__init__(f"{'global' if is_global else 'near'}_{self.element.name}")
+
+    @property
+    def stored(self):
+        return types.uint16 if self.element in (np.float16, bfloat16) else self.value
+
+    def read(self, context, builder, address):
+        raw = context.unpack_value(builder, self.stored, address)
+        if self.element == np.float16:
+            return _ptx(builder, _F32, "cvt.f32.f16 $0, $1;", "=f,h", raw)
+        if self.element == bfloat16:
+            return builder.bitcast(builder.shl(builder.zext(raw, _I32), _I32(16)), _F32)
+        return raw
+
+    def write(self, context, builder, address, value, kind):
+        """Convert as `ndarray.astype` does."""
+        if self.element.kind not in "cb" and isinstance(kind, types.Complex):
+            value, kind = builder.extract_value(value, 0), kind.underlying_float
+        if self.element.kind == "c" and kind == types.boolean:
+            value, kind = builder.zext(value, _I32), types.int32
+        if self.element == np.float16 and kind == types.float64:
+            value = _ptx(builder, _I16, "cvt.rn.f16.f64 $0, $1;", "=h,d", value)
+        else:
+            value = context.cast(builder, value, kind, self.value)
+            if self.element == np.float16:
+                value = _ptx(builder, _I16, "cvt.rn.f16.f32 $0, $1;", "=h,f", value)
+            elif self.element == bfloat16:
+                value = _round_to_bfloat16(builder, value)
+        context.pack_value(builder, self.stored, value, address)
+
+
+@extending.register_model(Pointer)
+class _PointerModel(extending.core_models.PrimitiveModel):
+    def __init__(self, manager, pointer):
+        super().__init__(manager, pointer, manager[pointer.stored].get_data_type().as_pointer())
+
+
+def _ptx(builder, result, text, constraints, *operands):
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    call = builder.asm(kind, text, constraints, operands, side_effect=False)
+    call.attributes.add("readnone")
+    call.attributes.add("nounwind")
+    return call
+
+
+def _round_to_bfloat16(builder, value):
+    """In integers, since the instruction for it needs compute capability 8."""
+    word = builder.bitcast(value, _I32)
+    is_odd = builder.and_(builder.lshr(word, _I32(16)), _I32(1))
+    rounded = builder.add(builder.add(word, _I32(0x7FFF)), is_odd)
+    word = builder.select(builder.fcmp_unordered("uno", value, value), _I32(0x7FC00000), rounded)
+    return builder.trunc(builder.lshr(word, _I32(16)), _I16)
+
+
+@extending.type_callable(operator.add)
+def _type_add(context):
+    return lambda pointer, offset: pointer if isinstance(pointer, Pointer) else None
+
+
+@extending.type_callable(operator.getitem)
+def _type_getitem(context):
+    return lambda pointer, index: pointer.value if isinstance(pointer, Pointer) else None
+
+
+@extending.type_callable(operator.setitem)
+def _type_setitem(context):
+    return lambda pointer, index, value: types.void if isinstance(pointer, Pointer) else None
+
+
+@extending.lower_builtin(operator.add, Pointer, types.Integer)
+def _address(context, builder, signature, args):
+    offset = context.cast(builder, args[1], signature.args[1], types.int64)
+    return builder.gep(args[0], [offset], inbounds=True)
+
+
+@extending.lower_builtin(operator.getitem, Pointer, types.Integer)
+def _getitem(context, builder, signature, args):
+    return signature.args[0].read(context, builder, _address(context, builder, signature, args))
+
+
+@extending.lower_builtin(operator.setitem, Pointer, types.Integer, types.Any)
+def _setitem(context, builder, signature, args):
+    pointer, _, kind = signature.args
+    pointer.write(context, builder, _address(context, builder, signature, args), args[2], kind)
+
+
+def _if_fixed(count, signature, emit):
+    """numba offers plain integer types first, and literal ones once those are refused."""
+    return (signature, emit) if isinstance(count, types.IntegerLiteral) else None
+
+
+def _value_type(example):
+    return example.value if isinstance(example, Pointer) else types.unliteral(example)
+
+
+@intrinsic
+def like(typing, example, number):
+    """`number` in the type of `example`, a value or a pointer. Left alone, numba would widen."""
+    kind = _value_type(example)
+
+    def emit(context, builder, signature, args):
+        return context.cast(builder, args[1], number, kind)
+
+    return kind(example, number), emit
+
+
+@intrinsic
+def bits(typing, pointer):
+    """The same memory as unsigned integers, through which a NaN keeps its payload."""
+    raw = Pointer(f"u{pointer.element.itemsize}")
+
+    def emit(context, builder, signature, args):
+        return builder.bitcast(args[0], context.get_value_type(raw))
+
+    return raw(pointer), emit
+
+
+@intrinsic
+def registers(typing, example):
+    """Room for values like `example`. It stays in registers if every index is a constant."""
+    near = Pointer(as_dtype(_value_type(example)), is_global=False)
+
+    def emit(context, builder, signature, args):
+        kind = context.get_value_type(near)
+        room = cgutils.alloca_once(builder, ir.ArrayType(kind.pointee, REGISTERS))
+        return builder.bitcast(room, kind)
+
+    return near(example), emit
+
+
+@intrinsic
+def shared(typing, example, count):
+    """Shared memory for `count` values like `example`."""
+    near = Pointer(as_dtype(_value_type(example)), is_global=False)
+
+    def emit(context, builder, signature, args):
+        kind = context.get_value_type(near)
+        room = ir.ArrayType(kind.pointee, count.literal_value)
+        name = f"shared_{near.element.name}_{count.literal_value}"
+        variable = cgutils.add_global_variable(builder.module, room, name, _SHARED_SPACE)
+        variable.align, variable.initializer = 16, room(ir.Undefined)
+        return builder.addrspacecast(variable, kind)
+
+    return _if_fixed(count, near(example, count), emit)
+
+
+class _Vector:
+    """`count` elements, and the same bytes as the words that one load or store moves."""
+
+    def __init__(self, builder, pointer, address, count):
+        self.size = count.literal_value * pointer.element.itemsize
+        self.word = ir.IntType(8 * min(self.size, 4))
+        self.words = 8 * self.size // self.word.width
+        self.type = ir.VectorType(self.word, self.words) if self.words > 1 else self.word
+        room = cgutils.alloca_once(builder, ir.ArrayType(self.word, self.words))
+        room.align = 16
+        self.each_word = [builder.gep(room, [_I32(0), _I32(at)]) for at in range(self.words)]
+        self.elements = builder.bitcast(room, address.type)
+        self.memory = builder.bitcast(address, self.type.as_pointer())
+
+    def load(self, builder):
+        vector = builder.load(self.memory, align=self.size)
+        if self.words == 1:
+            return [vector]
+        return [builder.extract_element(vector, _I32(at)) for at in range(self.words)]
+
+    def load_if(self, builder, wanted, blank):
+        """One predicated load with no branch, so that many can be in flight together."""
+        count, (register, letter) = self.words, (_I32, "r") if self.size > 2 else (_I16, "h")
+        targets = ", ".join(f"${at}" for at in range(count))
+        shape = f"{f'.v{count}' * (count > 1)}.b{self.word.width} {{{targets}}}"
+        text = (
+            f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; "
+            f"@p ld.global.nc{shape}, [${count}]; }}"
+        )
+        constraints = ",".join([f"={letter}"] * count + ["l", "r", *map(str, range(count))])
+        operands = [builder.ptrtoint(self.memory, _I64), builder.zext(wanted, _I32)]
+        operands += [builder.trunc(blank, register)] * count
+        if count == 1:
+            return [builder.trunc(_ptx(builder, register, text, constraints, *operands), self.word)]
+        words = _ptx(builder, ir.LiteralStructType([_I32] * count), text, constraints, *operands)
+        return [builder.extract_value(words, at) for at in range(count)]
+
+    def store(self, builder):
+        words = [builder.load(address) for address in self.each_word]
+        vector = self.type(ir.Undefined) if self.words > 1 else words.pop()
+        for at, word in enumerate(words):
+            vector = builder.insert_element(vector, word, _I32(at))
+        builder.store(vector, self.memory, align=self.size)
+
+
+def _convert(context, builder, target, to, source, start, count):
+    for at in map(_I32, range(count.literal_value)):
+        value = source.read(context, builder, builder.gep(start, [at]))
+        target.write(context, builder, builder.gep(to, [at]), value, source.value)
+
+
+@intrinsic
+def fetch(typing, values, source, count, wanted, blank):
+    """Read `count` aligned elements of an input or of shared memory in one access.
+
+    Unless `wanted`, an input is not touched, and the values have the bits of `blank`.
+    """
+
+    def emit(context, builder, signature, args):
+        vector = _Vector(builder, source, args[1], count)
+        words = vector.load_if(builder, *args[3:]) if source.is_global else vector.load(builder)
+        for word, address in zip(words, vector.each_word, strict=True):
+            builder.store(word, address)
+        _convert(context, builder, values, args[0], source, vector.elements, count)
+
+    return _if_fixed(count, types.void(values, source, count, types.boolean, types.int64), emit)
+
+
+@intrinsic
+def put(typing, target, values, count):
+    """Write `count` aligned elements in one access."""
+
+    def emit(context, builder, signature, args):
+        vector = _Vector(builder, target, args[0], count)
+        _convert(context, builder, target, vector.elements, values, args[1], count)
+        vector.store(builder)
+
+    return _if_fixed(count, types.void(target, values, count), emit)
+
+
+@intrinsic
+def inside(typing, index, size):
+    """`0 <= index < size` in one comparison, along an image's axis: both must fit 32 bits."""
+
+    def emit(context, builder, signature, args):
+        return builder.icmp_unsigned("<", *(builder.trunc(arg, _I32) for arg in args))
+
+    return types.boolean(types.int64, types.int64), emit
+
+
+@intrinsic
+def quotient(typing, number, magic, shift):
+    def emit(context, builder, signature, args):
+        twice = builder.shl(args[0], _I64(1))
+        high = _ptx(builder, _I64, "mul.hi.u64 $0, $1, $2;", "=l,l,l", twice, args[1])
+        return builder.lshr(high, args[2])
+
+    return types.int64(types.int64, types.int64, types.int64), emit
+
+
+class _Unrolled(types.SimpleIteratorType):
+    def __init__(self):
+        super().__init__("unrolled", types.int64)
+
+
+@extending.register_model(_Unrolled)
+class _UnrolledModel(extending.core_models.PrimitiveModel):
+    def __init__(self, manager, loop):
+        super().__init__(manager, loop, ir.ArrayType(_I64, 2).as_pointer())
+
+
+@intrinsic
+def unrolled(typing, count):
+    """`range(count)` under `#pragma unroll`. The count must follow from `Fixed` values."""
+
+    def emit(context, builder, signature, args):
+        state = cgutils.alloca_once(builder, ir.ArrayType(_I64, 2))
+        for at, value in enumerate((_I64(0), args[0])):
+            builder.store(value, builder.gep(state, [_I32(0), _I32(at)]))
+        return state
+
+    return _Unrolled()(types.int64), emit
+
+
+@extending.lower_builtin("iternext", _Unrolled)
+@imputils.iternext_impl(imputils.RefType.UNTRACKED)
+def _next(context, builder, signature, args, result):
+    _unroll_loop_headed_here(builder)
+    counter, end = (builder.gep(args[0], [_I32(0), _I32(at)]) for at in range(2))
+    index = builder.load(counter)
+    builder.store(builder.add(index, _I64(1), flags=["nsw"]), counter)
+    result.set_valid(builder.icmp_signed("<", index, builder.load(end)))
+    result.yield_(index)
+
+
+def _unroll_loop_headed_here(builder):
+    """LLVM reads the request off the jumps back to a loop's head, which numba has yet to emit."""
+    head, module, plain_branch = builder.block, builder.module, builder.branch
+    request = module.add_metadata(["llvm.loop.unroll.full"])
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = (loop, request)
+
+    def branch(target):
+        jump = plain_branch(target)
+        if target is head:
+            jump.set_metadata("llvm.loop", loop)
+        return jump
+
+    builder.branch = branch
+
+
+@inline
+def shuffle(value, rank, team):
+    """The `value` of the thread that has `rank` in this team, a power of two within a warp."""
+    lane = (cuda.laneid & -team) | (rank & (team - 1))
+    return cuda.shfl_sync(0xFFFFFFFF, value, like(np.int32(0), lane))
+
+
+@inline
+def sync_warp():
+    cuda.syncwarp(0xFFFFFFFF)
+
+
+@inline
+def sync_block():
+    cuda.syncthreads()

@@ -1,0 +1,90 @@
+"""Batch normalisation and softmax."""
+
+import math
+
+from opreg import Context, Spec
+from opreg.backends.cuda.language import (
+    ZEROS,
+    Fixed,
+    across_team,
+    add,
+    divisor,
+    fetch,
+    inline,
+    like,
+    put,
+    registers,
+    split,
+    team_for,
+    unrolled,
+    vector_lanes,
+)
+from opreg.backends.cuda.launching import Run, dtypes_of, kernel, prepare, runner
+from opreg.dtypes import sum_dtype
+
+
+@inline
+def _batch_norm(item, x, mean, variance, scale, bias, out, inner, channels, lanes, step, epsilon):
+    """A vector lies within one channel, or with a `step` of 1 runs over channels."""
+    first = split(split(item * lanes, inner)[0], channels)[1]
+    values = registers(x)
+    fetch(values, x + item * lanes, lanes, True, ZEROS)
+    for lane in unrolled(lanes):
+        channel = first + lane * step
+        gain = like(x, 1) / like(x, math.sqrt(variance[channel] + epsilon))
+        if scale is not None:
+            gain *= scale[channel]
+        values[lane] = (values[lane] - mean[channel]) * gain
+        if bias is not None:
+            values[lane] += bias[channel]
+    put(out + item * lanes, values, lanes)
+
+
+@kernel("batch_norm", layout=("PLAIN", "NHWC"))
+def batch_norm(ctx: Context, x: Spec, *statistics: Spec | None, epsilon: float) -> Run:
+    channels, inner = x.shape[1], math.prod(x.shape[2:]) if x.layout.is_plain else 1
+    lanes = vector_lanes(x.dtype.itemsize, inner if inner > 1 else channels)
+    form = divisor(inner), divisor(channels), lanes, Fixed(inner == 1)
+    arguments = (*dtypes_of(x, *statistics, x), *form, sum_dtype(x.dtype).type(epsilon))
+    return runner(ctx, prepare(ctx, _batch_norm, x.size // lanes, *arguments))
+
+
+@inline
+def _larger(x, y):
+    return x if x > y else y
+
+
+@inline
+def _softmax(item, x, out, length, inner, team, lanes):
+    """A team shares a line. Where the line is dense, each thread takes vectors of it."""
+    line, rank = split(item, team)
+    outer, position = split(line, inner)
+    start, values = outer * length * inner.value + position, registers(x)
+    largest, total, error = like(x, -math.inf), like(x, 0), like(x, 0)
+    for at in range(rank * lanes, length, team.value * lanes):
+        fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
+        for lane in unrolled(lanes):
+            largest = _larger(values[lane], largest)
+    largest = across_team(_larger, largest, rank, team.value)
+    for at in range(rank * lanes, length, team.value * lanes):
+        fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
+        part = -error  # Kahan's sum, as one thread may have a very long line to itself
+        for lane in unrolled(lanes):
+            part += math.exp(values[lane] - largest)
+        total, error = total + part, (total + part) - total - part
+    share = like(x, 1) / across_team(add, total, rank, team.value)
+    for at in range(rank * lanes, length, team.value * lanes):
+        fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
+        for lane in unrolled(lanes):
+            values[lane] = math.exp(values[lane] - largest) * share
+        put(out + (start + at * inner.value), values, lanes)
+
+
+@kernel("softmax")
+def softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
+    length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    lanes = vector_lanes(x.dtype.itemsize, length if inner == 1 else 1)
+    team = team_for(length // lanes) if inner == 1 else 1
+    arguments = x.dtype, x.dtype, length, divisor(inner), divisor(team), lanes
+    count = x.size // length * team
+    return runner(ctx, prepare(ctx, _softmax, count, *arguments, together=team > 1))

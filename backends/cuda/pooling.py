@@ -1,0 +1,252 @@
+"""Pooling over windows: in register tiles where they are small, else one window at a time."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opreg import Context, Spec
+from opreg.backends.cuda import tiles
+from opreg.backends.cuda.cells import cells_over, locate_cell
+from opreg.backends.cuda.language import (
+    ONES,
+    WARP,
+    ZEROS,
+    across_team,
+    add,
+    bits,
+    fetch,
+    fill,
+    inline,
+    inside,
+    like,
+    put,
+    registers,
+    shuffle,
+    unrolled,
+)
+from opreg.backends.cuda.launching import IMAGE_LAYOUTS, Run, kernel, prepare, runner
+from opreg.backends.cuda.tiles import covering, locate, reach, read_run, windows_on, write_pixels
+from opreg.ops import windows
+from opreg.ops.pooling import window_bounds
+
+INDEX = np.dtype(np.int32)
+INDEX_LANES = 4  # the indices in one access
+TEAM_AREA = 256  # from this many pixels on, a warp shares a window
+
+
+@inline
+def _max_pool_tile(item, x, out, saved_idx, tiling):
+    rows, columns, lanes, vector = tiling.rows, tiling.columns, tiling.lanes, tiling.windows.vector
+    plane, y, z, channel = locate(item, tiling)
+    top, start, step = y * rows.stride - rows.before, z * columns.stride, tiling.pixels.step
+    image = x + (plane * rows.size * columns.size * step + channel)
+    values, best, winners = registers(x), registers(x), registers(np.int32(0))
+    fill(best, rows.tile * vector, -math.inf)
+    for at in unrolled(rows.tile * vector):
+        first_row = max(like(winners, top + at // vector * rows.stride), like(winners, 0))
+        left = like(winners, start + at % vector // lanes * columns.stride - columns.before)
+        winners[at] = first_row * columns.size + max(left, like(winners, 0))
+    # Backwards and with >=, the first of equals wins; NaN, which padding reads as, never does.
+    for rising in unrolled(reach(rows)):
+        down = reach(rows) - 1 - rising
+        row, is_real = image + (top + down) * columns.size * step, inside(top + down, rows.size)
+        run = read_run(
+            values, row, tiling.pixels, start, -columns.before, reach(columns), is_real, ONES
+        )
+        position = (top + down) * columns.size + start - columns.before
+        for a in unrolled(rows.tile):
+            if 0 <= down - a * rows.stride < rows.kernel:
+                _compete(best + a * vector, winners + a * vector, run, position, columns, lanes)
+    for a in unrolled(rows.tile):
+        if inside(y + a, rows.count):
+            at = ((plane * rows.count + y + a) * columns.count + z) * step + channel
+            put(out + at, best + a * vector, vector)
+            if saved_idx is not None:
+                put(saved_idx + at, winners + a * vector, vector)
+            _copy_nans(out + at, image, best + a * vector, winners + a * vector, tiling)
+
+
+@inline
+def _compete(best, winners, run, position, columns, lanes):
+    for b in unrolled(columns.tile):
+        for leftwards in unrolled(columns.kernel):
+            column = b * columns.stride + columns.kernel - 1 - leftwards
+            for lane in unrolled(lanes):
+                value, at = run[column * lanes + lane], b * lanes + lane
+                wins = value >= best[at]
+                best[at] = value if wins else best[at]
+                winners[at] = like(winners, position + column) if wins else winners[at]
+
+
+@inline
+def _copy_nans(out, image, best, winners, tiling):
+    """Where the best is still -inf, the window may hold only NaN, and its first one is due."""
+    is_suspect = False
+    for at in unrolled(tiling.windows.vector):
+        is_suspect |= best[at] == like(best, -math.inf)
+    if is_suspect:
+        for at in unrolled(tiling.windows.vector):
+            bits(out)[at] = bits(image)[winners[at] * tiling.pixels.step + at % tiling.lanes]
+
+
+@inline
+def _max_pool_grad_tile(item, saved_idx, out_grad, x_grad, tiling):
+    rows, columns, lanes, side = tiling.rows, tiling.columns, tiling.lanes, tiling.windows
+    plane, y, z, channel = locate(item, tiling)
+    height, width = rows.tile * rows.stride, columns.tile * columns.stride
+    (above, window_rows), (shift, length) = covering(rows), covering(columns)
+    indices, grads, totals = registers(saved_idx), registers(out_grad), registers(out_grad)
+    fill(totals, height * width * lanes, 0)
+    corner = y * rows.stride * columns.size + z * columns.stride
+    for down in unrolled(window_rows):
+        row = y + above + down
+        at = (plane * rows.count + row) * columns.count * side.step + channel
+        is_real = inside(row, rows.count)
+        index = read_run(indices, saved_idx + at, side, z, shift, length, is_real, ONES)
+        grad = read_run(grads, out_grad + at, side, z, shift, length, is_real, ZEROS)
+        for i in unrolled(rows.kernel):
+            a = (above + down) * rows.stride + i - rows.before
+            if 0 <= a < height:
+                position = corner + a * columns.size
+                _claim(totals + a * width * lanes, index, grad, position, columns, lanes)
+    write_pixels(x_grad, totals, tiling, plane, y, z, channel)
+
+
+@inline
+def _claim(totals, index, grad, position, columns, lanes):
+    """Add to a row of pixels the gradients of those windows in a row that name them."""
+    shift, length = covering(columns)
+    for window in unrolled(length):
+        for j in unrolled(columns.kernel):
+            b = (shift + window) * columns.stride + j - columns.before
+            if 0 <= b < columns.tile * columns.stride:
+                for lane in unrolled(lanes):
+                    if index[window * lanes + lane] == like(index, position + b):
+                        totals[b * lanes + lane] += grad[window * lanes + lane]
+
+
+@inline
+def _max_pool(item, x, row_bounds, column_bounds, out, saved_idx, cells):
+    start, y, z, at = locate_cell(item, cells)
+    image, rank = x + start, item % cells.team
+    rows, columns = row_bounds + 3 * y, column_bounds + 3 * z
+    values, best, winners = registers(x), registers(x), registers(0)
+    fill(best, cells.lanes, math.nan)
+    fill(winners, cells.lanes, rows[0] * cells.width + columns[0])
+    for h in range(rows[0], rows[1]):
+        for w in range(columns[0] + rank, columns[1], cells.team):
+            position = h * cells.width + w
+            fetch(values, image + position * cells.channels, cells.lanes, True, ZEROS)
+            for lane in unrolled(cells.lanes):
+                _keep_better(best + lane, winners + lane, values[lane], position)
+    for lane in unrolled(cells.lanes):
+        distance = cells.team >> 1
+        while distance:
+            rival = shuffle(best[lane], rank ^ distance, cells.team)
+            position = shuffle(winners[lane], rank ^ distance, cells.team)
+            _keep_better(best + lane, winners + lane, rival, position)
+            distance >>= 1
+        if rank == 0:
+            bits(out)[at + lane] = bits(image)[winners[lane] * cells.channels + lane]
+            if saved_idx is not None:
+                saved_idx[at + lane] = winners[lane]
+
+
+@inline
+def _keep_better(best, winner, value, position):
+    is_first_number = math.isnan(best[0]) and not math.isnan(value)
+    if value > best[0] or is_first_number or (value == best[0] and position < winner[0]):
+        best[0], winner[0] = value, position
+
+
+@inline
+def _average_pool(item, x, row_bounds, column_bounds, out, cells):
+    start, y, z, at = locate_cell(item, cells)
+    image, rank = x + start, item % cells.team
+    rows, columns = row_bounds + 3 * y, column_bounds + 3 * z
+    values, in_row, totals = registers(x), registers(x), registers(x)
+    fill(totals, cells.lanes, 0)
+    for h in range(rows[0], rows[1]):
+        fill(in_row, cells.lanes, 0)  # two short sums lose less than one long one
+        for w in range(columns[0] + rank, columns[1], cells.team):
+            fetch(values, image + (h * cells.width + w) * cells.channels, cells.lanes, True, ZEROS)
+            for lane in unrolled(cells.lanes):
+                in_row[lane] += values[lane]
+        for lane in unrolled(cells.lanes):
+            totals[lane] += in_row[lane]
+    area = like(x, rows[2] * columns[2])
+    for lane in unrolled(cells.lanes):
+        totals[lane] = across_team(add, totals[lane], rank, cells.team) / area
+    if rank == 0:
+        put(out + at, totals, cells.lanes)
+
+
+@inline
+def _max_pool_grad(item, saved_idx, out_grad, x_grad, cells, rows, columns):
+    start, h, w, at = locate_cell(item, cells)
+    total = like(out_grad, 0)
+    for y in windows_on(h, rows):
+        for z in windows_on(w, columns):
+            window = start + (y * columns.count + z) * cells.channels
+            if saved_idx[window] == h * columns.size + w:
+                total += out_grad[window]
+    x_grad[at] = total
+
+
+def _sweeps(x: Spec, attrs: Any) -> list[windows.Sweep]:
+    size, kernel = x.shape[2:], attrs["kernel_size"]
+    return windows.sweeps(size, kernel, attrs["strides"], (1, 1), attrs["paddings"])
+
+
+def _small_maximum(ctx: Context, x: Spec, *others: Spec, **attrs: Any) -> str | None:
+    if attrs["adaptive"] or attrs.get("pooling_type") == "avg":
+        return "takes the maximum over windows of one size"
+    return tiles.too_large(_sweeps(x, attrs))
+
+
+@kernel("max_pool2d_v2", "pool2d", layout=IMAGE_LAYOUTS, priority=1, supports=_small_maximum)
+def tiled(ctx: Context, x: Spec, **attrs: Any) -> Run:
+    out, *saved_idx = ctx.outputs
+    widest = INDEX_LANES if saved_idx else 8
+    count, tiling = tiles.tile(x, _sweeps(x, attrs), out.shape[2:], rows=2, widest=widest)
+    pointers = (x.dtype, x.dtype, INDEX if saved_idx else None)
+    return runner(ctx, prepare(ctx, _max_pool_tile, count, *pointers, tiling))
+
+
+@kernel("max_pool2d_v2", "pool2d", layout=IMAGE_LAYOUTS)
+def general(ctx: Context, x: Spec, **attrs: Any) -> Run:
+    out, *saved_idx = ctx.outputs
+    bounds = [each.astype(np.int64) for each in window_bounds(x.shape[2:], attrs)]
+    area = math.prod(int((each[:, 1] - each[:, 0]).max()) for each in bounds)
+    count, cells = cells_over(x, out, team=WARP if area >= TEAM_AREA else 1)
+    body, pointers = _average_pool, [x.dtype, *(each.dtype for each in bounds), x.dtype]
+    if attrs.get("pooling_type") != "avg":
+        body, pointers = _max_pool, [*pointers, INDEX if saved_idx else None]
+    launch = prepare(ctx, body, count, *pointers, cells, together=cells.team > 1)
+    return runner(ctx, launch, tables=bounds)
+
+
+@kernel(
+    "max_pool2d_v2_grad", layout=IMAGE_LAYOUTS, name="tiled", priority=1, supports=_small_maximum
+)
+def tiled_grad(ctx: Context, x: Spec, out: Spec, *gradient: Spec, **attrs: Any) -> Run:
+    sweeps = _sweeps(x, attrs)
+    count, tiling = tiles.tile(
+        x,
+        sweeps,
+        out.shape[2:],
+        rows=max(2 // sweeps[0].stride, 1),
+        widest=min(tiles.one_vector_of_pixels(x, sweeps), INDEX_LANES),
+        over_pixels=True,
+    )
+    launch = prepare(ctx, _max_pool_grad_tile, count, INDEX, x.dtype, x.dtype, tiling)
+    return runner(ctx, launch, unread=2)
+
+
+@kernel("max_pool2d_v2_grad", layout=IMAGE_LAYOUTS, name="general")
+def general_grad(ctx: Context, x: Spec, out: Spec, *gradient: Spec, **attrs: Any) -> Run:
+    count, cells = cells_over(out, x, widest=1)
+    axes = map(tiles.axis_of, _sweeps(x, attrs), out.shape[2:])
+    launch = prepare(ctx, _max_pool_grad, count, INDEX, x.dtype, x.dtype, cells, *axes)
+    return runner(ctx, launch, unread=2)

@@ -1,0 +1,171 @@
+"""Batches of matrix products, which is what matmul and the convolutions come to.
+
+`left(source, row, k)` says where an element of the left factor lies, so a convolution can gather
+its patches on the fly. The right factor is a strided matrix. The result is
+`formula(left @ right + bias + residual)`, rounded once.
+"""
+
+from math import isqrt, prod
+from typing import Any, NamedTuple
+
+from opreg import Context, Spec
+from opreg.backends.cuda.activation import formula_of
+from opreg.backends.cuda.language import (
+    BLOCK,
+    ZEROS,
+    Divisor,
+    divisor,
+    fetch,
+    fill,
+    inline,
+    like,
+    registers,
+    shared,
+    split,
+    sync_block,
+    unrolled,
+)
+from opreg.backends.cuda.launching import Run, dtypes_of, prepare
+from opreg.backends.cuda.striding import Dimension, counters, offsets
+
+SIDE = isqrt(BLOCK)  # a block's threads form a square, and step this far along the depth at a time
+OWN = 4  # each thread sums a square of this side
+TILE = SIDE * OWN
+PITCH = TILE + OWN  # of the rows in shared memory, padded against bank conflicts
+STAGE = SIDE * PITCH
+BOTH_STAGES = 2 * STAGE
+FEWEST_TILED_COLUMNS = 8
+
+
+class Product(NamedTuple):
+    """The sizes of one product, and the strides of the right factor and of the result."""
+
+    rows: int
+    columns: int
+    depth: int
+    right_by_depth: int
+    right_by_column: int
+    out_by_row: int
+    out_by_batch: int
+
+
+class Partition(NamedTuple):
+    across: Divisor
+    down: Divisor
+
+
+@inline
+def finish(total, at, channel, bias, residual, out, formula, a, b):
+    if bias is not None:
+        total += bias[channel]
+    if residual is not None:
+        total += residual[at]
+    out[at] = formula(total, a, b)
+
+
+@inline
+def _tiled(item, x, y, bias, residual, out, left, source, product, batches, parts, formula, a, b):
+    rest, across = split(item // BLOCK, parts.across)
+    batch, down = split(rest, parts.down)
+    x_start, y_start = offsets(batch, batches)
+    major, minor = item % BLOCK // SIDE, item % SIDE
+    lefts = shared(x, BOTH_STAGES)
+    rights = lefts + STAGE
+    own_left, own_right, totals = registers(x), registers(x), registers(x)
+    next_left, next_right = registers(x), registers(x)
+    fill(totals, OWN * OWN, 0)
+    # Each round loads the next slice of the depth while it multiplies the one before.
+    for first in range(0, product.depth + SIDE, SIDE):
+        k = first + minor
+        for part in unrolled(OWN):
+            row, column = down * TILE + part * SIDE + major, across * TILE + part * SIDE + major
+            at, is_real = left(source, row, k)
+            is_real &= (row < product.rows) & (k < product.depth)
+            fetch(next_left + part, x + (x_start + at), 1, is_real, ZEROS)
+            at = y_start + k * product.right_by_depth + column * product.right_by_column
+            fetch(
+                next_right + part,
+                y + at,
+                1,
+                (column < product.columns) & (k < product.depth),
+                ZEROS,
+            )
+        if first:
+            for step in unrolled(SIDE):
+                _read_own(own_left, lefts + (step * PITCH + major * OWN))
+                _read_own(own_right, rights + (step * PITCH + minor * OWN))
+                for own in unrolled(OWN * OWN):
+                    totals[own] += own_left[own // OWN] * own_right[own % OWN]
+        sync_block()
+        for part in unrolled(OWN):
+            lefts[minor * PITCH + part * SIDE + major] = next_left[part]
+            rights[minor * PITCH + part * SIDE + major] = next_right[part]
+        sync_block()
+    for own in unrolled(OWN * OWN):
+        row, column = (
+            down * TILE + major * OWN + own // OWN,
+            across * TILE + minor * OWN + own % OWN,
+        )
+        if (row < product.rows) & (column < product.columns):
+            at = batch * product.out_by_batch + row * product.out_by_row + column
+            channel = batch * product.columns + column
+            finish(totals[own], at, channel, bias, residual, out, formula, a, b)
+
+
+@inline
+def _read_own(values, stage):
+    for pair in unrolled(OWN // 2):  # two doubles are the most that one access moves
+        fetch(values + 2 * pair, stage + 2 * pair, 2, True, ZEROS)
+
+
+@inline
+def _direct(item, x, y, bias, residual, out, left, source, product, batches, parts, formula, a, b):
+    """A thread for each result, for products too narrow to fill a tile."""
+    row, channel = split(item, parts.down)
+    batch, column = split(channel, parts.across)
+    x_start, y_start = offsets(batch, batches)
+    weights, total, value = (
+        y + (y_start + column * product.right_by_column),
+        like(x, 0),
+        registers(x),
+    )
+    for first in range(0, product.depth, TILE):
+        part = like(x, 0)  # two short sums lose less than one long one
+        for k in range(first, min(first + TILE, product.depth)):
+            at, is_real = left(source, row, k)
+            fetch(value, x + (x_start + at), 1, is_real, ZEROS)
+            part += value[0] * weights[k * product.right_by_depth]
+        total += part
+    at = batch * product.out_by_batch + row * product.out_by_row + column
+    finish(total, at, channel, bias, residual, out, formula, a, b)
+
+
+def prepare_product(
+    ctx: Context,
+    operands: tuple[Spec, Spec, Spec | None, Spec | None],
+    left: tuple[Any, Any],
+    product: Product,
+    batches: list[Dimension],
+    activation: str | None = None,
+) -> Run:
+    """A launch on `(x, y, bias, residual, out)`. `left` is the reading function and its `source`."""
+    batch = prod(each.size for each in batches)
+    is_tiled = product.columns >= FEWEST_TILED_COLUMNS
+    if is_tiled:
+        across, down = -(-product.columns // TILE), -(-product.rows // TILE)
+        count = batch * across * down * BLOCK
+    else:
+        across, down = product.columns, batch * product.columns
+        count = product.rows * down
+    return prepare(
+        ctx,
+        _tiled if is_tiled else _direct,
+        count,
+        *dtypes_of(*operands, ctx.outputs[0]),
+        *left,
+        product,
+        counters(batches),
+        Partition(divisor(across), divisor(down)),
+        *formula_of(activation, operands[0].dtype),
+        together=is_tiled,
+    )

@@ -1,0 +1,1 @@
+"""Memory, streams, compiling and launching, through NVIDIA's bindings and not through numba's."""

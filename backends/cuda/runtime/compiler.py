@@ -1,0 +1,123 @@
+"""From Python functions to machine code."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import nvjitlink, nvvm
+from cuda.core.utils import FileStreamProgramCache
+
+from opreg.backends.cuda.language import BLOCK, Fixed
+from opreg.backends.cuda.language.compiled import Pointer
+from opreg.backends.cuda.language.toolchain import cuda, from_dtype, types
+
+Capability = tuple[int, int]
+
+CACHE_FORMAT = 1
+CACHE_BYTES = 256 << 20
+
+
+def type_of(argument: Any) -> Any:
+    """The numba type of a built-in kernel's argument. A dtype stands for a pointer."""
+    if isinstance(argument, tuple):
+        members, kind = list(map(type_of, argument)), type(argument)
+        return types.Tuple(members) if kind is tuple else types.NamedTuple(members, kind)
+    if isinstance(argument, Fixed):
+        return types.IntegerLiteral(int(argument))
+    if isinstance(argument, np.dtype):
+        return Pointer(argument)
+    if isinstance(argument, np.generic):
+        return from_dtype(argument.dtype)
+    if isinstance(argument, int):
+        return types.int64
+    return types.none if argument is None else argument._numba_type_
+
+
+def variant(argument: Any) -> str:
+    """What of an argument its compiled code depends on, alike in every process."""
+    if isinstance(argument, tuple):
+        return f"{type(argument).__name__}({', '.join(map(variant, argument))})"
+    if callable(argument):
+        return f"{argument.py_func.__module__}.{argument.py_func.__qualname__}"
+    return repr(argument) if isinstance(argument, Fixed | np.dtype) else type(argument).__name__
+
+
+def words(argument: Any) -> Iterator[int]:
+    """The launch parameters that an argument becomes. What is compiled in still takes up one."""
+    if isinstance(argument, tuple):
+        for member in argument:
+            yield from words(member)
+    elif isinstance(argument, np.complexfloating):
+        yield from words((argument.real, argument.imag))
+    elif isinstance(argument, np.generic):
+        yield int.from_bytes(argument.tobytes(), "little")
+    else:
+        yield argument % 2**64 if isinstance(argument, int) else 0
+
+
+def item_ptx(kernel: Any, arguments: tuple[Any, ...], capability: Capability) -> str:
+    """An entry point `(*arguments, count)` that gives each of `count` items a thread.
+
+    It is written out, since numba forgets which arguments are constants when it unpacks a tuple.
+    """
+    name = kernel.py_func.__name__
+    names = ", ".join(f"argument{at}" for at in range(len(arguments)))
+    namespace = {"__name__": __name__, "cuda": cuda, "kernel": kernel}
+    exec(
+        f"def {name}({names}, count):\n"
+        f"    item = cuda.blockIdx.x * {BLOCK} + cuda.threadIdx.x\n"
+        f"    if item < count:\n"
+        f"        kernel(item, {names})",
+        namespace,
+    )
+    signature = (*map(type_of, arguments), types.int64)
+    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=BLOCK)[0]
+
+
+def assemble(ptx: str, capability: Capability) -> bytes:
+    """Machine code, since a driver refuses PTX from a toolkit newer than itself."""
+    link, text = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)]), ptx.encode()
+    try:
+        nvjitlink.add_data(link, nvjitlink.InputType.PTX, text, len(text), "kernel")
+        nvjitlink.complete(link)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(link))
+        nvjitlink.get_linked_cubin(link, cubin)
+    finally:
+        nvjitlink.destroy(link)
+    return bytes(cubin)
+
+
+def item_cubin(kernel: Any, arguments: tuple[Any, ...], capability: Capability) -> bytes:
+    """The machine code of a built-in kernel, from disk if it was ever compiled from these files."""
+    key = f"{_fingerprint()} {capability} {variant((kernel, *arguments))}"
+    with suppress(OSError):  # the cache only saves time
+        if entry := _disk().get(key):
+            digest, cubin = entry[:32], entry[32:]
+            if digest == hashlib.sha256(cubin).digest():
+                return cubin
+    cubin = assemble(item_ptx(kernel, arguments, capability), capability)
+    with suppress(OSError):
+        _disk()[key] = hashlib.sha256(cubin).digest() + cubin
+    return cubin
+
+
+@cache
+def _disk() -> Any:
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return FileStreamProgramCache(root / f"opreg/cuda-{CACHE_FORMAT}", max_size_bytes=CACHE_BYTES)
+
+
+@cache
+def _fingerprint() -> str:
+    """Every source file of the backend, since a kernel may call into any, and the compilers."""
+    tools = (*map(version, ("numba", "numba-cuda")), nvvm.version(), nvjitlink.version())
+    digest = hashlib.sha256(repr(tools).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,200 @@
+"""A GPU as the framework sees it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from cuda.core import Buffer
+from cuda.core.utils import StridedMemoryView
+
+from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec, dlpack
+from opreg.backends.cuda.copying import Walk, prepare_walk
+from opreg.backends.cuda.language import VECTOR_BYTES
+from opreg.backends.cuda.runtime import graphs
+from opreg.backends.cuda.runtime.driver import CudaError, Gpu
+from opreg.backends.cuda.runtime.launcher import Launch, Launcher
+from opreg.backends.cuda.runtime.memory import (
+    LEGACY_STREAM,
+    Allocator,
+    Borrowed,
+    DeviceArray,
+    Memory,
+    Stream,
+)
+from opreg.backends.cuda.striding import strides_of
+from opreg.backends.cuda.transforms import KernelDevice
+from opreg.cache import BoundedCache
+from opreg.dtypes import SUPPORTED
+from opreg.layouts import NHWC, PLAIN, Shape
+
+MAX_STREAMS = 16
+STAGED_BYTES = 1 << 16
+_DLPACK_CUDA = 2
+
+
+class CudaDevice(KernelDevice):
+    def __init__(self, name: str, gpu: Gpu) -> None:
+        self.gpu, self._allocator = gpu, Allocator(gpu)
+        self.current, self._launcher = self._allocator.current, Launcher(self._allocator)
+        self.description = "{} (compute capability {}.{})".format(gpu.name, *gpu.capability)
+        self._streams: BoundedCache[int, Stream] = BoundedCache(MAX_STREAMS)
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+        stream, size = self.current.stream, prod(shape) * dtype.itemsize
+        return DeviceArray(Memory(stream, stream.take(size), size), shape, dtype)
+
+    def copy_in(self, host: np.ndarray) -> DeviceArray:
+        stream = self.current.stream
+        if isinstance(stream, graphs.Recording):
+            raise CudaError("a graph that is being recorded cannot copy from the host")
+        # The driver reads pinned memory later on, and ordinary memory before it returns.
+        is_small = host.nbytes <= STAGED_BYTES
+        host = np.array(host, order="C", copy=is_small or None)
+        array = self.empty(host.shape, host.dtype)
+        copy = (array.memory.address, host.ctypes.data, host.nbytes, stream.native)
+        self.gpu.call(cu.cuMemcpyHtoDAsync, *copy)
+        if not is_small:
+            stream.synchronize()
+        return array
+
+    def copy_out(self, array: DeviceArray) -> np.ndarray:
+        stream, host = self.current.stream, np.empty(array.shape, array.dtype)
+        (address,) = stream.claim(self, (array,))
+        stream.synchronize()
+        self.gpu.call(cu.cuMemcpyDtoHAsync, host.ctypes.data, address, host.nbytes, stream.native)
+        stream.synchronize()
+        return host
+
+    def synchronize(self) -> None:
+        self.current.stream.synchronize()
+
+    @property
+    def stream(self) -> Any:
+        return self.current.stream.public
+
+    @contextmanager
+    def use_stream(self, stream: Any) -> Iterator[None]:
+        outer, self.current.stream = self.current.stream, self._stream_of(stream)
+        try:
+            yield
+        finally:
+            self.current.stream = outer
+
+    def _stream_of(self, stream: Any) -> Stream:
+        handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream
+        if type(handle) is not int or handle < 0:
+            raise InvalidTypeError(f"[use_stream] expected a CUDA stream, got {stream!r}")
+        if handle in (0, LEGACY_STREAM):
+            return self._allocator.default_stream
+        if int(self.gpu.call(cu.cuStreamGetCtx, handle)) != int(self.gpu.context):
+            raise InvalidArgumentError(f"[use_stream] expected a stream of {self}, got {stream!r}")
+        known = self._streams.get(handle)
+        return known or self._streams.keep(handle, Stream(self._allocator, handle, stream))
+
+    def record(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Capture what `launch()` queues. The function returned replays it on the current stream.
+
+        The graph keeps alive every array that it uses, and its scratch memory is its own.
+        """
+        return graphs.record(self.current.stream, launch)
+
+    def prepare_launch(
+        self, kernel: Any, count: int, *arguments: Any, together: bool = False
+    ) -> Launch:
+        return self._launcher.prepare(kernel, count, arguments)
+
+    def launch(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...]) -> None:
+        self._launcher.launch(kernel, grid, block, args)
+
+    def adopt(self, result: Any, inputs: list[Any]) -> Any:
+        if type(result) is not DeviceArray:
+            return self._adopt_foreign(result)
+        for given in inputs:
+            if type(given) is DeviceArray and given.memory is result.memory:
+                return self._duplicate(result)
+        return result
+
+    def _adopt_foreign(self, result: Any) -> Any:
+        if isinstance(result, np.ndarray | np.generic):
+            return self.copy_in(np.asarray(result))
+        if not hasattr(result, "__cuda_array_interface__"):
+            return result
+        array, layout = self.borrow(result)
+        # Whether it is a view of an input cannot be told, so it is always copied.
+        spec = Spec(tuple(result.shape), array.dtype, layout)
+        return self.prepare_reorder(spec, PLAIN)(array)
+
+    def _duplicate(self, array: DeviceArray) -> DeviceArray:
+        return self.prepare_copy(Spec(array.shape, array.dtype))(array)
+
+    def borrow(self, foreign: Any) -> tuple[DeviceArray, Layout]:
+        stream = self.current.stream
+        self._allocator.settle()
+        try:
+            view = StridedMemoryView.from_any_interface(foreign, stream.handle or LEGACY_STREAM)
+            shape, dtype = tuple(view.shape), view.dtype
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise InvalidTypeError(f"cannot read this {type(foreign).__name__}: {error}") from error
+        if dtype not in SUPPORTED:
+            raise InvalidTypeError(f"expected an array of numbers, got one of dtype {dtype}")
+        if 0 in shape:
+            return self.empty(shape, dtype), PLAIN
+        if view.device_id != self.gpu.index:
+            raise InvalidArgumentError(f"expected an array on {self}, got cuda:{view.device_id}")
+        strides, lead = view.strides or strides_of(shape), view.ptr % VECTOR_BYTES
+        memory = Borrowed(stream, view.ptr - lead, (view, foreign))
+        for layout in () if lead else (PLAIN, NHWC):
+            if layout.fits(len(shape)) and _is_dense(shape, strides, layout):
+                return DeviceArray(memory, layout.physical_shape(shape), dtype), layout
+        walks = Walk(strides, byte_offset=lead), Walk(strides_of(shape))
+        dense = self.empty(shape, dtype)
+        prepare_walk(self, shape, dtype, *walks)(DeviceArray(memory, shape, dtype), dense)
+        return dense, PLAIN
+
+    def dlpack_device(self) -> tuple[int, int]:
+        return _DLPACK_CUDA, self.gpu.index
+
+    def to_dlpack(self, array: DeviceArray, **options: Any) -> Any:
+        consumer, place = options.pop("stream", None), options.pop("dl_device", None)
+        copy = options.pop("copy", None)
+        if place is not None and tuple(place) != self.dlpack_device():
+            if place[0] != dlpack.CPU or copy is False:
+                raise BufferError(f"a tensor on {self} cannot be shared with the device {place}")
+            return super().to_dlpack(array, **options)
+        array = self._duplicate(array) if copy else array
+        self._hand_over(array.memory, consumer)
+        buffer = Buffer.from_handle(array.memory.address, array.nbytes, owner=array)
+        view = StridedMemoryView.from_buffer(buffer, array.shape, dtype=array.dtype)
+        return view.__dlpack__(stream=-1, **options)
+
+    def _hand_over(self, memory: Memory, consumer: int | None) -> None:
+        """Order the consumer's stream after the work on `memory`, and the reuse of it after that."""
+        current = self.current.stream
+        current.host(memory)
+        if consumer in (None, 0, LEGACY_STREAM):
+            self._allocator.default_stream.wait_for(current)
+            self._allocator.default_stream.host(memory)
+        elif consumer != current.handle:
+            memory.is_exported = True
+            if consumer != -1:
+                Stream(self._allocator, consumer).wait_for(current)
+
+
+def _is_dense(shape: Shape, strides: Shape, layout: Layout) -> bool:
+    dense = strides_of(shape, layout)
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
+
+
+_devices: dict[int, CudaDevice] = {}
+_finding = threading.Lock()
+
+
+def find_device(index: int) -> CudaDevice:
+    with _finding:
+        if index not in _devices:
+            _devices[index] = CudaDevice(f"cuda:{index}", Gpu(index))
+        return _devices[index]

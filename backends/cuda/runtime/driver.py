@@ -1,0 +1,111 @@
+"""Calling the CUDA driver."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from opreg import InvalidArgumentError, OpregError, OutOfMemoryError
+
+OLDEST_DRIVER = 13000
+OLDEST_CAPABILITY = (7, 5)
+KEPT_SHARE = 8  # after a synchronisation, the pool keeps one part in this many of the GPU's memory
+
+_Attribute = cu.CUdevice_attribute
+
+
+class CudaError(OpregError, RuntimeError):
+    """The driver, cuDNN or cuBLAS refused a call."""
+
+
+def check(status: Any, function: str) -> None:
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise OutOfMemoryError(f"the GPU has no memory left for {function}")
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise CudaError("CUDA does not survive a fork; start child processes by 'spawn'")
+    if status:
+        raise CudaError(f"{function} failed with {status.name}")
+
+
+def call(function: Callable[..., Any], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status:
+        check(status, function.__name__)
+    return results[0] if len(results) == 1 else results
+
+
+def unavailable() -> str | None:
+    remedy = "or set NUMBA_ENABLE_CUDASIM=1 to simulate one, slowly"
+    try:
+        call(cu.cuInit, 0)
+    except CudaError as error:
+        return f"the NVIDIA driver found no GPU to use ({error}); make one visible, {remedy}"
+    except RuntimeError:
+        return f"no NVIDIA driver (libcuda) was found; install one for your GPU, {remedy}"
+    if (found := call(cu.cuDriverGetVersion)) < OLDEST_DRIVER:
+        return f"the NVIDIA driver is for CUDA {found // 1000}; update it to one for CUDA 13"
+    if (found := _capability(call(cu.cuDeviceGet, 0))) < OLDEST_CAPABILITY:
+        return f"the GPU has compute capability {found}; CUDA 13 needs {OLDEST_CAPABILITY}"
+    return None
+
+
+def _capability(device: Any) -> tuple[int, int]:
+    return (
+        call(
+            cu.cuDeviceGetAttribute, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
+        ),
+        call(
+            cu.cuDeviceGetAttribute, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
+        ),
+    )
+
+
+class Gpu:
+    """One GPU's primary context, which torch and CuPy use too, and our memory pool in it."""
+
+    def __init__(self, index: int) -> None:
+        count = call(cu.cuDeviceGetCount)
+        if index >= count:
+            raise InvalidArgumentError(f"expected a device below cuda:{count}, got cuda:{index}")
+        device = call(cu.cuDeviceGet, index)
+        self.index, self.is_alone, self.capability = index, count == 1, _capability(device)
+        self.name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        self.context = call(cu.cuDevicePrimaryCtxRetain, device)
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = index
+        with self.entered():
+            self.pool = call(cu.cuMemPoolCreate, properties)
+            threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            kept = cu.cuuint64_t(call(cu.cuDeviceTotalMem, device) // KEPT_SHARE)
+            call(cu.cuMemPoolSetAttribute, self.pool, threshold, kept)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this GPU current for a while, leaving other libraries' choice as it was."""
+        call(cu.cuCtxPushCurrent, self.context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, running on this GPU. With only one, a thread enters it once and stays."""
+        return function if self.is_alone else self.entered()(function)
+
+    def adopt_thread(self) -> None:
+        if self.is_alone:
+            cu.cuCtxSetCurrent(self.context)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call the driver from any thread, even one that is recording a graph on another stream."""
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        call(cu.cuCtxPushCurrent, self.context)
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(mode)
+        try:
+            return call(function, *args)
+        finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+            cu.cuCtxPopCurrent()

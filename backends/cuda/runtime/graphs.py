@@ -1,0 +1,89 @@
+"""Recording launches as a CUDA graph."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from opreg.backends.cuda.runtime.driver import CudaError, call, check
+from opreg.backends.cuda.runtime.memory import DeviceArray, Memory, Stream
+
+
+class Recording(Stream):
+    """A stream under capture. It holds all that the graph refers to, for as long as that lives.
+
+    Its blocks come from the stream `outer`, and are reused within the graph but never outside it.
+    """
+
+    def __init__(self, outer: Stream) -> None:
+        stream = outer.gpu.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        super().__init__(outer.allocator, int(stream))
+        self.outer = outer
+        self.used: set[Memory] = set()
+        self.users: set[object] = set()
+
+    def allocate(self, size: int) -> int:
+        block = Memory(self.outer, self.outer.take(size), size)
+        self.used.add(block)
+        return block.address
+
+    def give_back(self, address: int, size: int) -> None:
+        self.spares.setdefault(size, []).append(address)
+
+    def free_spares(self) -> None:
+        """Its blocks go with `used`."""
+
+    def claim(self, user: object, arrays: Sequence[DeviceArray | None]) -> list[int]:
+        self.users.add(user)
+        return super().claim(user, arrays)
+
+    def host(self, memory: Memory) -> None:
+        if memory.home is not self:
+            self.used.add(memory)
+
+    def wait_for(self, other: Stream) -> None:
+        self.outer.wait_for(other)
+
+    def mark(self) -> Any:
+        return self.outer.mark()
+
+    def synchronize(self) -> None:
+        raise CudaError(
+            "a graph that is being recorded cannot wait for the GPU or copy to the host"
+        )
+
+
+def record(outer: Stream, launch: Callable[[], None]) -> Callable[[], None]:
+    gpu, allocator, recording = outer.gpu, outer.allocator, Recording(outer)
+    mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    with gpu.entered():
+        call(cu.cuStreamBeginCapture, recording.native, mode)
+        allocator.recordings.add(recording)
+        allocator.current.stream = recording
+        try:
+            launch()
+        finally:
+            allocator.current.stream = outer
+            status, graph = cu.cuStreamEndCapture(recording.native)
+            allocator.recordings.remove(recording)
+            cu.cuStreamDestroy(recording.native)
+            if not status:
+                status, executable = cu.cuGraphInstantiate(graph, 0)
+                cu.cuGraphDestroy(graph)
+            if not status:
+                weakref.finalize(recording, cu.cuGraphExecDestroy, executable).atexit = False
+    check(status, "recording a graph")
+    launch_graph, last_stream = gpu.bound(cu.cuGraphLaunch), None
+
+    def replay() -> None:
+        nonlocal last_stream
+        stream = allocator.current.stream
+        if stream is not last_stream:
+            for memory in recording.used:
+                stream.host(memory)
+            stream.wait_for(last_stream or outer)
+            last_stream = stream
+        check(launch_graph(executable, stream.native)[0], "cuGraphLaunch")
+
+    return replay

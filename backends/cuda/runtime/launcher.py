@@ -1,0 +1,138 @@
+"""Loading machine code and launching it."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from opreg import InvalidArgumentError, InvalidTypeError
+from opreg.backends.cuda.language import BLOCK
+from opreg.backends.cuda.language.toolchain import from_dtype, types
+from opreg.backends.cuda.runtime import compiler
+from opreg.backends.cuda.runtime.driver import check
+from opreg.backends.cuda.runtime.memory import Allocator, DeviceArray
+from opreg.cache import BoundedCache
+from opreg.layouts import Shape
+
+MAX_FUNCTIONS = 512
+_ADDRESS = 4  # where an array's address lies among its parameters
+
+
+class Function:
+    """The one kernel in a cubin, loaded on a GPU."""
+
+    def __init__(self, allocator: Allocator, cubin: bytes) -> None:
+        gpu = allocator.gpu
+        module = gpu.call(cu.cuModuleLoadData, cubin)
+        weakref.finalize(self, cu.cuModuleUnload, module).atexit = False
+        (self.handle,) = gpu.call(cu.cuModuleEnumerateFunctions, 1, module)
+        gpu.call(cu.cuFuncLoad, self.handle)
+        self.current, self.launch = allocator.current, gpu.bound(cu.cuLaunchKernel)
+
+
+class Launch:
+    """A function with its parameters laid out, eight bytes for each."""
+
+    def __init__(self, function: Function, words: Sequence[int], blocks: int = 1) -> None:
+        self._function, self._blocks = function, blocks
+        self._words = (ctypes.c_uint64 * len(words))(*words)
+        start = ctypes.addressof(self._words)
+        self._table = (ctypes.c_uint64 * len(words))(*range(start, start + 8 * len(words), 8))
+        self._table_address = ctypes.addressof(self._table)
+        self._writing = threading.Lock()
+
+    def __call__(self, *arrays: DeviceArray | None) -> None:
+        """Launch a built-in kernel, whose leading parameters are the addresses of `arrays`."""
+        stream = self._function.current.stream
+        self.start(stream, stream.claim(self, arrays), (self._blocks, 1, 1, BLOCK, 1, 1))
+
+    def start(self, stream: Any, leading: list[int], sizes: Sequence[int]) -> None:
+        function = self._function
+        with self._writing:
+            self._words[: len(leading)] = leading
+            (status,) = function.launch(
+                function.handle, *sizes, 0, stream.native, self._table_address, 0
+            )
+        if status:
+            check(status, f"launching a grid of {sizes[:3]} blocks of {sizes[3:]} threads")
+
+
+class Launcher:
+    """Compiles kernels for one GPU, and keeps those in use loaded."""
+
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator, self._gpu = allocator, allocator.gpu
+        self._built_in: BoundedCache[str, Function] = BoundedCache(MAX_FUNCTIONS)
+        self._users: BoundedCache[tuple[Any, ...], Launch] = BoundedCache(MAX_FUNCTIONS)
+
+    def prepare(self, kernel: Any, count: int, arguments: tuple[Any, ...]) -> Launch:
+        variant = compiler.variant((kernel, *arguments))
+        if (function := self._built_in.get(variant)) is None:
+            with self._gpu.entered():
+                cubin = compiler.item_cubin(kernel, arguments, self._gpu.capability)
+            function = self._built_in.keep(variant, Function(self._allocator, cubin))
+        blocks = max(-(-count // BLOCK), 1)
+        return Launch(function, [*compiler.words(arguments), count], blocks)
+
+    def launch(self, kernel: Any, grid: Any, block: Any, args: Sequence[Any]) -> None:
+        """Launch a user's `@cuda.jit` kernel, with its parameters as numba lays them out."""
+        stream, key, words = self._allocator.current.stream, [kernel], list[int]()
+        for arg in args:
+            if type(arg) is DeviceArray:
+                key.append((arg.dtype, len(arg.shape)))
+                at = len(words) + _ADDRESS
+                words += _array_words(arg.shape, arg.dtype.itemsize)
+                (words[at],) = stream.claim(kernel, (arg,))
+            else:
+                scalar = _scalar(arg)
+                key.append(scalar.dtype)
+                words += compiler.words(scalar)
+        launch = self._users.get(tuple(key)) or self._compile(tuple(key), words)
+        stream.claim(launch, ())
+        sizes = (*_three("grid", grid), *_three("block", block))
+        if all(sizes[:3]):
+            launch.start(stream, words, sizes)
+
+    def _compile(self, key: tuple[Any, ...], words: list[int]) -> Launch:
+        kernel, *kinds = key
+        if not hasattr(kernel, "py_func"):
+            raise InvalidTypeError(f"[launch] expected a @cuda.jit kernel, got {kernel!r}")
+        signature = tuple(
+            types.Array(from_dtype(kind[0]), kind[1], "C")
+            if type(kind) is tuple
+            else from_dtype(kind)
+            for kind in kinds
+        )
+        with self._gpu.entered():
+            cubin = kernel.compile(signature).library.get_cubin(self._gpu.capability).code
+        return self._users.keep(key, Launch(Function(self._allocator, bytes(cubin)), words))
+
+
+@lru_cache(1024)
+def _array_words(shape: Shape, itemsize: int) -> tuple[int, ...]:
+    strides = (itemsize * prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return 0, 0, prod(shape), itemsize, 0, *shape, *strides
+
+
+def _scalar(value: Any) -> np.generic:
+    scalar = np.asarray(value)[()] if isinstance(value, int | float | complex) else value
+    if not isinstance(scalar, np.number | np.bool_):
+        raise InvalidTypeError(
+            f"[launch] expected arrays on the GPU and numbers, got a {type(value).__name__}"
+        )
+    return scalar
+
+
+def _three(name: str, sizes: Any) -> tuple[int, ...]:
+    if type(sizes) is int and 0 <= sizes < 2**31:
+        return sizes, 1, 1
+    given = tuple(np.atleast_1d(sizes).tolist())
+    if not 1 <= len(given) <= 3 or not all(type(n) is int and 0 <= n < 2**31 for n in given):
+        raise InvalidArgumentError(f"[launch] expected 1 to 3 sizes for the {name}, got {sizes!r}")
+    return (*given, 1, 1)[:3]

@@ -1,0 +1,254 @@
+"""Stream-ordered memory.
+
+Memory belongs to the stream that it was allocated on, its home. Another stream that uses it is a
+guest: it first waits for the home, and the home waits for it before the memory is used again.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from cuda import core
+from cuda.bindings import driver as cu
+
+from opreg import OutOfMemoryError
+from opreg.backends.cuda.runtime.driver import CudaError, Gpu
+from opreg.layouts import Shape
+
+# A stream recycles small blocks itself, which is several times quicker than the driver's pool.
+SPARE_BLOCK_BYTES, SPARE_BYTES, SPARE_SIZES = 8 << 20, 128 << 20, 256
+
+LEGACY_STREAM = 1  # how the exchange protocols spell the handle 0
+_NO_TIMING = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
+
+
+class _Current(threading.local):
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        stream.gpu.adopt_thread()
+
+
+class Allocator:
+    """A GPU's pool, each thread's current stream, and memory that cannot be freed just yet."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.recordings: set[Stream] = set()
+        self.exported: deque[int] = deque()  # ours, which others may still be reading
+        self.borrowed: deque[tuple[Any, Any]] = deque()  # others', until an event of ours
+        self.default_stream = Stream(self, 0)
+        self.current = _Current(self.default_stream)
+
+    def allocate(self, size: int, stream: Stream) -> int:
+        self.settle()
+        request = (cu.cuMemAllocFromPoolAsync, max(size, 1), self.gpu.pool, stream.native)
+        with suppress(OutOfMemoryError):
+            return int(self.gpu.call(*request))
+        stream.free_spares()
+        self.gpu.call(cu.cuStreamSynchronize, stream.native)
+        self.gpu.call(cu.cuMemPoolTrimTo, self.gpu.pool, 0)
+        try:
+            return int(self.gpu.call(*request))
+        except OutOfMemoryError:
+            self.gpu.call(cu.cuMemPoolTrimTo, self.gpu.pool, 0)  # what the attempt had reserved
+            free, total = self.gpu.call(cu.cuMemGetInfo)
+            raise OutOfMemoryError(
+                f"cuda:{self.gpu.index} is out of memory: {size / 2**30:.2f} GiB were asked for, "
+                f"and {free / 2**30:.2f} of {total / 2**30:.2f} GiB are free"
+            ) from None
+
+    def settle(self) -> None:
+        """Let go of what no longer has to wait."""
+        if self.recordings:  # neither a query nor a wait is allowed during one
+            return
+        for event, owner in _drained(self.borrowed, len(self.borrowed)):
+            if cu.cuEventQuery(event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+                self.borrowed.appendleft((event, owner))
+                break
+            cu.cuEventDestroy(event)
+        if self.exported:
+            addresses = list(_drained(self.exported, len(self.exported)))
+            self.gpu.call(cu.cuCtxSynchronize)
+            for address in addresses:
+                self.gpu.call(cu.cuMemFreeAsync, address, 0)
+
+
+def _drained(queue: deque[Any], count: int) -> Any:
+    with suppress(IndexError):  # another thread may be draining it too
+        for _ in range(count):
+            yield queue.popleft()
+
+
+class Stream:
+    """A CUDA stream, kept alive by `owner`, and the blocks that were freed in its order."""
+
+    def __init__(self, allocator: Allocator, handle: int, owner: Any = None) -> None:
+        self.allocator, self.gpu, self.owner = allocator, allocator.gpu, owner
+        self.handle, self.native = handle, cu.CUstream(handle)
+        self.spares: dict[int, list[int]] = {}
+        self.spare_bytes = 0
+
+    @cached_property
+    def public(self) -> Any:
+        """This stream as numba and cuda.core take it."""
+        return core.Stream.from_handle(self.handle)
+
+    def take(self, size: int) -> int:
+        try:
+            address = self.spares[size].pop()
+        except LookupError:
+            return self.allocate(size)
+        self.spare_bytes -= size
+        return address
+
+    def allocate(self, size: int) -> int:
+        return self.allocator.allocate(size, self)
+
+    def give_back(self, address: int, size: int) -> None:
+        if size > SPARE_BLOCK_BYTES:
+            self.gpu.call(cu.cuMemFreeAsync, address, self.native)
+            return
+        if self.spare_bytes > SPARE_BYTES or len(self.spares) > SPARE_SIZES:
+            self.free_spares()
+        self.spares.setdefault(size, []).append(address)
+        self.spare_bytes += size
+
+    def free_spares(self) -> None:
+        spares, self.spares, self.spare_bytes = self.spares, {}, 0
+        for addresses in list(spares.values()):
+            with suppress(IndexError):
+                while True:
+                    self.gpu.call(cu.cuMemFreeAsync, addresses.pop(), self.native)
+
+    def claim(self, user: object, arrays: Sequence[DeviceArray | None]) -> list[int]:
+        """The addresses of arrays that `user`, a kernel or a plan, will use on this stream."""
+        addresses = []
+        for array in arrays:
+            if array is None:
+                addresses.append(0)
+                continue
+            memory = array.memory
+            if memory.home is not self:
+                self.host(memory)
+            addresses.append(memory.address)
+        return addresses
+
+    def host(self, memory: Memory) -> None:
+        """Make this stream a guest of `memory`."""
+        if memory.home is not self and self not in memory.guests:
+            self.wait_for(memory.home)
+            memory.guests += (self,)
+
+    def mark(self) -> Any:
+        """A new event, which follows the work queued so far."""
+        event = self.gpu.call(cu.cuEventCreate, _NO_TIMING)
+        self.gpu.call(cu.cuEventRecord, event, self.native)
+        return event
+
+    def wait_for(self, other: Stream) -> None:
+        if other.handle != self.handle:
+            event = other.mark()
+            self.gpu.call(cu.cuStreamWaitEvent, self.native, event, 0)
+            cu.cuEventDestroy(event)
+
+    def synchronize(self) -> None:
+        self.gpu.call(cu.cuStreamSynchronize, self.native)
+        self.allocator.settle()
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            with suppress(CudaError):
+                self.free_spares()
+
+
+class Memory:
+    """A block of ours, which goes back to its home with the last array on it."""
+
+    __slots__ = ("address", "guests", "home", "is_exported", "size")
+
+    def __init__(self, home: Stream, address: int, size: int) -> None:
+        self.home, self.address, self.size = home, address, size
+        self.guests: tuple[Stream, ...] = ()
+        self.is_exported = False  # to a stream that we can neither name nor keep alive
+
+    def release(self) -> None:
+        if self.is_exported and type(self.home) is Stream:
+            self.home.allocator.exported.append(self.address)
+        else:
+            self.home.give_back(self.address, self.size)
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        if is_finalizing():
+            return
+        try:
+            for guest in self.guests:
+                self.home.wait_for(guest)
+            self.release()
+        except CudaError:  # the context is lost, as in a forked child, and the block with it
+            pass
+
+
+class Borrowed(Memory):
+    """Another library's memory. Its owner would reuse it at once, so it outlives our last use."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, home: Stream, address: int, owner: Any) -> None:
+        super().__init__(home, address, 0)
+        self.owner = owner
+
+    def release(self) -> None:
+        self.home.allocator.borrowed.append((self.home.mark(), self.owner))
+
+
+class DeviceArray:
+    """What a kernel gets: a dense array in C order, aligned to 16 bytes."""
+
+    __slots__ = ("dtype", "memory", "shape")
+
+    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.memory, self.shape, self.dtype = memory, shape, dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        checked = np.broadcast_to(False, self.shape).reshape(*shape).shape
+        return DeviceArray(self.memory, checked, self.dtype)
+
+    def ravel(self) -> DeviceArray:
+        return DeviceArray(self.memory, (self.size,), self.dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        stream = self.memory.home.allocator.current.stream
+        stream.host(self.memory)
+        self.memory.is_exported = True
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self.memory.address if self.size else 0, False),
+            "strides": None,
+            "stream": stream.handle or LEGACY_STREAM,
+        }
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{list(self.shape)} on cuda:{self.memory.home.gpu.index})"

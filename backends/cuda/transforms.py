@@ -1,0 +1,121 @@
+"""Copies, casts and layout changes that stay on the device."""
+
+from collections.abc import Callable
+from math import gcd, prod
+from typing import Any
+
+import numpy as np
+
+from opreg import Device, Layout, Spec
+from opreg.backends.cuda.copying import Walk, prepare_walk
+from opreg.backends.cuda.language import ZEROS, fetch, inline, put, registers, vector_lanes
+from opreg.backends.cuda.launching import raw
+from opreg.backends.cuda.striding import strides_of
+from opreg.devices import Array, Step
+from opreg.layouts import PLAIN, Shape
+
+Region = tuple[Shape, Walk, Walk]
+
+
+@inline
+def _cast(item, x, out, lanes):
+    values = registers(x)
+    fetch(values, x + item * lanes, lanes, True, ZEROS)
+    put(out + item * lanes, values, lanes)
+
+
+@inline
+def _clear(item, out):
+    out[item] = 0
+
+
+class KernelDevice(Device):
+    """What a GPU and the simulator share: all that follows from being able to launch a kernel."""
+
+    def prepare_launch(
+        self, kernel: Any, count: int, *arguments: Any, together: bool = False
+    ) -> Callable[..., None]:
+        """A function of arrays that runs `kernel(item, *arguments)` for each of `count` items.
+
+        `arguments` begins with a dtype for each array, or None for an absent one. `together` says
+        that the kernel's threads talk to each other.
+        """
+        raise NotImplementedError
+
+    def prepare_copy(self, spec: Spec) -> Step:
+        return self._prepare_step(spec, [((prod(spec.physical_shape),), Walk((1,)), Walk((1,)))])
+
+    def prepare_cast(self, spec: Spec, dtype: np.dtype[Any]) -> Step:
+        size = prod(spec.physical_shape)
+        lanes = vector_lanes(max(spec.dtype.itemsize, dtype.itemsize), size)
+        launch = self.prepare_launch(_cast, size // lanes, spec.dtype, dtype, lanes)
+
+        def cast(array: Array) -> Array:
+            out = self.empty(array.shape, dtype)
+            launch(array, out)
+            return out
+
+        return cast
+
+    def prepare_reorder(self, spec: Spec, layout: Layout) -> Step:
+        target = spec._replace(layout=layout)
+        if spec.layout.blocks and layout.blocks:
+            unpack = self.prepare_reorder(spec, PLAIN)
+            pack = self.prepare_reorder(spec.in_layout(PLAIN), layout)
+            return lambda array: pack(unpack(array))
+        if layout.blocks:
+            return self._prepare_step(target, _regions(target, spec.layout), spec)
+        regions = [(shape, own, other) for shape, other, own in _regions(spec, layout)]
+        return self._prepare_step(target, regions, spec)
+
+    def prepare_lane_clearing(self, spec: Spec) -> Step:
+        return self.prepare_reorder(spec, spec.layout)
+
+    def _prepare_step(self, out: Spec, regions: list[Region], source: Spec | None = None) -> Step:
+        """Copy regions into a new array of `out`, whose spare lanes are cleared first."""
+        shape, dtype, total = out.physical_shape, out.dtype, gcd(out.nbytes, (source or out).nbytes)
+        copies = [prepare_walk(self, size, dtype, a, b, total) for size, a, b in regions]
+        clear = None
+        if out.layout.spare_lanes(out.shape):
+            clear = self.prepare_launch(_clear, prod(shape), raw(dtype))
+
+        def step(array: Array) -> Array:
+            result = self.empty(shape, dtype)
+            if clear:
+                clear(result)
+            for copy in copies:
+                copy(array, result)
+            return result
+
+        return step
+
+
+def _regions(spec: Spec, unblocked: Layout) -> list[Region]:
+    """The parts of a tensor that are regular both in `unblocked` and in its own layout.
+
+    Each axis is cut into blocks and lanes. Where the last block is partial, it is a part of its own.
+    """
+    order, blocks = spec.layout.order or range(spec.ndim), dict(spec.layout.blocks)
+    physical, itemsize = strides_of(spec.physical_shape), spec.dtype.itemsize
+    lane_strides = dict(zip(blocks, physical[len(order) :], strict=True))
+    regions: list[Region] = [((), Walk(()), Walk(()))]
+    for axis, stride in enumerate(strides_of(spec.shape, unblocked)):
+        block = blocks.get(axis, 1)
+        whole, rest = divmod(spec.shape[axis], block)
+        flat = stride * block, stride
+        own = physical[order.index(axis)], lane_strides.get(axis, 0)
+        regions = [
+            (
+                (*shape, *sizes),
+                _extended(flat_walk, flat, first * flat[0] * itemsize),
+                _extended(own_walk, own, first * own[0] * itemsize),
+            )
+            for shape, flat_walk, own_walk in regions
+            for first, sizes in ((0, (whole, block)), (whole, (1, rest)))
+            if all(sizes)
+        ]
+    return regions
+
+
+def _extended(walk: Walk, strides: Shape, byte_offset: int) -> Walk:
+    return Walk((*walk.strides, *strides), walk.byte_offset + byte_offset)

@@ -1,0 +1,45 @@
+"""Transposed convolution: each output pixel gathers from the pixels that reach it."""
+
+from typing import Any
+
+from opreg import Arg, Context, Key, Spec
+from opreg.backends.cuda.convolution import patch_coordinates, pixel_at, prepare_convolution
+from opreg.backends.cuda.copying import Walk, prepare_walk
+from opreg.backends.cuda.language import inline, split
+from opreg.backends.cuda.launching import Run, kernel
+from opreg.backends.cuda.striding import strides_of
+
+
+@inline
+def _source_element(patches, row, k):
+    rows, columns = patches.rows, patches.columns
+    image, y, z, i, j, channel = patch_coordinates(patches, row, k)
+    down, across = y + rows.before - i * rows.dilation, z + columns.before - j * columns.dilation
+    h, missed_row = split(max(down, 0), patches.row_stride)
+    w, missed_column = split(max(across, 0), patches.column_stride)
+    at, is_real = pixel_at(patches, image, h, w, channel)
+    return at, is_real & ((down | across) >= 0) & ((missed_row | missed_column) == 0)
+
+
+def rounded_inputs(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    """In bfloat16 mode the inputs are rounded first."""
+    is_rounded = attrs["mkldnn_data_type"] == "bfloat16" and name != "out"
+    return Arg(dtype="bfloat16") if is_rounded else None
+
+
+@kernel("conv2d_transpose", layout="NHWC", args=rounded_inputs)
+def implicit_gemm(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
+    launch = prepare_convolution(ctx, (x, filter, bias, None), _source_element, attrs)
+    device, groups, (channels, outputs, height, width) = ctx.device, attrs["groups"], filter.shape
+    given = groups, channels // groups, height * width, outputs
+    wanted = tuple(given[axis] for axis in (0, 3, 2, 1))
+    walks = Walk(tuple(strides_of(given)[axis] for axis in (0, 3, 2, 1))), Walk(strides_of(wanted))
+    turn = prepare_walk(device, wanted, filter.dtype, *walks)
+
+    def run(ctx: Context, x: Any, filter: Any, bias: Any) -> Any:
+        turned, out = ctx.empty(wanted, filter.dtype), ctx.output()
+        turn(filter, turned)
+        launch(x, turned, bias, None, out)
+        return out
+
+    return run

@@ -1,0 +1,51 @@
+"""Compile the kernels of every case to PTX and then machine code, and print what was compiled."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+
+import opreg
+from opreg.backends.cuda import CudaBackend, vendor
+from opreg.backends.cuda.language.toolchain import cuda
+from opreg.backends.cuda.runtime import compiler
+from opreg.backends.cuda.transforms import KernelDevice
+from tests.cuda.cases import FAMILIES, cases
+
+CAPABILITY = (7, 5)
+compiled = {}
+
+
+class CompilingDevice(KernelDevice):
+    empty = staticmethod(np.zeros)
+    copy_in = copy_out = staticmethod(np.copy)
+
+    def prepare_launch(self, kernel, count, *arguments, together=False):
+        variant = compiler.variant((kernel, *arguments))
+        if variant not in compiled:
+            ptx = compiler.item_ptx(kernel, arguments, CAPABILITY)
+            compiled[variant] = {
+                "kernel": kernel.py_func.__name__,
+                "spills": "__local_depot" in ptx,
+                "parameters": ptx.partition(".entry")[2].partition(")")[0].count(".param"),
+                "words": len(list(compiler.words(arguments))) + 1,
+                "is_elf": compiler.assemble(ptx, CAPABILITY).startswith(b"\x7fELF"),
+            }
+        return lambda *arrays: None
+
+
+device = CompilingDevice("cuda:0")
+CudaBackend.unavailable = lambda *_: None
+CudaBackend.device = lambda *_: device
+cuda.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=CAPABILITY)
+
+with opreg.options(backends={"cuda": {"options": {"cudnn": False}}}):
+    for family in FAMILIES:
+        for case in cases(family):
+            case.run()
+    opreg.tensor(np.ones((1, 3, 2, 2), np.float32), device="cuda", layout="nChw8c")
+half = opreg.Spec((4,), np.dtype(np.float16))
+vendor.prepare_epilogue(
+    SimpleNamespace(device=device, outputs=[half]), half.dtype, half, None, None
+)
+print(json.dumps(list(compiled.values())))

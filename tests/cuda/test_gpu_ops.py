@@ -1,0 +1,157 @@
+"""The kernels on a real GPU."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from golden_cases import check_golden, each_golden_case
+
+import opreg
+from opreg import ops
+from opreg.dtypes import FLOATS
+from opreg.ops.sampling import values
+from opreg.testing import assert_close, check_kernel
+from tests.cuda.cases import FAMILIES, Case, cases, check_layouts
+
+pytestmark = pytest.mark.usefixtures("device")
+
+OPS = [name for name in ops.__all__ if name != "conv2d_xpu"]
+KEYS = [(op, dtype) for op in OPS for dtype in getattr(ops, op).op.dtypes]
+
+
+@pytest.mark.parametrize(("op", "dtype"), KEYS)
+def test_samples_match_the_reference(op, dtype):
+    assert check_kernel(op, "cuda", dtypes=[dtype])
+
+
+@each_golden_case
+def test_golden(case, either_library):
+    check_golden(case, "cuda")
+
+
+@pytest.mark.parametrize("scale", [1, 7, 16])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vector_paths_match_the_reference(family, scale):
+    for case in cases(family, scale, seed=scale):
+        case.check()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float16", "float32", "complex128"])
+@pytest.mark.parametrize("shape", [(2, 17, 5, 7), (3, 64, 16, 24), (0, 16, 8, 8)])
+def test_layouts(dtype, shape):
+    check_layouts(dtype, shape)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_layers_of_a_real_size(dtype, either_library):
+    rng = np.random.default_rng(0)
+    x, residual = values(rng, dtype, 3, 64, 15, 14), values(rng, dtype, 3, 136, 15, 14)
+    filter, bias = values(rng, dtype, 136, 64, 3, 3), values(rng, "float32", 136)
+    for case in (
+        Case("fused_conv2d", (x, filter, bias, residual), {"paddings": 1, "activation": "relu"}),
+        Case("fused_conv2d", (x, filter, bias), {"strides": 2, "activation": "gelu"}),
+        Case("conv2d_transpose", (residual, filter, x[0, :, 0, 0]), {"strides": 2}),
+        Case("linear", (values(rng, dtype, 150, 520), values(rng, dtype, 520, 136), bias)),
+        Case(
+            "matmul",
+            (values(rng, dtype, 2, 150, 72), values(rng, dtype, 2, 90, 72)),
+            {"transpose_y": True},
+        ),
+    ):
+        chosen = opreg.explain(case.op, *case.inputs, **case.attrs).kernel.name
+        assert (chosen in ("cudnn", "cublas")) == either_library, case
+        case.check()
+
+
+@pytest.mark.parametrize("option", ["deterministic", "exhaustive_search", "allow_tf32"])
+def test_the_libraries_honour_options(option):
+    pytest.importorskip("cudnn")
+    rng = np.random.default_rng(0)
+    x, filter = values(rng, "float32", 8, 28, 28, 64), values(rng, "float32", 64, 64, 3, 3)
+    matrix = values(rng, "float32", 512, 512)
+    for case in (
+        Case("conv2d", (x, filter), {"data_format": "NHWC"}, "cudnn"),
+        Case("matmul", (matrix, matrix), {}, "cublas"),
+    ):
+        with opreg.options(**{option: True}):
+            (got,), (again,), (want,) = case.run(), case.run(), case.run("reference")
+        error = np.abs(got.numpy() - want.numpy()).max() / np.abs(want.numpy()).max()
+        assert 2e-5 < error < 2e-3 if option == "allow_tf32" else error < 1e-5
+        assert option != "deterministic" or np.array_equal(got, again)
+
+
+def test_an_old_gpu_is_declined_with_a_reason(device, monkeypatch):
+    pytest.importorskip("cudnn")
+    monkeypatch.setattr(device.gpu, "capability", (7, 5))
+    x = np.ones((2, 2), opreg.bfloat16)
+    (rejection,) = opreg.explain("matmul", x, x).rejected
+    assert "needs compute capability 8.0" in rejection.reason
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_long_softmax_is_summed_in_float32(axis):
+    x = np.random.default_rng(0).standard_normal((100_000, 2)) - 300
+    for dtype in ("float16", "float32"):
+        Case("softmax", (np.moveaxis(x, 0, axis).astype(dtype, order="C"),), {"axis": axis}).check()
+
+
+@pytest.mark.parametrize("index", [-1, -(2**31), 10**6, 2**31 - 1])
+def test_an_index_out_of_range_is_dropped(index):
+    x, indices = np.ones((1, 2, 8, 8), np.float32), np.full((1, 2, 8, 8), index, np.int32)
+    grads = [op(x, indices, x) for op in (ops.top_pool_grad, ops.right_pool_grad)]
+    grads += [
+        ops.max_pool2d_v2_grad(x, x, indices, x, 3, 1, 1, kernel=k) for k in ("tiled", "general")
+    ]
+    assert not any(grad.numpy().any() for grad in grads)
+
+
+def test_more_than_2_to_the_31_elements(torch):
+    x = torch.randn(33, 64, 1024, 1024, dtype=torch.float16, device="cuda")
+    assert x.numel() > 2**31
+    functional = torch.nn.functional
+    assert torch.equal(torch.from_dlpack(ops.relu(x)), x.relu())
+    out, saved_idx = map(torch.from_dlpack, ops.max_pool2d_v2(x, 3, 2, 1))
+    want, indices = functional.max_pool2d(x[-1:], 3, 2, 1, return_indices=True)
+    assert torch.equal(out[-1:], want) and torch.equal(saved_idx[-1:], indices.int())
+    col = torch.from_dlpack(ops.unfold(x[:4], 3, paddings=1))
+    assert col.numel() > 2**31 and torch.equal(col[3:], functional.unfold(x[3:4], 3, padding=1))
+    del col
+    filter = torch.randn(8, 64, 3, 3, dtype=torch.float16, device="cuda")
+    got = torch.from_dlpack(ops.conv2d(x, filter, strides=4))[-1:]
+    assert_close(
+        got.cpu(), functional.conv2d(x[-1:].double(), filter.double(), stride=4).half().cpu()
+    )
+
+
+def test_many_image_sizes_cost_a_handful_of_compiles(device, monkeypatch):
+    from opreg.backends.cuda.runtime import compiler
+
+    variants, prepare = set(), device.prepare_launch
+
+    def counting(kernel, count, *arguments, **options):
+        variants.add(compiler.variant((kernel, *arguments)))
+        return prepare(kernel, count, *arguments, **options)
+
+    monkeypatch.setattr(device, "prepare_launch", counting)
+    for side in range(20, 220):
+        ops.max_pool2d_v2(np.zeros((1, 3, side + 1, side), np.float32), 3, 2, 1)
+    assert 1 <= len(variants) <= 4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_memcheck_finds_nothing(family):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("compute-sanitizer is not on the PATH")
+    script = f"""
+from tests.cuda.cases import cases, check_layouts
+for scale in (1, 7):
+    for case in cases({family!r}, scale):
+        case.check()
+check_layouts("float16", (2, 17, 5, 7))
+"""
+    command = [sanitizer, "--error-exitcode=9", sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, (done.stdout + done.stderr)[:4000]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
