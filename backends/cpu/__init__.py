@@ -7,6 +7,7 @@ __all__ = ["CpuBackend"]
 _FAMILIES = (
     "activation",
     "arithmetic",
+    "depthwise",  # before "convolution", since of two kernels that tie the first is chosen
     "convolution",
     "corner_pooling",
     "interpolation",
@@ -21,6 +22,13 @@ _FAMILIES = (
 
 class CpuBackend(Backend):
     modules = tuple(f"{__name__}.{family}" for family in _FAMILIES)
+
+    def unavailable(self, options: Options) -> str | None:
+        import numba
+
+        if numba.config.DISABLE_JIT:
+            return "its loops cannot run uncompiled; unset NUMBA_DISABLE_JIT"
+        return None
 
     def device(self, options: Options, index: int | None = None) -> Device:
         from opreg.backends.cpu.device import CPU

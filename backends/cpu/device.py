@@ -12,14 +12,14 @@ from opreg.backends.cpu.precision import convert
 
 Step = Callable[[np.ndarray], np.ndarray]
 
-PLAIN = Layout("PLAIN")
+_PLAIN = Layout("PLAIN")
 
 
 class CpuDevice(HostDevice):
     def prepare_reorder(self, spec: Spec, layout: Layout) -> Step:
         if not reorder.blocks_nest(spec.layout, layout):
-            unpack = self.prepare_reorder(spec, PLAIN)
-            pack = self.prepare_reorder(spec.in_layout(PLAIN), layout)
+            unpack = self.prepare_reorder(spec, _PLAIN)
+            pack = self.prepare_reorder(spec.in_layout(_PLAIN), layout)
             return lambda array: pack(unpack(array))
         copy, shape = reorder.prepare_copy(spec, layout), layout.physical_shape(spec.shape)
         spare_lanes = layout.spare_lanes(spec.shape)

@@ -17,6 +17,7 @@ from opreg.backends.cpu.simd import (
     load,
     load_first,
     multiply_add,
+    store,
     store_first,
 )
 
@@ -46,8 +47,13 @@ def padded_pitch(columns: int, vector: int) -> int:
     return (-(-columns // vector) | 1) * vector
 
 
+def work_of(sums: int, depth: int) -> int:
+    """The cost of `sums` sums of `depth` products, in elements that a simple loop goes through."""
+    return sums * (depth // 8 + 1)
+
+
 @inline
-def six_rows(a: Matrix, rows: int, b: Matrix, depth: int) -> tuple[Vector, ...]:
+def _six_rows(a: Matrix, rows: int, b: Matrix, depth: int) -> tuple[Vector, ...]:
     """The first `rows` rows of `a`, the last repeated to make six, times a vector-wide `b`."""
     a0 = a.data
     a1 = at(a0, a.pitch * min(1, rows - 1))
@@ -93,10 +99,21 @@ def multiply(
         right, count = Matrix(at(b.data, panel * panel_pitch), b.pitch), columns - column
         for first in range(0, rows, ROWS):
             left = Matrix(at(a.data, first * a.pitch), a.pitch)
-            sums = six_rows(left, rows - first, right, depth)
+            sums = _six_rows(left, rows - first, right, depth)
             for row in range(first, min(first + ROWS, rows)):
                 if epilogue.bias_is_per_row:
                     total = sums[row - first] + epilogue.bias[row]
                 else:
                     total = sums[row - first] + load_first(at(epilogue.bias, column), count)
                 finish(total, out.data, row * out.pitch + column, count, epilogue)
+
+
+@subroutine
+def multiply_padded(a: Matrix, b: Matrix, out: Pointer, rows: int, columns: int) -> None:
+    """`out = a @ b` for a dense `a`. `out` has the pitch of `b`, and room for whole tiles."""
+    for column in range(0, columns, lanes(out)):
+        for first in range(0, rows, ROWS):
+            left = Matrix(at(a.data, first * a.pitch), a.pitch)
+            sums = _six_rows(left, rows - first, Matrix(at(b.data, column), b.pitch), a.pitch)
+            for row in range(ROWS):
+                store(at(out, (first + row) * b.pitch + column), sums[row])

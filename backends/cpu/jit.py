@@ -36,7 +36,7 @@ class Loop:
         self._compiled: dict[np.dtype[Any], Callable[..., Any]] = {}
 
     def __call__(
-        self, tasks: int, work: int, *args: Any, scratch: Callable[[], Output] | None = None
+        self, tasks: int, work: int, *args: Any, scratch: Callable[[], Any] | None = None
     ) -> list[Any]:
         """Do all tasks, in parallel if `work` repays it. `scratch` makes a last argument."""
 
@@ -71,7 +71,9 @@ class _DiskCache(FunctionCache):
         super().__init__(function)
         name = f"{function.__module__}.{function.__name__}.{dtype}"
         python = self._impl.filename_base.rpartition(".")[2]
-        self._cache_file = IndexDataCacheFile(self.cache_path, f"{name}.{python}", _SOURCES)
+        self._cache_file = IndexDataCacheFile(self.cache_path, f"{name}.{python}", None)
+        # This is compared before the index is unpickled, which may name classes that are gone.
+        self._cache_file._version = (numba.__version__, _SOURCES)
 
     def save_overload(self, signature: Any, result: Any) -> None:
         with suppress(OSError):  # a full disk costs the next process time, not this one its result

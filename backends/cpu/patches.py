@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec, register_kernel
-from opreg.backends.cpu.columns import add_tap, band_pitch, gather_plane, write_band
+from opreg.backends.cpu.columns import BAND, BandRow, add_rows, gather_plane, place_tap, write_band
 from opreg.backends.cpu.jit import Input, Loop, Output
 from opreg.backends.cpu.precision import as_bits, in_sum_dtype
 from opreg.backends.cpu.simd import at, fill, lanes_of
@@ -17,8 +17,6 @@ from opreg.ops.patches import sweeps
 
 Run = Callable[[Context, np.ndarray], np.ndarray]
 Linear = Callable[[Context, np.ndarray, np.ndarray], Any]
-
-_BAND = 4096  # elements, so that a band stays in the first-level cache
 
 
 @Loop
@@ -30,10 +28,17 @@ def _gather_planes(start: int, stop: int, x: Input, col: Output, rows: Axis, col
 
 @Loop
 def _scatter_planes(
-    start: int, stop: int, col: Input, out: Output, rows: Axis, columns: Axis, band: Output
+    start: int,
+    stop: int,
+    col: Input,
+    out: Output,
+    rows: Axis,
+    columns: Axis,
+    row: BandRow,
+    band: Output,
 ) -> None:
     """`col` is `[planes, kh, kw, OH, OW]`, and a task one band of a plane."""
-    height = len(band)
+    height, pitch, windows = len(band), rows.stride * row.pitch, rows.windows * columns.windows
     bands = -(-rows.size // height)
     for task in range(start, stop):
         plane, top = task // bands, task % bands * height
@@ -41,10 +46,12 @@ def _scatter_planes(
         fill(at(band, 0), 0, band.size)
         for i in range(rows.kernel):
             first, last = windows_reaching(rows, i, top, bottom)
-            target = at(band, pixel(rows, first, i) - top)
             for j in range(columns.kernel):
-                add_tap(at(col, plane, i, j, first), last - first, target, rows.stride, columns, j)
-        write_band(at(band, 0), bottom - top, at(out, plane, top), columns)
+                z, count, place = place_tap(columns, j, row)
+                source = at(col, plane, i, j, first, z)
+                target = at(band, pixel(rows, first, i) - top, place)
+                add_rows(source, columns.windows, target, pitch, last - first, count, windows)
+        write_band(at(band, 0), row, bottom - top, at(out, plane, top), columns)
 
 
 @Loop
@@ -132,14 +139,16 @@ def gather_planes(ctx: Context, x: Spec, **attrs: Any) -> Run:
 def scatter_planes(ctx: Context, col: Spec, **attrs: Any) -> Run:
     rows, columns = _axes(ctx.outputs[0], attrs.get("kernel_sizes", col.shape[1:3]), attrs)
     shape = (-1, rows.kernel, columns.kernel, rows.windows, columns.windows)
-    pitch = band_pitch(columns, lanes_of(np.finfo(col.dtype).dtype))
-    height = min(max(_BAND // pitch, 1), rows.size)
+    row = BandRow.of(columns, lanes_of(np.finfo(col.dtype).dtype))
+    height = min(max(2 * BAND // row.pitch, 1), rows.size)
 
     def apply(ctx: Context, col: np.ndarray, out: np.ndarray) -> None:
         planes = out.reshape(-1, rows.size, columns.size)
         tasks = len(planes) * -(-rows.size // height)
-        band = partial(ctx.empty, (height, pitch), col.dtype)
-        _scatter_planes(tasks, col.size, col.reshape(shape), planes, rows, columns, scratch=band)
+        band = partial(ctx.empty, (height, row.pitch), col.dtype)
+        _scatter_planes(
+            tasks, col.size, col.reshape(shape), planes, rows, columns, row, scratch=band
+        )
 
     return _by_parts(apply)
 

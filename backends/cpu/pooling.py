@@ -42,7 +42,7 @@ def _max_planes(
     for _ in range(start, stop):
         top, bottom = rows[y, 0], rows[y, 1]
         for z in range(0, columns.windows, lanes(x)):
-            best, winner = full(x, -np.inf), apart * 0 + _NOBODY
+            best, winner = full(x, -np.inf), full(apart, _NOBODY)
             for h in range(bottom - 1, top - 1, -1):
                 for j in range(columns.kernel - 1, -1, -1):
                     value = load_tap(at(x, 0, plane, h), columns, z, j, np.nan)
@@ -95,7 +95,7 @@ def _max_pixels(
         for z in range(len(columns)):
             left, right = columns[z, 0], columns[z, 1]
             for c in range(0, channels, lanes(x)):
-                best, winner = full(x, -np.inf), lane_numbers(x) * 0 + _NOBODY
+                best, winner = full(x, -np.inf), full(lane_numbers(x), _NOBODY)
                 value = best
                 for h in range(bottom - 1, top - 1, -1):
                     for w in range(right - 1, left - 1, -1):

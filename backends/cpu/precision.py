@@ -58,7 +58,7 @@ def _from_float16(bits: Any) -> Any:
 def _to_float16(bits: Any) -> Any:
     magnitude = int32(bits & 0x7FFFFFFF)
     if magnitude > _INFINITY:
-        narrow = int32(0x7C00 | max(magnitude >> 13 & 0x3FF, 1))
+        narrow = int32(0x7C00 | (magnitude >> 13 & 0x3FF if magnitude & 0x7FE000 else 0x200))
     elif magnitude >= _OVERFLOW:
         narrow = int32(0x7C00)
     elif magnitude >= _SMALLEST_NORMAL:

@@ -104,6 +104,19 @@ def lane_buffer(typing: Any, like: Any) -> Any:
     return types.CPointer(like.dtype)(like), emit
 
 
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Ask for a cache line, where the pattern is one that the CPU would not guess."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = builder.bitcast(args[0], cgutils.voidptr_t)
+        reading, second_level, data = _INT32(0), _INT32(2), _INT32(1)
+        operands = (pointer, reading, second_level, data)
+        _call_llvm(builder, "prefetch", [pointer.type], ir.VoidType(), *operands)
+
+    return types.void(address), emit
+
+
 # Making vectors
 
 
@@ -133,15 +146,24 @@ def lane_numbers(typing: Any, like: Any) -> Any:
 # Loads and stores
 
 
+def _loading(vector: _VectorType) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = context.get_value_type(vector)
+        return builder.load(_pointing_at(builder, args[-1], kind), align=1, typ=kind)
+
+    return emit
+
+
 @intrinsic
 def load(typing: Any, source: Any) -> Any:
     vector = _VectorType(source.dtype)
+    return vector(source), _loading(vector)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = context.get_value_type(vector)
-        return builder.load(_pointing_at(builder, args[0], kind), align=1, typ=kind)
 
-    return vector(source), emit
+@intrinsic
+def _load_like(typing: Any, like: Any, source: Any) -> Any:
+    vector = _VectorType(source.dtype, _vector_like(like).lanes)
+    return vector(like, source), _loading(vector)
 
 
 @intrinsic
@@ -155,7 +177,7 @@ def store(typing: Any, target: Any, vector: Any) -> Any:
 @intrinsic
 def load_where(typing: Any, mask: Any, source: Any, otherwise: Any) -> Any:
     """Memory under a false lane is not touched, so it need not exist."""
-    vector = _VectorType(source.dtype)
+    vector = _VectorType(source.dtype, mask.lanes)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         fill = _broadcast(context, builder, args[2], otherwise, vector)
@@ -177,11 +199,16 @@ def store_where(typing: Any, mask: Any, target: Any, vector: Any) -> Any:
 
 
 @inline
+def load_first_like(like: Any, source: Pointer, count: int) -> Vector:
+    """Up to `count` elements, then zeros, in as many lanes as `like` has."""
+    if count >= lanes(like):
+        return _load_like(like, source)
+    return load_where(lane_numbers(like) < count, source, 0)
+
+
+@inline
 def load_first(source: Pointer, count: int) -> Vector:
-    """Up to `count` elements, then zeros."""
-    if count >= lanes(source):
-        return load(source)
-    return load_where(lane_numbers(source) < count, source, 0)
+    return load_first_like(source, source, count)
 
 
 @inline
@@ -199,6 +226,21 @@ def fill(target: Pointer, value: float, count: int) -> None:
 
 
 # Moving lanes
+
+
+def permutation(source_of: Callable[[int, int], int]) -> Any:
+    """A function of a vector, whose result takes each lane from `source_of(lane, lanes)`."""
+
+    @intrinsic
+    def permute(typing: Any, vector: Any) -> Any:
+        picks = [source_of(lane, vector.lanes) for lane in range(vector.lanes)]
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _shuffle(builder, args[0], args[0], picks)
+
+        return vector(vector), emit
+
+    return permute
 
 
 @intrinsic
@@ -294,6 +336,11 @@ def multiply_add(a: Vector, b: Vector, c: Vector) -> Vector:
     """`a * b + c`, rounded once where the CPU can."""
 
 
+def below(index: Vector, limit: int) -> Vector:
+    """`0 <= index < limit` as one comparison, which makes a cheaper mask than two."""
+
+
+_lanewise(below, 2, lambda builder, _, a, b: builder.icmp_unsigned("<", a, b), compares=True)
 _lanewise(operator.add, 2, _instruction("fadd", "add"))
 _lanewise(operator.sub, 2, _instruction("fsub", "sub"))
 _lanewise(operator.mul, 2, _instruction("fmul", "mul"))

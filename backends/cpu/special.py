@@ -27,7 +27,7 @@ _TAIL_KNEE, _TAIL_END = 4.0, 36.0
 
 
 def _fit_tail(degree: int) -> np.ndarray:
-    """P(Z > z) is `t * exp(-z*z/2)` times this polynomial in `2t - 1`, for `t = knee/(knee + z)`."""
+    """A polynomial in `2t - 1` for `P(Z > z) / t / exp(-z*z/2)`, where `t = knee/(knee + z)`."""
 
     def smooth_part(u: float) -> float:
         t = (u + 1) / 2

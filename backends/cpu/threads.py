@@ -23,7 +23,7 @@ MIN_WORK_PER_THREAD = 1 << 17
 
 _RANGES_PER_THREAD = 2
 
-# `SILENT.copy().run(ufunc, ...)` does what `np.errstate(all="ignore")` does, in a tenth of the time.
+# `SILENT.copy().run(ufunc, ...)` does what `np.errstate(all="ignore")` does, but sooner.
 SILENT = Context()
 SILENT.run(np.seterr, all="ignore")
 

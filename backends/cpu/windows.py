@@ -8,6 +8,7 @@ from opreg.backends.cpu.simd import (
     Pointer,
     Vector,
     at,
+    below,
     even_lanes,
     full,
     lane_buffer,
@@ -21,7 +22,7 @@ from opreg.ops.windows import Sweep
 
 
 class Axis(NamedTuple):
-    """Tap `i` of window `o` is pixel `o*stride + i*dilation - before`, padding unless below size."""
+    """Tap `i` of window `o` is pixel `o*stride + i*dilation - before`, of `size` pixels."""
 
     size: int
     windows: int
@@ -58,7 +59,7 @@ def _load_padded(row: Pointer, first: int, size: int, padding: float) -> Vector:
         return load(at(row, first))
     lane, count = lane_numbers(row), lanes(row)
     low, high = min(max(-first, 0), count), min(max(size - first, 0), count)
-    return load_where((lane >= low) & (lane < high), at(row, first), padding)
+    return load_where(below(lane - low, high - low), at(row, first), padding)
 
 
 @inline

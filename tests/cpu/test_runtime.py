@@ -1,0 +1,119 @@
+"""Threads, forks and the cache of compiled loops."""
+
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+
+import opreg
+from opreg import ops
+from opreg.backends.cpu import corner_pooling, threads
+
+
+def results():
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, 16, 100, 100), np.float32)
+    filter = rng.standard_normal((16, 16, 3, 3), np.float32)
+    with opreg.use("cpu"):
+        outputs = [
+            ops.conv2d(x, filter),
+            ops.conv2d_transpose(x, filter),
+            ops.fold(ops.unfold(x, 3), 100, 3),
+            *ops.max_pool2d_v2(x, 3),
+            ops.add(x, x).to(layout="NHWC"),
+        ]
+    return [output.numpy().tobytes() for output in outputs]
+
+
+def test_four_threads_get_the_same_bits():
+    want = results()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(call.result(60) == want for call in [pool.submit(results) for _ in range(12)])
+
+
+@pytest.mark.parametrize("count", [1, 7])
+def test_the_number_of_threads_changes_no_bit(monkeypatch, count):
+    want = results()
+    monkeypatch.setattr(threads, "THREADS", count)
+    assert results() == want
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_the_same_bits():
+    want = results()
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(results() != want))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_an_error_in_any_range_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(threads, "THREADS", 2)
+    with pytest.raises(ZeroDivisionError):
+        threads.for_ranges(lambda start, stop: 1 / (stop - 8), 8, 1 << 30)
+
+
+def test_the_pool_keeps_no_array_alive():
+    x = np.ones(1 << 20, np.float32)
+    alive = weakref.ref(x)
+    ops.relu(x, backend="cpu")
+    del x
+    assert alive() is None
+
+
+def test_read_only_and_writable_inputs_share_their_code():
+    x = np.ones((1, 1, 2, 3), np.float32)
+    ops.left_pool(x, backend="cpu")
+    compiled = dict(corner_pooling._scan_along_rows._compiled)
+    ops.right_pool(opreg.constant(x), backend="cpu")
+    assert corner_pooling._scan_along_rows._compiled == compiled
+
+
+SCRIPT = """
+import threading, numba, numpy as np
+from opreg import ops
+x = np.full(1 << 20, 7, np.float32)
+print("result", ops.relu6(x, backend="cpu").numpy().max(), "threads", threading.active_count())
+assert numba.config.THREADING_LAYER == "default"
+"""
+
+
+def test_the_disk_cache(tmp_path):
+    """It is used, is not needed, and follows a helper in another file."""
+    package = tmp_path / "opreg"
+    shutil.copytree(Path(opreg.__file__).parent, package, ignore=shutil.ignore_patterns("__pyc*"))
+    (package / "backends/cpu/__pycache__").touch()  # no folder can be made here, even by root
+
+    def run(**variables):
+        env = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA")}
+        env |= {"NUMBA_DEBUG_CACHE": "1", "NUMBA_NUM_THREADS": "3", **variables}
+        command = [sys.executable, "-c", SCRIPT]
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=120)
+
+    home = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path / "home"))
+    cold, warm = run(**home), run(**home, NUMBA_NUM_THREADS="1")
+    assert "data saved" in cold and "result 6.0 threads 3" in cold
+    assert "data loaded" in warm and "result 6.0 threads 1" in warm
+
+    helper = package / "backends/cpu/simd.py"
+    homeless = run(**dict.fromkeys(home, str(helper)))
+    assert "data saved" not in homeless and "result 6.0" in homeless
+
+    helper.write_text(helper.read_text().replace("x > high, high, x", "x > high, high - 1, x"))
+    assert "result 5.0" in run(**home)
+
+
+def test_the_backend_says_that_it_needs_the_compiler(monkeypatch, registry):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    with pytest.raises(opreg.BackendUnavailableError, match="NUMBA_DISABLE_JIT"):
+        registry.dispatch("relu", np.ones(1), backend="cpu")
