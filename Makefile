@@ -8,7 +8,7 @@ quickstart: .venv/with-core
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/with-test
-	$(BIN)/python -m pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .

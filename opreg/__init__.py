@@ -1,5 +1,8 @@
 """opreg: an operator registry. Decorators say what exists; registry.yaml says what is preferred."""
 
+from importlib import import_module as _import_module
+from types import ModuleType as _ModuleType
+
 from opreg.backend import Backend, Options
 from opreg.context import Context
 from opreg.devices import Device, HostDevice
@@ -9,6 +12,7 @@ from opreg.errors import (
     CaptureError,
     CaptureWarning,
     ConfigError,
+    ConfigWarning,
     FallbackWarning,
     InvalidArgumentError,
     InvalidTypeError,
@@ -17,6 +21,7 @@ from opreg.errors import (
     NonFiniteError,
     OpregError,
     OutOfMemoryError,
+    PluginWarning,
     RegistrationError,
     UnknownNameError,
 )
@@ -31,7 +36,9 @@ from opreg.tracing import trace
 
 _default = _DefaultRegistry()
 
+bench = _default.bench
 capture = _default.capture
+compare = _default.compare
 define_op = _default.define_op
 dispatch = _default.dispatch
 explain = _default.explain
@@ -40,6 +47,7 @@ load_config = _default.load_config
 options = _default.options
 register_backend = _default.register_backend
 register_kernel = _default.register_kernel
+tune = _default.tune
 use = _default.use
 
 __all__ = [
@@ -49,6 +57,7 @@ __all__ = [
     "CaptureError",
     "CaptureWarning",
     "ConfigError",
+    "ConfigWarning",
     "Context",
     "Device",
     "FallbackWarning",
@@ -64,14 +73,17 @@ __all__ = [
     "OpregError",
     "Options",
     "OutOfMemoryError",
+    "PluginWarning",
     "RegistrationError",
     "Registry",
     "Sample",
     "Spec",
     "Tensor",
     "UnknownNameError",
+    "bench",
     "bfloat16",
     "capture",
+    "compare",
     "constant",
     "define_op",
     "dispatch",
@@ -84,5 +96,12 @@ __all__ = [
     "register_layout",
     "tensor",
     "trace",
+    "tune",
     "use",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name in ("ops", "testing", "torch"):  # imported on first use
+        return _import_module(f"opreg.{name}")
+    raise AttributeError(f"module 'opreg' has no attribute {name!r}")

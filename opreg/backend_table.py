@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -81,7 +82,8 @@ class BackendTable:
         path = str(self._module(name, config))
         if (name, path) not in self._imported:
             module, _, attribute = path.partition(":")
-            instance = _backend_class(self._load(name, module), attribute)()
+            with _blaming(name):
+                instance = _backend_class(self._catalog.load(module), attribute)()
             instance.name = name
             self._imported.setdefault((name, path), instance)
         return self._imported[name, path]
@@ -90,10 +92,11 @@ class BackendTable:
         """Load a backend, or raise `BackendUnavailableError`."""
         backend = self.backend(name, config)
         options = Options(config.options(name, backend.options))
-        if cause := backend.unavailable(options):
-            raise BackendUnavailableError(f"the backend {name} is unavailable: {cause}")
-        for module in backend.modules:
-            self._load(name, module)
+        with _blaming(name):
+            if cause := backend.unavailable(options):
+                raise BackendUnavailableError(f"the backend {name} is unavailable: {cause}")
+            for module in backend.modules:
+                self._catalog.load(module)
         self._shipping[name] = (type(backend).__module__, *backend.modules)
         device = backend.device(options, index)
         if device != HOST:
@@ -114,20 +117,25 @@ class BackendTable:
     def _module(self, name: str, config: Config) -> str | None:
         return config.entry(name).module or self._entry_points.get(name)
 
-    def _load(self, name: str, module: str) -> Any:
-        try:
-            return self._catalog.load(module)
-        except Exception as error:  # a stranger's module can fail in any way
-            raise BackendUnavailableError(
-                f"the backend {name} is unavailable: importing {module} raised "
-                f"{type(error).__name__}: {error}; repair or reinstall its package"
-            ) from error
-
     @cached_property
     def _entry_points(self) -> dict[str, str]:
         from importlib.metadata import entry_points
 
         return {entry.name.lower(): entry.value for entry in entry_points(group="opreg.backends")}
+
+
+@contextmanager
+def _blaming(backend: str) -> Iterator[None]:
+    """A stranger's backend can fail in any way. That makes it unavailable, and breaks no other."""
+    try:
+        yield
+    except BackendUnavailableError:
+        raise
+    except Exception as error:
+        raise BackendUnavailableError(
+            f"the backend {backend} is unavailable: loading it raised {type(error).__name__}: "
+            f"{error}; repair or reinstall its package"
+        ) from error
 
 
 def _backend_class(module: Any, attribute: str) -> type[Backend]:

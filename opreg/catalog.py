@@ -60,6 +60,12 @@ class Catalog:
         later = [kernel for kernel in kernels[at:] if kernel not in replaced]
         self._kernels[new.op] = (*kernels[:at], *added, *later)
 
+    def forget(self, module: str) -> None:
+        """Drop what a module registered before its import failed."""
+        self.ops = {name: op for name, op in self.ops.items() if not op.origin.is_within(module)}
+        for op, kernels in list(self._kernels.items()):
+            self._kernels[op] = tuple(k for k in kernels if not k.origin.is_within(module))
+
     def load(self, name: str) -> ModuleType:
         """Import a module that defines ops or kernels, and take on what it defines.
 

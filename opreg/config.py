@@ -100,6 +100,7 @@ class Settings:
     exhaustive_search: bool = False
     allow_tf32: bool = False
     check_nan_inf: bool = False
+    hardware: dict[str, str] = field(default_factory=dict)
     ops: list[Module] = field(default_factory=list)
     auto: dict[str, list[str]] = field(default_factory=dict)
     backends: dict[str, BackendEntry] = field(default_factory=dict)
@@ -259,7 +260,7 @@ def _clean_items(items: Mapping[Any, Any], kind_of: Callable[[Any], Any], place:
     return {
         key: clean(item, kind_of(key), place / str(key))
         for key, item in items.items()
-        if item is not None
+        if item is not None or kind_of(key) is Any
     }
 
 

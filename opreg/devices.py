@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,10 @@ class Device(str):
     def copy_out(self, array: Array) -> np.ndarray:
         """Copy an array to the host, once the work that writes it is done."""
         raise NotImplementedError(f"{type(self).__name__} must define copy_out()")
+
+    def describe(self) -> str:
+        """The model of the hardware. Tuning made on another is ignored."""
+        return str(self)
 
     def synchronize(self) -> None:
         """Wait for the work that was queued."""
@@ -108,6 +113,11 @@ class HostDevice(Device):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(cls, "cpu")
+
+    def describe(self) -> str:
+        from llvmlite.binding import get_host_cpu_name
+
+        return f"{get_host_cpu_name()} with {os.cpu_count()} threads"
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
         return host_memory.empty(shape, np.dtype(dtype))

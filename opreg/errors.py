@@ -55,6 +55,14 @@ class CaptureWarning(OpregError, UserWarning):
     """A captured function is called in full each time, since a replay could go stale."""
 
 
+class ConfigWarning(OpregError, UserWarning):
+    """A file was tuned on other hardware, and is ignored."""
+
+
+class PluginWarning(OpregError, UserWarning):
+    """A plug-in could not be imported, and is left out."""
+
+
 class FallbackWarning(OpregError, UserWarning):
     """A call ran on another backend than the one named."""
 

@@ -48,6 +48,16 @@ active: ContextVar[tuple[Observer, ...]] = ContextVar("observers", default=())
 
 
 @contextmanager
+def unobserved() -> Iterator[None]:
+    """For the calls that an observer makes itself."""
+    token = active.set(())
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+@contextmanager
 def observing(observer: Watcher) -> Iterator[Watcher]:
     token = active.set((*active.get(), observer))
     try:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 import numpy as np
 
 from opreg import dtypes as element_types
+from opreg.devices import HOST, Device
 from opreg.errors import InvalidArgumentError, OpregError, RegistrationError, unknown
 from opreg.layouts import Shape
 from opreg.origins import Origin
@@ -267,6 +268,22 @@ class Call:
         if deciding is None:
             raise InvalidArgumentError(f"[{self.op.name}] expected at least one tensor")
         return deciding.dtype
+
+    @cached_property
+    def device(self) -> Device:
+        """Host inputs follow the others to their device."""
+        accelerators = {spec.device for spec in self.present} - {HOST}
+        if len(accelerators) > 1:
+            raise InvalidArgumentError(
+                f"[{self.op.name}] expected inputs on one device, got {sorted(accelerators)}"
+            )
+        return accelerators.pop() if accelerators else HOST
+
+    @property
+    def given_attrs(self) -> Attrs:
+        """The attributes with which a caller would make this call again."""
+        attrs = self.attrs | {"data_format": "NHWC" if self.channels_last else "NCHW"}
+        return {name: self.attrs.get(name, attrs[name]) for name in self.op.attrs}
 
     @cached_property
     def is_empty(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
@@ -15,11 +16,12 @@ from opreg.conversions import Conversion
 from opreg.devices import Array
 from opreg.dtypes import is_inexact
 from opreg.errors import InvalidArgumentError, NonFiniteError
+from opreg.kernel import Kernel
 from opreg.operands import SCALARS
 from opreg.results import Finish, Results
 from opreg.selection import DECOMPOSITION, Selection
 from opreg.spec import Spec
-from opreg.tensors import Tensor, like, read_only
+from opreg.tensors import Tensor, as_tensor, like, read_only
 
 if TYPE_CHECKING:
     from opreg.registry import Registry
@@ -42,10 +44,12 @@ class Plan:
         self.fallback = selection.fallback
         self.home = selection.home if selection.fallback else None
         self.is_decomposition = self.kernel.name == DECOMPOSITION
+        self.names_backend = selection.names_backend
+        self._scalars = {at for at, operand in enumerate(operands) if type(operand) in SCALARS}
         self.converters: list[tuple[int, Converter]] = [
             (at, partial(_scalar_array, spec))
             for at, spec in enumerate(self.call.inputs)
-            if spec and type(operands[at]) in SCALARS
+            if spec and at in self._scalars
         ]
         self.converters += [(at, _converter(step)) for at, step in self.conversions.items()]
         if self.is_decomposition:
@@ -64,6 +68,25 @@ class Plan:
         for at, convert in self.converters:
             arrays[at] = convert(arrays[at], operands[at])
         return self.finish(self.launch(Context(self.site, operands, arrays), *arrays), arrays)
+
+    def run_on(self, operands: Sequence[Any]) -> Any:
+        """`run`, for operands as a caller passes them."""
+        arrays = [o if o is None or type(o) in SCALARS else as_tensor(o)._array for o in operands]
+        return self.run(operands, arrays)
+
+    def redone(self, operands: Sequence[Any], backend: str, kernel: Kernel | None = None) -> Plan:
+        """A plan for the same call on another backend or kernel."""
+        op, attrs = self.call.op, tuple(self.call.given_attrs.values())
+        selection = self.registry._select(op, op.regroup(operands), attrs, backend, kernel)
+        return Plan(self.registry, selection, operands)
+
+    def without_conversions(self) -> Plan:
+        """This plan, for tensors that are converted already. Constants and scalars are as given."""
+        twin = copy.copy(self)
+        kept = {at for at, spec in enumerate(self.call.inputs) if spec and spec.constant}
+        kept |= self._scalars
+        twin.converters = [(at, convert) for at, convert in self.converters if at in kept]
+        return twin
 
     def run_fully(self, operands: Sequence[Any], arrays: list[Any]) -> Any:
         """`run`, with observers, checks and the caller's own array type."""
@@ -102,7 +125,7 @@ class Plan:
             watcher.on_kernel(self, start, end)
         result = self.finish(returned, arrays)
         if self.checks:
-            for output in result if isinstance(result, tuple) else [result]:
+            for output in outputs_of(result):
                 self._require_finite(output._spec, output._array, "made a non-finite value")
         return result
 
@@ -136,9 +159,13 @@ class Plan:
         return launch
 
     def _finish_decomposed(self, returned: Any, inputs: list[Any]) -> Any:
-        outputs = [t.to(self.home) for t in (returned if type(returned) is tuple else [returned])]
+        outputs = [tensor.to(self.home) for tensor in outputs_of(returned)]
         views = [t._view(self.call.as_returned(at, t._spec)) for at, t in enumerate(outputs)]
         return tuple(views) if type(returned) is tuple else views[0]
+
+
+def outputs_of(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def each_tensor(function: Callable[[Tensor], Any], result: Any) -> Any:

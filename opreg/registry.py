@@ -22,6 +22,7 @@ from opreg.devices import HOST
 from opreg.dtypes import SUPPORTED
 from opreg.errors import (
     BackendUnavailableError,
+    ConfigWarning,
     FallbackWarning,
     InvalidTypeError,
     UnknownNameError,
@@ -36,11 +37,15 @@ from opreg.tensors import Tensor, as_tensor, constant, tensor
 
 if TYPE_CHECKING:
     from opreg.backend_table import BackendTable
+    from opreg.closeness import Tolerances
+    from opreg.comparing import Comparison
     from opreg.config import Config, Layer
     from opreg.explanation import Explanation
     from opreg.plan import Plan
     from opreg.scope import Scope
     from opreg.selection import Fallback
+    from opreg.tuning.bench import Timings
+    from opreg.tuning.tune import Tuning
 
 B = TypeVar("B", bound=Backend | type[Backend])
 
@@ -177,6 +182,51 @@ class Registry:
 
         return Captured(self, function)
 
+    def compare(
+        self,
+        model: Callable[..., Any],
+        /,
+        *args: Any,
+        backends: Sequence[str],
+        tolerances: Tolerances | None = None,
+    ) -> Comparison:
+        """Run each op of a function or torch module on two backends, from the same inputs."""
+        from opreg.comparing import compare
+
+        return compare(self, model, args, backends, tolerances)
+
+    def bench(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Timings:
+        """Check and time every kernel that accepts a call; `backend=` and `kernel=` narrow that."""
+        from opreg.plan import Plan
+        from opreg.tuning.bench import bench
+
+        def measure(op: Op, inputs: Any, attrs: Any, backend: Any, kernel: Any) -> Timings:
+            operands = op.flatten(inputs)
+            usual = Plan(self, self._select(op, inputs, attrs, backend, kernel), operands)
+            return bench(usual, operands, backend, kernel)
+
+        with observers.unobserved():
+            return self._op(op).bind(measure)(*inputs, **attrs)
+
+    def tune(
+        self,
+        model: Callable[..., Any],
+        /,
+        *args: Any,
+        save: str | os.PathLike[str] | None = None,
+        progress: Callable[[str], None] | None = None,
+    ) -> Tuning:
+        """Find the fastest right kernel for every call that a function or torch module makes.
+
+        Nothing changes until the result is loaded, with `load_config(save)`.
+        """
+        from opreg.tuning.tune import tune
+
+        tuning = tune(self, model, args, progress)
+        if save is not None:
+            tuning.save(save)
+        return tuning
+
     def load_config(self, path: str | os.PathLike[str]) -> None:
         """Lay a YAML file over the configuration. Loading a file again replaces what it said."""
         from opreg.config import Config, Layer
@@ -184,14 +234,14 @@ class Registry:
         layer = Layer.read(path)
         shipped, *loaded = self._config.layers
         kept = [old for old in loaded if old.file != layer.file]
-        self._config = self._checked(Config(shipped, *kept, layer))
+        self._config = self._overlaid(Config(shipped, *kept), layer)
         self._invalidate()
 
     @contextmanager
     def use(self, backend: str) -> Iterator[None]:
         """Send this thread's or task's calls to `backend`, unless they name another."""
         self._scope().resolve(backend)
-        with self._locally(backend, self._local.get().layers):
+        with self._locally(Local(backend, self._local.get().layers)):
             yield
 
     @contextmanager
@@ -200,9 +250,9 @@ class Registry:
         from opreg.config import Layer, Place
 
         layer = Layer.validate(settings, Place("opreg.options", {}))
-        self._checked(self._scope().config.overlaid(layer))
-        local = self._local.get()
-        with self._locally(local.backend, (*local.layers, layer)):
+        local, below = self._local.get(), self._scope().config
+        added = self._overlaid(below, layer).layers[len(below.layers) :]
+        with self._locally(Local(local.backend, (*local.layers, *added))):
             yield
 
     def _call(
@@ -246,6 +296,10 @@ class Registry:
         ]
         selection = self._select(op, op.regroup(described), *request)
         plan = Plan(self, selection, operands)
+        if selection.is_open_to_search:
+            from opreg.tuning.contest import searched
+
+            plan = searched(plan, operands)
         if plan.fallback and not selection.is_auto and plan.site.options.fallback == "warn":
             self._warn_once(plan.fallback)
         return plans.keep(key, plan)
@@ -301,16 +355,23 @@ class Registry:
         return Scope(self._catalog, self._backends, config, local.backend)
 
     @contextmanager
-    def _locally(self, backend: str | None, layers: tuple[Layer, ...]) -> Iterator[None]:
-        token = self._local.set(Local(backend, layers))
+    def _locally(self, local: Local) -> Iterator[None]:
+        token = self._local.set(local)
         try:
             yield
         finally:
             self._local.reset(token)
 
-    def _checked(self, config: Config) -> Config:
-        """Validate the options that the newest layer gives to backends that can be imported."""
-        for written, entry in config.layers[-1].values.get("backends", {}).items():
+    def _overlaid(self, below: Config, layer: Layer) -> Config:
+        """Add a layer, once the options that it gives to importable backends prove valid."""
+        from opreg.scope import Scope
+
+        if difference := Scope(self._catalog, self._backends, below, None).foreign_hardware(layer):
+            warning = ConfigWarning(f"{layer.place.source} is ignored: {difference}")
+            warnings.warn(warning, stacklevel=_first_frame_outside())
+            return below
+        config = below.overlaid(layer)
+        for written, entry in layer.values.get("backends", {}).items():
             with suppress(UnknownNameError, BackendUnavailableError):
                 name = self._backends.resolve(written, config)[0]
                 if entry.get("options"):
@@ -331,11 +392,22 @@ class Registry:
 
 
 class DefaultRegistry(Registry):
-    """The registry behind the module's functions. It alone reads OPREG_CONFIG."""
+    """The registry behind the module's functions. It alone has plug-ins and OPREG_CONFIG."""
 
     def __init__(self) -> None:
         super().__init__()
         self._catalog = SHARED
+        self.plugins: dict[str, str | None] | None = None  # by name, what is wrong with each
+
+    def _load_ops(self) -> None:
+        super()._load_ops()
+        if self.plugins is None:
+            from opreg.plugins import load_plugins
+
+            self.plugins = {}
+            load_plugins(self._catalog, self.plugins)
+            if self.plugins:
+                self._invalidate()  # another thread may have planned without them
 
     @cached_property
     def _config(self) -> Config:
@@ -343,7 +415,7 @@ class DefaultRegistry(Registry):
 
         shipped = Registry()._config
         path = os.environ.get("OPREG_CONFIG")
-        return shipped.overlaid(Layer.read(path)) if path else shipped
+        return self._overlaid(shipped, Layer.read(path)) if path else shipped
 
 
 class Local:

@@ -11,14 +11,14 @@ from opreg.op import Call, Op, snapshot
 
 def check(rule: Rule, place: Place, op: Op) -> None:
     """Raise a `ConfigError` for a condition that no call of `op` could be tested against."""
-    keys = (*op.inputs, *op.attrs, "dtype")
+    keys = (*op.inputs, *op.attrs, "dtype", "device")
     for key, wanted in rule.when.items():
         here = place / "when" / key
         if key not in keys:
             raise here.error(unknown(f"argument of {op.name}", key, keys))
-        if key in op.inputs and not _is_shape_pattern(wanted):
+        if key in op.inputs and wanted is not None and not _is_shape_pattern(wanted):
             raise here.error(f'expected a shape such as ["*", 64, 56, 56], got {wanted!r}')
-        if key == "dtype":
+        if key == "dtype" and key not in op.attrs:
             here.check(as_dtype, wanted)
     if rule.layout:
         (place / "layout").check(as_layout, rule.layout)
@@ -29,11 +29,13 @@ def matches(rule: Rule, call: Call) -> bool:
     for key, wanted in rule.when.items():
         if key in call.op.inputs:
             spec = call.inputs[call.names.index(key)]
-            holds = spec is not None and _fits(wanted, spec.shape)
+            holds = wanted is spec if wanted is None or spec is None else _fits(wanted, spec.shape)
         elif key in call.attrs:
             attrs[key], holds = snapshot(wanted), True
         elif key == "dtype":
             holds = call.dtype == as_dtype(wanted)
+        elif key == "device":
+            holds = call.device == str(wanted).lower()
         else:
             holds = str(wanted).upper() == ("NHWC" if call.channels_last else "NCHW")
         if not holds:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
@@ -11,9 +11,9 @@ from typing import Any
 from opreg import rules
 from opreg.backend_table import AUTO, REFERENCE, BackendTable, Target, known_devices
 from opreg.catalog import Catalog, make_kernels
-from opreg.config import Config, KernelEntry, Place, Rule
+from opreg.config import Config, KernelEntry, Layer, Place, Rule
 from opreg.devices import HOST, Device
-from opreg.errors import BackendUnavailableError, UnknownNameError
+from opreg.errors import BackendUnavailableError, InvalidArgumentError, UnknownNameError
 from opreg.kernel import Kernel
 from opreg.layouts import PLAIN
 from opreg.op import Call, Op
@@ -55,7 +55,7 @@ class Scope:
         if kind in self.config.settings.auto:
             place = self.config.place_of("auto", kind)
             return [place.check(self.resolve, name)[0] for name in self.config.settings.auto[kind]]
-        names = self.backends.names(self.config)
+        names = self.backend_names
         return [kind] if kind in names else [n for n in self.backends.owners(device) if n in names]
 
     def matching_rules(self, call: Call) -> Iterator[tuple[Rule, Place]]:
@@ -81,12 +81,32 @@ class Scope:
 
     def all_kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
         """The kernels of the backends that are available here, or of the one named."""
-        names = [self.target(backend).name] if backend else []
-        for name in () if backend else self.backends.names(self.config):
-            with suppress(BackendUnavailableError):
-                names.append(self.target(name).name)
+        names = [self.target(backend).name] if backend else self.available(self.backend_names)
         ops = [self.catalog.op(op)] if op else list(self.catalog.ops.values())
         return [kernel for each in ops for kernel in self.kernels(each) if kernel.backend in names]
+
+    def available(self, backends: Iterable[str]) -> list[str]:
+        """Those of `backends` that can run here, now loaded."""
+        names = []
+        for name in backends:
+            with suppress(BackendUnavailableError):
+                names.append(self.target(name).name)
+        return names
+
+    @property
+    def backend_names(self) -> list[str]:
+        return self.backends.names(self.config)
+
+    def foreign_hardware(self, layer: Layer) -> str | None:
+        """How this machine differs from the one on which a file was tuned, if it does."""
+        for name, model in layer.values.get("hardware", {}).items():
+            try:
+                found = self.find_device(name).describe()
+            except (BackendUnavailableError, InvalidArgumentError):
+                found = "none"
+            if found != model:
+                return f"it was tuned where {name} is {model!r}, and here that is {found!r}"
+        return None
 
     def _configured_kernels(self, op: Op, entry: KernelEntry, place: Place) -> list[Kernel]:
         properties = asdict(entry)

@@ -11,10 +11,8 @@ from opreg.backend_table import AUTO, REFERENCE, Target
 from opreg.config import Place, Rule
 from opreg.context import Context, Site
 from opreg.conversions import Conversion, Transform
-from opreg.devices import HOST, Device
 from opreg.errors import (
     BackendUnavailableError,
-    InvalidArgumentError,
     KernelNotFoundError,
     unknown,
 )
@@ -93,11 +91,27 @@ class Selection:
         self.fallback: Fallback | None = None
         self._given_backend, self._given_kernel = backend, kernel
         self._rules = list(scope.matching_rules(call))
-        self._near = _input_device(call)
         self.requested = self._requested_backend()
         self.is_auto = scope.resolve(self.requested)[0] == AUTO
-        self.home = self._near if self.is_auto else scope.target(self.requested, self._near).device
+        self.home = (
+            self.call.device
+            if self.is_auto
+            else scope.target(self.requested, self.call.device).device
+        )
         self.chosen = self._search()
+
+    @property
+    def names_backend(self) -> bool:
+        """Whether the caller fixed the backend, so that no rule can change it."""
+        return not self.is_auto and bool(self._given_backend or self.scope.used_backend)
+
+    @property
+    def is_open_to_search(self) -> bool:
+        """Whether `exhaustive_search` is on, and nothing has settled the choice already."""
+        chosen = self.require()
+        settled = self._given_kernel or chosen.pinned or chosen.parts or self.fallback
+        is_wanted = chosen.site.options.exhaustive_search and chosen.kernel.backend != REFERENCE
+        return is_wanted and not (settled or self.call.is_empty)
 
     def require(self) -> Candidate:
         if self.chosen is None:
@@ -115,7 +129,7 @@ class Selection:
         return default
 
     def _search(self) -> Candidate | None:
-        leading = self.scope.auto_backends(self._near) if self.is_auto else [self.requested]
+        leading = self.scope.auto_backends(self.call.device) if self.is_auto else [self.requested]
         if self.is_auto and (candidate := self._favourite(leading)):
             return candidate
         for target, is_fallback in self._chain(leading):
@@ -158,7 +172,7 @@ class Selection:
 
     def _available(self, backend: str) -> Target | None:
         try:
-            return self.scope.target(backend, self._near)
+            return self.scope.target(backend, self.call.device)
         except BackendUnavailableError as error:
             self._note(str(error))
             return None
@@ -173,7 +187,7 @@ class Selection:
         """Under `auto`, a kernel that the user pinned or ranked up beats the order of backends."""
         if self._given_kernel:
             return None
-        if any(rule.kernel for rule, _ in self._rules):
+        if any(rule.kernel or rule.layout for rule, _ in self._rules):
             for name in backends:
                 self._available(name)  # a pin may name a kernel that is not loaded yet
         favoured = [
@@ -338,15 +352,6 @@ class Selection:
         lines.append("The keys that exist:")
         keys = (f"  ({k.op}, {k.backend}, {k.layout}, {' '.join(k.dtypes)})" for k in kernels)
         return "\n".join((*lines, *dict.fromkeys(keys)))
-
-
-def _input_device(call: Call) -> Device:
-    accelerators = {spec.device for spec in call.present} - {HOST}
-    if len(accelerators) > 1:
-        raise InvalidArgumentError(
-            f"[{call.op.name}] expected inputs on one device, got {sorted(accelerators)}"
-        )
-    return accelerators.pop() if accelerators else HOST
 
 
 def _objection(candidate: Candidate) -> str | None:

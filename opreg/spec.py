@@ -40,6 +40,10 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.physical_shape) * self.dtype.itemsize
 
+    @property
+    def outline(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
     def in_layout(self, layout: Layout) -> Spec:
         return self._replace(layout=plain(self.ndim) if layout.is_plain else layout)
 
@@ -49,4 +53,4 @@ class Spec(NamedTuple):
         return self._replace(shape=shape, layout=self.layout.transposed(perm))
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)} {self.layout} on {self.device}"
+        return f"{self.outline} {self.layout} on {self.device}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -11,9 +11,10 @@ import numpy as np
 
 import opreg
 from opreg.backend_table import REFERENCE
+from opreg.closeness import TOLERANCES, Tolerances, mismatch
 from opreg.context import Context
 from opreg.devices import Array, Device
-from opreg.dtypes import as_dtype, is_inexact
+from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, KernelNotFoundError, unknown
 from opreg.kernel import Kernel
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
@@ -23,20 +24,7 @@ from opreg.plan import Plan
 from opreg.registry import Registry
 from opreg.tensors import Tensor, as_tensor, constant
 
-__all__ = ["TOLERANCES", "assert_close", "check_kernel"]
-
-Tolerances = Mapping[Any, tuple[float, float]]
-
-# (rtol, atol), where atol is a share of the largest expected magnitude. The 16-bit types get one
-# unit in the last place, which is what summing in float32 and rounding once can differ by.
-TOLERANCES: Tolerances = {
-    "float16": (2**-10, 1e-5),
-    "bfloat16": (2**-7, 1e-5),
-    "float32": (1e-5, 1e-5),
-    "float64": (1e-12, 1e-12),
-    "complex64": (1e-5, 1e-5),
-    "complex128": (1e-12, 1e-12),
-}
+__all__ = ["TOLERANCES", "assert_close", "backend_test", "check_kernel"]
 
 
 def check_kernel(
@@ -92,25 +80,24 @@ def check_kernel(
 
 def assert_close(got: Any, want: Any, tolerances: Tolerances | None = None) -> None:
     """Require equal shapes and dtypes, and values within the tolerance for that dtype."""
-    got, want = np.asarray(got), np.asarray(want)
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        raise AssertionError(f"expected {want.dtype}{want.shape}, got {got.dtype}{got.shape}")
-    given = {as_dtype(dtype).name: bounds for dtype, bounds in (tolerances or {}).items()}
-    rtol, atol = {**TOLERANCES, **given}.get(want.dtype.name, (0, 0))
-    if rtol or atol or is_inexact(want.dtype):
-        precise = np.complex128 if want.dtype.kind == "c" else np.float64
-        floor = float(np.finfo(np.float16).smallest_subnormal) if want.dtype == np.float16 else 0
-        got, want = got.astype(precise), want.astype(precise)
-        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-        wrong = ~np.isclose(got, want, rtol, max(atol * scale, floor), equal_nan=True)
-    else:
-        wrong = got != want
-    if wrong.any():
-        first = tuple(np.argwhere(wrong)[0].tolist())
-        raise AssertionError(
-            f"{wrong.sum()} of {wrong.size} values differ (rtol {rtol:g}, atol {atol:g} of the "
-            f"largest); the first at {first}: expected {want[first]}, got {got[first]}"
-        )
+    if problem := mismatch(got, want, tolerances):
+        raise AssertionError(problem)
+
+
+def backend_test(backend: str, **settings: Any) -> Callable[..., None]:
+    """A pytest test with a case for each op of a backend: `test_npu = backend_test("npu")`.
+
+    `settings` are keywords of `check_kernel`.
+    """
+    import pytest
+
+    kernels = (settings.get("registry") or opreg).kernels(backend=backend)
+
+    @pytest.mark.parametrize("op", list(dict.fromkeys(kernel.op for kernel in kernels)))
+    def test(op: str) -> None:
+        check_kernel(op, backend, **settings)
+
+    return test
 
 
 def _calls(

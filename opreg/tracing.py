@@ -14,7 +14,7 @@ from opreg.conversions import Transform
 from opreg.layouts import Layout
 from opreg.observers import Observer, observing
 from opreg.spec import Spec
-from opreg.tables import render
+from opreg.tables import duration, render
 from opreg.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -100,9 +100,9 @@ class Trace(Observer):
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def __repr__(self) -> str:
-        rows = [(_kind(e), e, _data(e), f"{e.time * 1e3:.3f}") for e in self._events()]
+        rows = [(_kind(e), e, _data(e), duration(e.time)) for e in self._events()]
         fallbacks = dict.fromkeys(map(str, self.fallbacks))
-        return "\n".join((render(("step", "what", "data", "ms"), rows), *fallbacks))
+        return "\n".join((render(("step", "what", "data", "time"), rows), *fallbacks))
 
     def _events(self) -> list[CallRecord | TransformRecord]:
         events: list[CallRecord | TransformRecord] = [*self.calls, *self.transforms]
@@ -121,4 +121,4 @@ def _kind(event: CallRecord | TransformRecord) -> str:
 def _data(event: CallRecord | TransformRecord) -> str:
     if isinstance(event, TransformRecord):
         return f"{event.bytes} bytes"
-    return ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in event.inputs)
+    return ", ".join(spec.outline for spec in event.inputs)

@@ -7,7 +7,7 @@ import yaml
 
 from opreg.errors import ConfigError
 
-MAX_BYTES = 256 * 1024
+MAX_BYTES = 1024**2
 MAX_DEPTH = 16
 MAX_ALIASES = 100
 MAX_VALUES = 100_000  # with aliases expanded

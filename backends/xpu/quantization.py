@@ -1,7 +1,6 @@
 """Preparing a model for `conv2d_xpu`, on the host: folding, quantising and calibrating."""
 
 import os
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
@@ -11,6 +10,7 @@ import numpy as np
 
 from opreg import InvalidArgumentError, Tensor, constant
 from opreg.dtypes import as_dtype
+from opreg.files import write_atomically
 from opreg.ops.quantized_convolution import (
     max_tensor,
     quantize_filter,
@@ -122,16 +122,7 @@ def save_ranges(path: str | os.PathLike[str], ranges: Mapping[str, TensorLike]) 
         require_magnitudes("save_ranges", name, entries)
         largest[name] = float(entries.max())
     text = msgspec.json.format(msgspec.json.encode(_RangesFile(1, largest))) + b"\n"
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, text)
 
 
 def load_ranges(path: str | os.PathLike[str]) -> dict[str, Tensor]:

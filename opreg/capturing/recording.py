@@ -13,7 +13,7 @@ from opreg.conversions import Conversion
 from opreg.errors import CaptureError
 from opreg.observers import Observer, observing
 from opreg.operands import SCALARS
-from opreg.plan import Plan, each_tensor
+from opreg.plan import Plan, each_tensor, outputs_of
 from opreg.spec import Spec
 from opreg.tensors import Tensor, as_tensor
 from opreg.trees import flatten, is_array, map_leaves
@@ -107,8 +107,8 @@ class Recorder(Observer):
     def add(self, action: Plan | Conversion, operands: Sequence[Any], result: Any) -> Any:
         described = list(map(self._describe, operands))
         traced = each_tensor(lambda output: self.trace(as_tensor(output)), result)
-        outputs = traced if isinstance(traced, tuple) else [traced]
-        self.recording.steps.append(Step(action, described, list(map(self._describe, outputs))))
+        results = list(map(self._describe, outputs_of(traced)))
+        self.recording.steps.append(Step(action, described, results))
         return traced
 
     def describe_result(self, leaf: Any) -> Any:

@@ -16,7 +16,7 @@ from opreg.capturing.recording import Recording, Step, Unreplayable, Value
 from opreg.context import Context
 from opreg.conversions import Conversion
 from opreg.devices import Array, Device
-from opreg.plan import Plan
+from opreg.plan import Plan, outputs_of
 from opreg.tensors import Tensor, as_tensor
 from opreg.trees import flatten, map_leaves
 
@@ -81,7 +81,7 @@ def _run_in_full(step: Step, values: Values) -> None:
 
 
 def _store(result: Any, expected: Sequence[Value], values: Values) -> None:
-    outputs = result if type(result) is tuple else (result,)
+    outputs = outputs_of(result)
     if [output._spec for output in outputs] != [value.spec for value in expected]:
         raise Unreplayable("the shape of an op's result depends on the data")
     for value, output in zip(expected, outputs, strict=True):

@@ -88,7 +88,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         pytest.param("a: &a [*a]", "deeper than", id="recursive"),
         pytest.param("a: &a 1\nb: [" + "*a, " * 200 + "]", "aliases", id="aliases"),
         pytest.param(LAUGHS, "more than 100000 values", id="laughs"),
-        pytest.param("#" * 2**20, "larger than", id="large"),
+        pytest.param("#" * 2**21, "larger than", id="large"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(registry, configure, text, message):

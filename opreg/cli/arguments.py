@@ -1,0 +1,116 @@
+"""From the words of a command line to modules, functions and the arguments of a call."""
+
+import importlib
+import re
+import sys
+import traceback
+from ast import literal_eval
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from opreg.dtypes import ALL, as_dtype, is_inexact
+from opreg.errors import InvalidArgumentError, InvalidTypeError, OpregError, unknown
+from opreg.layouts import as_layout
+from opreg.op import Op
+from opreg.spec import Spec
+from opreg.tensors import Tensor, constant, tensor
+
+_SHAPE = re.compile(r"\d+([x,]\d+)*")
+_WORDS = {"true": True, "false": False, "none": None}
+_MAX_BYTES = 2**33
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Report an exception in the user's own code by its line, without a traceback."""
+    try:
+        yield
+    except OpregError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)[2:]
+        places = [f" at {f.filename}:{f.lineno}" for f in frames if Path(f.filename).is_file()]
+        place = "".join(p for p in places[-1:] if "importlib" not in p)
+        raise OpregError(f"{what} raised {type(error).__name__}{place}: {error}") from None
+
+
+def load_module(name: str) -> ModuleType:
+    """Import a module by its name, or a Python file by its path."""
+    if name.endswith(".py"):
+        path = Path(name).resolve(strict=True)
+        sys.path.insert(0, str(path.parent))
+        name = path.stem
+    with users_code(f"importing {name}"):
+        return importlib.import_module(name)
+
+
+def load_function(target: str) -> Callable[..., Any]:
+    source, _, name = target.rpartition(":")
+    if not source:
+        raise InvalidArgumentError(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, got {target!r}")
+    members = {key: value for key, value in vars(load_module(source)).items() if callable(value)}
+    if name not in members:
+        raise InvalidArgumentError(unknown(f"function in {source}", name, members))
+    return members[name]
+
+
+def parse_spec(word: str) -> Spec | None:
+    """`1x3x224x224`, then any of `:float16`, `:nChw16c` and `:const`; or `none`."""
+    if word.lower() == "none":
+        return None
+    sizes, *qualifiers = word.split(":")
+    if not _SHAPE.fullmatch(sizes):
+        raise InvalidArgumentError(
+            f"expected an input such as 1x3x224x224:float16:const, or NAME=VALUE, got {word!r}"
+        )
+    spec = Spec(tuple(map(int, re.split("[x,]", sizes))), np.dtype(np.float32))
+    for qualifier in map(str.lower, qualifiers):
+        if qualifier == "const":
+            spec = spec._replace(constant=True)
+        elif qualifier in ALL or re.match("b?f|u?int", qualifier):
+            spec = spec._replace(dtype=as_dtype(qualifier))
+        elif (layout := as_layout(qualifier)).fits(spec.ndim):
+            spec = spec._replace(layout=layout)
+        else:
+            raise InvalidArgumentError(f"a tensor of shape {spec.shape} cannot be {layout}")
+    return spec.in_layout(spec.layout)
+
+
+def random_tensor(spec: Spec | None) -> Tensor | None:
+    """Positive floats or zero integers, which are valid as variances and as indices."""
+    if spec is None:
+        return None
+    if spec.nbytes > _MAX_BYTES:
+        raise InvalidArgumentError(f"expected an input of at most 8 GiB, got {spec.outline}")
+    values = np.random.default_rng(0).random(spec.shape, np.float32) * is_inexact(spec.dtype)
+    return (constant if spec.constant else tensor)(values, layout=spec.layout, dtype=spec.dtype)
+
+
+def parse_call(
+    op: Op, words: Sequence[str], make: Callable[[Spec | None], Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    inputs = [make(parse_spec(word)) for word in words if "=" not in word]
+    pairs = (word.partition("=") for word in words if "=" in word)
+    attrs = {name: _parse_value(text) for name, _, text in pairs}
+    for name in attrs:
+        if name not in op.attrs:
+            raise InvalidTypeError(f"[{op.name}] {unknown('attribute', name, op.attrs)}")
+    if op.list_input is None and len(inputs) > len(op.inputs):
+        raise InvalidTypeError(f"[{op.name}] expected the inputs {', '.join(op.inputs)} alone")
+    try:
+        op.signature.bind(*op.regroup(inputs), **attrs)
+    except TypeError as error:
+        raise InvalidTypeError(f"[{op.name}] {error}") from None
+    return op.regroup(inputs), attrs
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return literal_eval(text)
+    except (ValueError, SyntaxError):
+        return _WORDS.get(text.lower(), text)

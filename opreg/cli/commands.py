@@ -1,0 +1,220 @@
+"""The subcommands."""
+
+import platform
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import opreg
+from opreg.backend_table import REFERENCE
+from opreg.cli import doctor as diagnosis
+from opreg.cli.arguments import (
+    load_function,
+    load_module,
+    parse_call,
+    parse_spec,
+    random_tensor,
+    users_code,
+)
+from opreg.cli.output import kernel_data, plot_timings, progress_bar, show, timing_data
+from opreg.dtypes import ALL
+from opreg.tables import render
+from opreg.testing import check_kernel
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _load_configs(paths: list[Path] | None) -> None:
+    for path in paths or ():
+        opreg.load_config(path)
+
+
+def _load_modules(names: list[str] | None) -> None:
+    for name in names or ():
+        load_module(name)
+
+
+Config = Annotated[
+    list[Path] | None,
+    typer.Option("--config", callback=_load_configs, help="A file to lay over registry.yaml."),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", callback=_load_modules, help="A file or module with your kernels."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Backend = Annotated[str | None, typer.Option(help="Only this backend.")]
+KernelName = Annotated[str | None, typer.Option(help="Only the kernel of this name.")]
+Words = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="INPUT... [NAME=VALUE]...",
+        help="Inputs such as 1x64x56x56, 64x64x3x3:const, 8x8:float16, 1x9x4x4:nChw16c or none; "
+        "then attributes such as paddings=1 or strides=2,1.",
+    ),
+]
+
+
+@app.callback()
+def _common(config: Config = None, imports: Imports = None) -> None:
+    """See, check, time and tune the kernels of the operator registry."""
+
+
+@app.command("list")
+def list_kernels(
+    op: Annotated[str | None, typer.Argument()] = None,
+    backend: Backend = None,
+    config: Config = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Show the dtypes of each op on each backend, or every kernel of OP."""
+    kernels = opreg.kernels(op, backend)
+    if op:
+        rows = [(k.name, k.backend, k.layout, _short(set(k.dtypes)), k.priority) for k in kernels]
+        text = render(("kernel", "backend", "layout", "dtypes", "priority"), rows)
+    else:
+        cells: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for kernel in kernels:
+            cells[kernel.op, kernel.backend].update(kernel.dtypes)
+        ops, backends = (sorted({cell[axis] for cell in cells}) for axis in (0, 1))
+        matrix = [(name, *(_short(cells[name, each]) for each in backends)) for name in ops]
+        text = render(("op", *backends), matrix)
+    show(as_json, list(map(kernel_data, kernels)), text)
+
+
+def _short(dtypes: set[str]) -> str:
+    names = " ".join(name for name in ALL if name in dtypes)
+    for long, short in (("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        names = names.replace(long, short)
+    return "all" if dtypes == set(ALL) else names or "-"
+
+
+@app.command()
+def explain(
+    op: str,
+    words: Words,
+    backend: Backend = None,
+    kernel: KernelName = None,
+    config: Config = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Say which kernel a call would run, and why no other would."""
+    inputs, attrs = parse_call(opreg._default._op(op), words, lambda spec: spec)
+    with users_code("selection"):
+        found = opreg.explain(op, *inputs, **attrs, backend=backend, kernel=kernel)
+    data = {
+        "kernel": found.kernel and kernel_data(found.kernel),
+        "rejected": [{**kernel_data(each), "reason": reason} for each, reason in found.rejected],
+        "transforms": list(map(str, found.transforms)),
+        "fallback": found.fallback and found.fallback._asdict(),
+        "notes": found.notes,
+    }
+    show(as_json, data, found)
+    raise typer.Exit(found.kernel is None)
+
+
+@app.command()
+def check(
+    ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...")] = None,
+    backend: Backend = None,
+    kernel: KernelName = None,
+    seed: Annotated[int, typer.Option(min=0, help="Another seed gives other samples.")] = 0,
+    config: Config = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Check kernels against their op's reference; by default, all of them."""
+    found = [each for op in ops or [""] for each in opreg.kernels(op, backend)]
+    named = [k for k in found if kernel in (None, k.name) and (backend or k.backend != REFERENCE)]
+    if not named:
+        raise opreg.KernelNotFoundError("no kernel matches; `opreg list OP` shows those that exist")
+    reports = []
+    with progress_bar() as bar:
+        pairs = dict.fromkeys((each.op, each.backend) for each in named)
+        task = bar.add_task("", total=len(pairs))
+        for op, name in pairs:
+            bar.update(task, description=f"{op} on {name}")
+            try:
+                calls, failure = check_kernel(op, name, kernel, seed=seed), None
+            except (AssertionError, opreg.InvalidArgumentError) as error:
+                calls, failure = 0, str(error)
+            reports.append({"op": op, "backend": name, "calls": calls, "failure": failure})
+            bar.advance(task)
+    failures = [str(report["failure"]) for report in reports if report["failure"]]
+    rows = [
+        (r["op"], r["backend"], "FAILED" if r["failure"] else f"{r['calls']} calls are right")
+        for r in reports
+    ]
+    show(as_json, reports, "\n\n".join((render(("op", "backend", "result"), rows), *failures)))
+    raise typer.Exit(bool(failures))
+
+
+@app.command()
+def bench(
+    op: str,
+    words: Words,
+    backend: Backend = None,
+    kernel: KernelName = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw a chart, as PNG or SVG.")] = None,
+    config: Config = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Time every kernel that accepts a call, beside the reference."""
+    inputs, attrs = parse_call(opreg._default._op(op), words, random_tensor)
+    with progress_bar() as bar, users_code(op):
+        bar.add_task(f"timing {op}", total=None)
+        timings = opreg.bench(op, *inputs, **attrs, backend=backend, kernel=kernel)
+    show(as_json, list(map(timing_data, timings)), timings)
+    if plot:
+        plot_timings(timings, " ".join((op, *words)), plot)
+
+
+@app.command()
+def tune(
+    model: Annotated[str, typer.Argument(help="FILE.py:NAME of a function or a torch module.")],
+    save: Annotated[Path, typer.Option(help="Where to write the winners.")],
+    inputs: Annotated[list[str] | None, typer.Argument(help="Such as 1x3x224x224.")] = None,
+    config: Config = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Find the fastest kernel for every call that a model makes, and save the winners."""
+    save.parent.resolve(strict=True)  # before the long part
+    function = load_function(model)
+    tensors = [random_tensor(parse_spec(word)) for word in inputs or ()]
+    with progress_bar() as bar, users_code(model):
+        task = bar.add_task("running the model", total=None)
+        tuning = opreg.tune(
+            function, *tensors, progress=lambda call: bar.update(task, description=call)
+        )
+    tuning.save(save)
+    times = {"untuned_time": tuning.untuned_time, "tuned_time": tuning.tuned_time}
+    show(as_json, tuning.overlay | times, tuning)
+
+
+@app.command()
+def doctor(config: Config = None, imports: Imports = None, as_json: Json = False) -> None:
+    """Say which backends work, what the others need, and what is wrong with the configuration."""
+    registry = opreg._default
+    registry._load_ops()
+    scope = registry._scope()
+    versions = {name: version(name) for name in ("opreg", "numpy", "numba")}
+    versions["python"] = platform.python_version()
+    backends = list(diagnosis.backend_reports(scope))
+    problems = list(diagnosis.configuration_problems(scope))
+    problems += [f"plug-in {name}: {why}" for name, why in (registry.plugins or {}).items() if why]
+    rows = [(b["name"], "yes" if b["available"] else "no", b["detail"]) for b in backends]
+    lines = [
+        ", ".join(f"{name} {number}" for name, number in versions.items()),
+        render(("backend", "works", "details"), rows),
+        *(problems or ["The configuration is sound."]),
+    ]
+    data = {"versions": versions, "backends": backends, "problems": problems}
+    show(as_json, data, "\n".join(lines))
+    raise typer.Exit(bool(problems) or any(backend["broken"] for backend in backends))

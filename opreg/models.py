@@ -1,0 +1,25 @@
+"""What `compare` and `tune` take: a function of ops, or a torch module."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opreg.tensors import Tensor, as_tensor
+from opreg.trees import map_leaves
+
+
+def as_function(model: Callable[..., Any]) -> Callable[..., Any]:
+    """A torch module is compiled for inference, with its weights as constants."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return model
+    compiled = torch.no_grad()(torch.compile(model, backend="opreg", options={"freeze": True}))
+
+    def for_torch(value: Any) -> Any:
+        return (
+            torch.from_dlpack(as_tensor(value)) if isinstance(value, Tensor | np.ndarray) else value
+        )
+
+    return lambda *args: compiled(*map_leaves(for_torch, args))

@@ -1,0 +1,1 @@
+"""Choosing kernels by measured time: `bench`, `tune` and `exhaustive_search`."""

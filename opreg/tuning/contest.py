@@ -1,0 +1,145 @@
+"""Every kernel that accepts one call: is it right, and how fast?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opreg.backend_table import REFERENCE
+from opreg.closeness import mismatch
+from opreg.dtypes import is_inexact
+from opreg.errors import InvalidArgumentError, KernelNotFoundError
+from opreg.kernel import Kernel
+from opreg.observers import unobserved
+from opreg.operands import SCALARS
+from opreg.plan import Plan, outputs_of
+from opreg.spec import Spec
+from opreg.tensors import Tensor, as_tensor, constant, tensor
+from opreg.tuning.timing import best_times
+
+MARGIN = 1.1  # a smaller gain is noise, and not worth leaving the usual choice for
+
+
+@dataclass
+class Timing:
+    """Seconds per call. A kernel that gave a wrong result, or raised, has a `problem`."""
+
+    kernel: Kernel
+    time: float = np.inf
+    time_with_conversions: float = np.inf
+    problem: str | None = None
+
+
+class Contest:
+    """The rivals of `usual`, the plan that selection made for `operands`."""
+
+    def __init__(self, usual: Plan, operands: Sequence[Any]) -> None:
+        self.usual = usual
+        self.operands = [o if o is None or type(o) in SCALARS else as_tensor(o) for o in operands]
+        self._checks = list(self._expected_results())
+
+    def winner(self) -> tuple[Timing, Timing]:
+        """The right kernel that is fastest on the same device, and the usual one.
+
+        Each pays for converting its inputs, and for leaving its results as the usual one does.
+        """
+        usual, scope = self.usual, self.usual.registry._scope()
+        backends = [usual.kernel.backend]
+        if not usual.names_backend:
+            backends += scope.auto_backends(usual.site.device)
+        backends = scope.available(backends)
+        rivals = [kernel for kernel in scope.kernels(usual.call.op) if kernel.backend in backends]
+        kernels = list(dict.fromkeys([usual.kernel, *rivals]))
+        forms = [result._spec for result in outputs_of(usual.run_on(self.operands))]
+        incumbent, *_ = timings = self.measure(kernels, forms)
+        right = [timing for timing in timings if not timing.problem]
+        best = min(right, key=lambda timing: timing.time_with_conversions, default=incumbent)
+        is_clear = best.time_with_conversions * MARGIN < incumbent.time_with_conversions
+        return best if is_clear or incumbent.problem else incumbent, incumbent
+
+    def measure(
+        self, kernels: Sequence[Kernel], forms: Sequence[Spec], *, also_alone: bool = False
+    ) -> list[Timing]:
+        """Time those of `kernels` that accept the call, with their results converted to `forms`."""
+        timings, timed, rivals, devices = [], [], [], []
+        for kernel in kernels:
+            timing = Timing(kernel)
+            try:
+                plan = self.usual.redone(self.operands, kernel.backend, kernel)
+                timing.problem = self._problem(plan)
+                runs: list[Callable[[], object]] = [
+                    partial(_run_and_convert, plan, self.operands, forms)
+                ]
+                runs += [self._without_conversions(plan)] if also_alone else []
+            except KernelNotFoundError:
+                continue
+            except Exception as error:  # one broken kernel must not end the contest
+                timing.problem = f"raised {error!r}"
+            else:
+                timed.append(timing)
+                rivals += runs
+                devices.append(plan.site.device)
+            timings.append(timing)
+        times = iter(best_times(rivals, devices))
+        for timing in timed:
+            timing.time_with_conversions = next(times)
+            timing.time = next(times) if also_alone else np.inf
+        return timings
+
+    def _problem(self, plan: Plan) -> str | None:
+        for operands, wants in self._checks:
+            for got, want in zip(outputs_of(plan.run_on(operands)), wants, strict=True):
+                if problem := mismatch(got, want):
+                    return problem
+        return None
+
+    def _expected_results(self) -> Iterator[tuple[Sequence[Any], list[np.ndarray]]]:
+        """For the caller's inputs and for random ones, since on zeros most mistakes look right."""
+        try:
+            oracle = self.usual.redone(self.operands, REFERENCE)
+        except KernelNotFoundError:
+            oracle = self.usual
+        yield self.operands, [t.numpy() for t in outputs_of(oracle.run_on(self.operands))]
+        rng = np.random.default_rng(0)
+        scrambled = [_scramble(o, rng, signed=not at) for at, o in enumerate(self.operands)]
+        try:
+            wants = [t.numpy() for t in outputs_of(oracle.run_on(scrambled))]
+        except InvalidArgumentError:  # the op is particular about its values
+            return
+        yield scrambled, wants
+
+    def _without_conversions(self, plan: Plan) -> Callable[[], object]:
+        placed = list(self.operands)
+        for at, conversion in plan.conversions.items():
+            given = placed[at]
+            if isinstance(given, Tensor) and not given._spec.constant:
+                placed[at] = Tensor(conversion(given._array), conversion.target)
+        return partial(plan.without_conversions().run_on, placed)
+
+
+def searched(usual: Plan, operands: Sequence[Any]) -> Plan:
+    """The plan that `exhaustive_search` puts in the place of the usual one."""
+    with unobserved():
+        kernel = Contest(usual, operands).winner()[0].kernel
+    return usual if kernel == usual.kernel else usual.redone(operands, kernel.backend, kernel)
+
+
+def _run_and_convert(plan: Plan, operands: Sequence[Any], forms: Sequence[Spec]) -> None:
+    for result, form in zip(outputs_of(plan.run_on(operands)), forms, strict=True):
+        if result._spec != form:
+            result.to(form.device, form.layout)
+
+
+def _scramble(operand: Any, rng: np.random.Generator, signed: bool) -> Any:
+    """Random values in the same form. What may be a variance or a range stays positive."""
+    if not isinstance(operand, Tensor) or not is_inexact(operand.dtype):
+        return operand
+    values = operand.numpy()
+    signed = signed or bool((values.real < 0).any()) or not values.any()
+    fresh = rng.standard_normal(values.shape) if signed else rng.uniform(0.5, 1.5, values.shape)
+    make = constant if operand._spec.constant else tensor
+    return make(np.asarray(fresh, operand.dtype), operand.device, operand.layout)

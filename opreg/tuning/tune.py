@@ -1,0 +1,163 @@
+"""`tune`: the fastest kernel for every call that a model makes, as a configuration overlay."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import yaml
+
+from opreg.backend_table import REFERENCE
+from opreg.devices import HOST, Device
+from opreg.files import write_atomically
+from opreg.models import as_function
+from opreg.observers import Observer, observing, unobserved
+from opreg.op import Call
+from opreg.plan import Plan
+from opreg.tables import duration, render
+from opreg.tuning.contest import Contest, Timing
+from opreg.tuning.timing import best_times
+
+if TYPE_CHECKING:
+    from opreg.registry import Registry
+
+_HEADER = "# Kernels chosen by measured time. Load with opreg.load_config or OPREG_CONFIG.\n"
+
+
+@dataclass
+class Winner:
+    """`usual` is the kernel that would run untuned. The model makes the call `count` times."""
+
+    op: str
+    when: dict[str, Any]
+    best: Timing
+    usual: Timing
+    count: int = 1
+
+    @property
+    def saving(self) -> float:
+        return self.count * (self.usual.time_with_conversions - self.best.time_with_conversions)
+
+    def rule(self) -> dict[str, Any]:
+        kernel = self.best.kernel
+        choice = {"backend": kernel.backend, "kernel": kernel.name, "layout": str(kernel.layout)}
+        return {"op": self.op, "when": self.when, **choice}
+
+
+@dataclass(repr=False)
+class Tuning:
+    """The winners, and the seconds that the whole model took without and with them."""
+
+    winners: list[Winner]
+    hardware: dict[str, str]
+    untuned_time: float
+    tuned_time: float
+
+    @property
+    def overlay(self) -> dict[str, Any]:
+        """The configuration to save, or to use at once as `opreg.options(**overlay)`."""
+        rules = [winner.rule() for winner in self.winners]
+        return {"version": 1, "hardware": self.hardware, "rules": rules}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        text = yaml.safe_dump(self.overlay, sort_keys=False, default_flow_style=None, width=200)
+        write_atomically(path, (_HEADER + text).encode())
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                winner.op,
+                " ".join(f"{key}={value}" for key, value in list(winner.when.items())[:2]),
+                winner.best.kernel,
+                duration(winner.best.time_with_conversions),
+                duration(winner.usual.time_with_conversions),
+            )
+            for winner in self.winners
+        ]
+        whole = f"in all: {duration(self.untuned_time)} untuned, {duration(self.tuned_time)} tuned"
+        return f"{render(('op', 'call', 'winner', 'time', 'untuned'), rows)}\n{whole}"
+
+
+def tune(
+    registry: Registry,
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    progress: Callable[[str], None] | None,
+) -> Tuning:
+    run, tuner = partial(as_function(model), *args), _Tuner(registry, progress)
+    with observing(tuner):
+        run()
+    winners = list(tuner.winners.values())
+
+    def run_tuned(rules: list[dict[str, Any]]) -> Callable[[], None]:
+        with registry.options(rules=rules):
+            local = registry._local.get()  # validated once, outside the timing
+
+        def call() -> None:
+            with registry._locally(local):
+                run()
+
+        return call
+
+    # A winner can slow its neighbours down, so the least gains are given up until the whole gains.
+    while True:
+        rivals = [run_tuned([]), run_tuned([winner.rule() for winner in winners])]
+        untuned, tuned = best_times(rivals, tuner.devices)
+        changed = [w for w in winners if w.best is not w.usual and not w.usual.problem]
+        if tuned <= untuned or not changed:
+            break
+        for winner in sorted(changed, key=lambda w: w.saving)[: (len(changed) + 1) // 2]:
+            winner.best = winner.usual
+    hardware = {str(device): device.describe() for device in sorted(tuner.devices)}
+    return Tuning([w for w in winners if not w.best.problem], hardware, untuned, tuned)
+
+
+class _Tuner(Observer):
+    def __init__(self, registry: Registry, progress: Callable[[str], None] | None) -> None:
+        self.winners: dict[str, Winner] = {}
+        self.devices: set[Device] = {HOST}
+        self._registry, self._progress = registry, progress
+
+    def on_call(self, plan: Plan, operands: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        has_rivals = not (plan.is_decomposition or plan.fallback or plan.call.is_empty)
+        if has_rivals and plan.registry is self._registry and plan.kernel.backend != REFERENCE:
+            with unobserved():
+                self._tune(plan, operands)
+        return proceed()
+
+    def _tune(self, plan: Plan, operands: Sequence[Any]) -> None:
+        op, when = plan.call.op.name, dict(_conditions(plan.call))
+        if known := self.winners.get(key := repr((op, when))):
+            known.count += 1
+            return
+        if self._progress:
+            self._progress(f"{op} {plan.call.present[0].outline}")
+        self.devices.add(plan.site.device)
+        self.winners[key] = Winner(op, when, *Contest(plan, operands).winner())
+
+
+def _conditions(call: Call) -> Iterator[tuple[str, Any]]:
+    """The `when` of a rule that matches this call alone."""
+    for name in call.op.inputs:
+        spec = call.inputs[call.names.index(name)]
+        yield name, spec and list(spec.shape)
+    yield "dtype", call.dtype.name
+    yield "device", str(call.device)
+    for name, value in call.given_attrs.items():
+        with suppress(TypeError):
+            yield name, _as_yaml(value)
+
+
+def _as_yaml(value: Any) -> Any:
+    if isinstance(value, np.dtype):
+        return value.name
+    if type(value) is tuple:
+        return list(map(_as_yaml, value))
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise TypeError(f"a configuration cannot hold {value!r}")

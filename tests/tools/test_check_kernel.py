@@ -1,0 +1,88 @@
+"""`check_kernel` must catch the mistakes that kernel authors make."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import opreg
+from opreg.testing import check_kernel
+
+
+def check(registry, op, function, tolerances=None, **key):
+    registry.register_kernel(op, "cpu", name="mine", **{"dtypes": ["float32"]} | key)(function)
+    return check_kernel(op, "cpu", "mine", registry=registry, tolerances=tolerances)
+
+
+def forgets_the_partial_block(ctx, x):
+    out, whole = ctx.output(), ctx.inputs[0].shape[1] // 8
+    out[:, :whole] = np.maximum(x[:, :whole], 0)
+    return out
+
+
+def dirties_the_spare_lanes(ctx, x):
+    out = np.maximum(x, 0)
+    out[:, -1, ..., ctx.inputs[0].shape[1] % 8 or 8 :] = 1
+    return out
+
+
+def writes_to_its_input(ctx, x):
+    out = np.maximum(x, 0)
+    x[...] = 0
+    return out
+
+
+def wrong_in_one_dtype(ctx, x):
+    return np.maximum(x, 0).astype("f").astype(x.dtype)
+
+
+CALLS = itertools.count()
+
+
+def wobbles(ctx, x):
+    return np.maximum(x, 0) * np.float32(1 + 2**-23 * (next(CALLS) % 3))
+
+
+@pytest.mark.parametrize(
+    ("function", "key", "message"),
+    [
+        (forgets_the_partial_block, {"layout": "nChw8c"}, r"float32\[2, 1, 3, 5\].*\n.*got nan"),
+        (dirties_the_spare_lanes, {"layout": "nChw8c"}, "spare lanes"),
+        (writes_to_its_input, {}, "wrote to its input x"),
+        (wrong_in_one_dtype, {"dtypes": ["float32", "float64"]}, r"Sample\(float64"),
+        (wobbles, {}, "different bits"),
+        (lambda ctx, x: x.nope, {}, "raised AttributeError"),
+        (lambda ctx, x: x, {"supports": lambda ctx, x: "is shy"}, "declined every sample: is shy"),
+    ],
+)
+def test_a_faulty_relu_is_caught(registry, function, key, message):
+    with pytest.raises(AssertionError, match=message):
+        check(registry, "relu", function, **key)
+
+
+def test_a_kernel_that_is_wrong_only_with_dilation_is_caught(registry):
+    def swaps_dilations(ctx, input, filter, *, dilations, **attrs):
+        out = ctx.output()
+        shrunk = opreg.dispatch("conv2d", input, filter, **attrs, backend="reference").numpy()
+        out[:] = shrunk[:, :, : out.shape[2], : out.shape[3]]
+        return out
+
+    with pytest.raises(AssertionError, match=r"dilations=\((2|1, 2)"):
+        check(registry, "conv2d", swaps_dilations)
+
+
+def test_tolerances_can_be_set(registry):
+    def rough(ctx, x):
+        return np.tanh(x.astype("e")).astype("f")
+
+    with pytest.raises(AssertionError, match="values differ"):
+        check(registry, "tanh", rough)
+    assert check(registry, "tanh", rough, tolerances={np.float32: (2e-3, 1e-3)}) > 5
+
+
+def test_an_op_without_samples_gets_inputs_of_one_shape(registry):
+    registry.define_op("axpy")(lambda x, y, *, alpha=2.0: alpha * x + y)
+    assert check(registry, "axpy", lambda ctx, x, y, alpha: y + alpha * x, layout="ELEMENTWISE") > 5
+    registry.register_kernel("axpy", "cpu", name="lazy")(lambda ctx, x, y, alpha: x + y)
+    with pytest.raises(AssertionError, match="lazy"):
+        check_kernel("axpy", "cpu", registry=registry)
