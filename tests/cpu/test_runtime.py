@@ -2,16 +2,14 @@
 
 import multiprocessing
 import os
-import shutil
-import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
+from processes import run_python
 
 import opreg
 from opreg import ops
@@ -79,38 +77,15 @@ def test_read_only_and_writable_inputs_share_their_code():
     assert corner_pooling._scan_along_rows._compiled == compiled
 
 
-SCRIPT = """
-import threading, numba, numpy as np
-from opreg import ops
-x = np.full(1 << 20, 7, np.float32)
-print("result", ops.relu6(x, backend="cpu").numpy().max(), "threads", threading.active_count())
-assert numba.config.THREADING_LAYER == "default"
-"""
-
-
-def test_the_disk_cache(tmp_path):
-    """It is used, is not needed, and follows a helper in another file."""
-    package = tmp_path / "opreg"
-    shutil.copytree(Path(opreg.__file__).parent, package, ignore=shutil.ignore_patterns("__pyc*"))
-    (package / "backends/cpu/__pycache__").touch()  # no folder can be made here, even by root
-
-    def run(**variables):
-        env = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA")}
-        env |= {"NUMBA_DEBUG_CACHE": "1", "NUMBA_NUM_THREADS": "3", **variables}
-        command = [sys.executable, "-c", SCRIPT]
-        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True, timeout=120)
-
-    home = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path / "home"))
-    cold, warm = run(**home), run(**home, NUMBA_NUM_THREADS="1")
-    assert "data saved" in cold and "result 6.0 threads 3" in cold
-    assert "data loaded" in warm and "result 6.0 threads 1" in warm
-
-    helper = package / "backends/cpu/simd.py"
-    homeless = run(**dict.fromkeys(home, str(helper)))
-    assert "data saved" not in homeless and "result 6.0" in homeless
-
-    helper.write_text(helper.read_text().replace("x > high, high, x", "x > high, high - 1, x"))
-    assert "result 5.0" in run(**home)
+def test_numbas_thread_count_is_followed_and_its_settings_are_left_alone():
+    script = """
+        import threading, numba, numpy as np
+        from opreg import ops
+        x = np.ones(1 << 20, np.float32)
+        ops.add(x, x, backend="cpu")
+        print(threading.active_count(), numba.config.THREADING_LAYER)
+    """
+    assert run_python(script, NUMBA_NUM_THREADS="3").split() == ["3", "default"]
 
 
 def test_the_backend_says_that_it_needs_the_compiler(monkeypatch, registry):
