@@ -1,6 +1,6 @@
 """Images to patches and back. Here, four pads are (top, left, bottom, right)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
@@ -110,6 +110,28 @@ def _fold_reference(x: np.ndarray, *, output_sizes: Any, kernel_sizes: Any, **at
     return _scatter(col, output_sizes, attrs)
 
 
+def _im2col_gradient(
+    call: Callable[..., Any], im: Any, col_grad: Any, kernel_sizes: Any, **attrs: Any
+) -> Any:
+    size = im.shape[1:] if attrs["data_format"] == "NCHW" else im.shape[:2]
+    return call("col2im", col_grad, size, **attrs)
+
+
+def _col2im_gradient(
+    call: Callable[..., Any], col: Any, im_grad: Any, output_sizes: Any, **attrs: Any
+) -> Any:
+    kernel = col.shape[1:3] if attrs["col_format"] == "CFO" else col.shape[3:]
+    return call("im2col", im_grad, kernel, **attrs)
+
+
+def _unfold_gradient(call: Callable[..., Any], x: Any, out_grad: Any, **attrs: Any) -> Any:
+    return call("fold", out_grad, x.shape[2:], **attrs)
+
+
+def _fold_gradient(call: Callable[..., Any], out_grad: Any, output_sizes: Any, **attrs: Any) -> Any:
+    return call("unfold", out_grad, **attrs)
+
+
 def _geometries(rng: Rng) -> Iterator[tuple[int, windows.Pair, windows.Pair, Attrs]]:
     yield 1, (1, 1), (1, 1), {"strides": (1, 1), "dilations": (1, 1), "paddings": (0, 0, 0, 0)}
     yield 4, (6, 37), (3, 3), {"strides": (1, 1), "dilations": (1, 1), "paddings": (1, 1, 1, 1)}
@@ -160,6 +182,7 @@ def _fold_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     infer=_im2col_specs,
     reference=_im2col_reference,
     samples=_im2col_samples,
+    gradient=_im2col_gradient,
 )
 def im2col(
     im: TensorLike,
@@ -188,6 +211,7 @@ def im2col(
     infer=_col2im_specs,
     reference=_col2im_reference,
     samples=_col2im_samples,
+    gradient=_col2im_gradient,
 )
 def col2im(
     col: TensorLike,
@@ -209,6 +233,7 @@ def col2im(
     infer=_unfold_specs,
     reference=_unfold_reference,
     samples=_unfold_samples,
+    gradient=_unfold_gradient,
 )
 def unfold(
     x: TensorLike,
@@ -228,6 +253,7 @@ def unfold(
     infer=_fold_specs,
     reference=_fold_reference,
     samples=_fold_samples,
+    gradient=_fold_gradient,
 )
 def fold(
     x: TensorLike,
