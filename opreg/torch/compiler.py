@@ -1,0 +1,113 @@
+"""The backend that `torch.compile` calls, and what it returns."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+
+import opreg
+from opreg.backend_table import AUTO
+from opreg.cache import BoundedCache
+from opreg.errors import ConfigError, KernelNotFoundError, unknown
+from opreg.tensors import Tensor
+from opreg.torch.graph import Graph, Symbols
+from opreg.torch.partition import Partition
+from opreg.torch.program import Env, Program
+from opreg.torch.steps import Source
+from opreg.torch.tensors import from_torch
+
+MAX_PROGRAMS = 16
+
+
+class CompileOptions(msgspec.Struct):
+    backend: str | None = None
+    freeze: bool = False
+
+
+def compile_graph(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="opreg")` calls for each graph. `mode` has no effect."""
+    try:
+        return CompiledGraph(Graph(module), _validated(options or {}))
+    except ConfigError as error:
+        return partial(_raise, error)  # dynamo would wrap an error raised here, or swallow it
+
+
+def _validated(options: Mapping[str, Any]) -> CompileOptions:
+    for name in options.keys() - CompileOptions.__struct_fields__:
+        problem = unknown("option", name, CompileOptions.__struct_fields__)
+        raise ConfigError(f"[torch.compile] {problem}")
+    try:
+        return msgspec.convert(options, CompileOptions)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"[torch.compile] in options: {error}") from None
+
+
+def _raise(error: Exception, *_: Any) -> None:
+    raise error
+
+
+class Snapshot:
+    """The constants and the programs for one set of weights. It goes with the first of them."""
+
+    def __init__(self, weights: Sequence[torch.Tensor], forget: Callable[[Any], Any]) -> None:
+        self.programs: BoundedCache[Hashable, Program] = BoundedCache(MAX_PROGRAMS)
+        self.constants: dict[Source, Tensor] = {}
+        self._watches = [weakref.ref(weight, forget) for weight in weights]
+
+
+def _constant(constants: dict[Source, Tensor], source: Source, env: Env) -> Tensor:
+    if source not in constants:
+        constants[source] = opreg.constant(from_torch(source.fetch(env)))
+    return constants[source]
+
+
+class CompiledGraph:
+    """Dynamo passes in the weights, and uses one graph for every module of the same build."""
+
+    def __init__(self, graph: Graph, options: CompileOptions) -> None:
+        self._graph, self._backend = graph, options.backend
+        self._weights = graph.weights if options.freeze and not graph.is_training else []
+        self._snapshots: dict[tuple[int, ...], Snapshot] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        identity = tuple([id(arguments[at]) for at in self._weights])
+        snapshot = self._snapshots.get(identity)
+        if snapshot is None:
+            weights = [arguments[at] for at in self._weights]
+            forget = partial(self._snapshots.pop, identity)
+            snapshot = self._snapshots[identity] = Snapshot(weights, forget)
+        key = (opreg._default._state(), *[float(arguments[at]) for at in self._graph.numbers])
+        program = snapshot.programs.get(key)
+        if program is None:
+            program = snapshot.programs.keep(key, self._program(arguments, snapshot))
+        return program(arguments)
+
+    def _program(self, arguments: Sequence[Any], snapshot: Snapshot) -> Program:
+        graph, scope = self._graph, opreg._default._scope()
+        settings = scope.config.settings
+        named = self._backend or scope.used_backend or settings.default_backend
+        asked = scope.resolve(named)[0]
+        if asked != AUTO:
+            scope.target(named)  # it must be available even if everything stays in torch
+        weights = {graph.inputs[at] for at in self._weights}
+        freeze = partial(_constant, snapshot.constants)
+        symbols = Symbols(graph, arguments)
+        program = Partition(graph, symbols, self._backend, asked, weights, freeze).program
+        if program.fallbacks and settings.fallback == "error":
+            reasons = dict.fromkeys(f"  {f.op} ({f.dtype}): {f.reason}" for f in program.fallbacks)
+            heading = "[torch.compile] `fallback: error` forbids leaving these calls in torch:"
+            raise KernelNotFoundError("\n".join((heading, *reasons)))
+        if settings.fallback == "warn" and asked != AUTO:
+            for fallback in program.fallbacks:
+                opreg._default._warn_once(fallback)
+        return program

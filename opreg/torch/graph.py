@@ -1,0 +1,190 @@
+"""What dynamo's example tensors say about its graph: sizes, aliases and writes.
+
+The graph is used as dynamo made it, since tracing it again to ATen ops would cost more than the
+rest of the first call. So it holds views and in-place calls, and our ops only ever make copies.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import Node
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from opreg.dtypes import ALL
+
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in ALL}
+_LAYERS = ("batch_norm", "conv2d", "conv_transpose2d", "linear")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Example(NamedTuple):
+    """What torch would make of a node, for the sizes at hand."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    device: torch.device
+    requires_grad: bool
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def tensors_of(node: Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).removesuffix(".default")
+
+
+def is_number(node: Node) -> bool:
+    """Whether the node is a number, or a shape."""
+    example = example_of(node)
+    members = example if isinstance(example, tuple) else [example]
+    return all(isinstance(member, (int, float, *_SYMBOLIC)) for member in members)
+
+
+class Graph:
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        self.module = module
+        self.nodes: list[Node] = list(module.graph.nodes)
+        self.inputs = [node for node in self.nodes if node.op == "placeholder"]
+        self._position = {node: at for at, node in enumerate(self.nodes)}
+        self._follow_in_place_calls()
+        self._tensors = {node: tensors_of(node) for node in self.nodes}
+        self._aliases = self._find_aliases()
+        self._reshaped = {
+            alias
+            for node in filter(_reshapes_in_place, self.nodes)
+            for alias in self._aliases[node]
+        }
+        self.numbers = [at for at, node in enumerate(self.inputs) if _holds_number(node)]
+        self.weights = [at for at, node in enumerate(self.inputs) if self._is_weight(node)]
+        self.is_training = torch.is_grad_enabled() and any(
+            tensor.requires_grad
+            for node in self.nodes
+            if node.op != "placeholder" and not self.is_alias(node)
+            for tensor in self._tensors[node]
+        )
+
+    def is_alias(self, node: Node) -> bool:
+        """Whether the node returns memory that it was given: a view, or a tensor that it wrote."""
+        return any(given in self._aliases[node] for given in node.all_input_nodes)
+
+    def is_view(self, node: Node) -> bool:
+        """Whether the node returns memory that it was given, and surely leaves it as it was."""
+        if not self.is_alias(node) or node in self._reshaped:
+            return False
+        examples = map(example_of, node.all_input_nodes)
+        given = [example for example in examples if isinstance(example, torch.Tensor)]
+        is_new = not any(result is tensor for result in self._tensors[node] for tensor in given)
+        return is_new or not self._is_written(node)
+
+    def may_copy(self, node: Node) -> bool:
+        """Whether an alias could be a copy: nothing else will ever see the memory that it got."""
+        at = self._position[node]
+        earlier = [alias for alias in self._aliases[node] if self._position[alias] < at]
+        return all(
+            alias.op not in ("placeholder", "get_attr")
+            and all(self._position[user] <= at for user in alias.users)
+            for alias in earlier
+        )
+
+    def describe(self, node: Node, tensor: torch.Tensor, symbols: Symbols) -> Example:
+        """One of the node's tensors, unless it is of a kind that only torch can work on."""
+        if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_nested:
+            raise NotImplementedError("opreg takes only ordinary dense tensors")
+        if tensor.dtype not in _DTYPES or tensor.device.type not in ("cpu", "cuda"):
+            raise NotImplementedError(f"opreg takes no {tensor.dtype} on {tensor.device}")
+        if node in self._reshaped:
+            raise NotImplementedError("the tensor is later reshaped or detached in place")
+        shape, strides = symbols.evaluate(tensor.shape), symbols.evaluate(tensor.stride())
+        dtype = _DTYPES[tensor.dtype]
+        return Example(tuple(shape), strides, dtype, tensor.device, tensor.requires_grad)
+
+    def _follow_in_place_calls(self) -> None:
+        """After `x.relu_()`, have the graph go on from that call's result and not from `x`."""
+        for node in self.nodes:
+            if not isinstance(result := example_of(node), torch.Tensor):
+                continue
+            for given in node.all_input_nodes:
+                if example_of(given) is result:
+                    for user in list(given.users):
+                        if self._position[user] > self._position[node]:
+                            user.replace_input_with(given, node)
+
+    def _find_aliases(self) -> dict[Node, set[Node]]:
+        memories = {node: list(map(_memory, tensors)) for node, tensors in self._tensors.items()}
+        holders = defaultdict(set)
+        for node in self.nodes:
+            for memory in memories[node]:
+                holders[memory].add(node)
+        return {node: set().union(*(holders[each] for each in memories[node])) for node in memories}
+
+    def _is_written(self, node: Node) -> bool:
+        tensors = [tensor for alias in self._aliases[node] for tensor in self._tensors[alias]]
+        return any(tensor.is_inference() or tensor._version for tensor in tensors)
+
+    def _is_weight(self, node: Node) -> bool:
+        """A parameter, or a buffer of a layer. Other buffers may be state that is written to."""
+        if "_dynamo_static_input_type" not in node.meta.get("tensor_dict", ()):
+            return False
+        is_of_layers = all(name_of(u) in _LAYERS and node in u.args[1:] for u in node.users)
+        is_parameter = isinstance(example_of(node), torch.nn.Parameter)
+        return (is_parameter or is_of_layers) and not self._is_written(node)
+
+
+class Symbols:
+    """The values of a dynamic graph's symbols in one call."""
+
+    def __init__(self, graph: Graph, arguments: Sequence[Any]) -> None:
+        self._values: dict[Any, Any] = {}
+        for at in graph.numbers:
+            node, given = graph.inputs[at], arguments[at]
+            if not isinstance(given, torch.Tensor):
+                self._values[example_of(node).node.expr] = given
+                continue
+            for user in node.users:
+                if isinstance(number := example_of(user), _SYMBOLIC):
+                    self._values[number.node.expr] = given.item()
+
+    def evaluate(self, number: Any) -> Any:
+        if isinstance(number, tuple):
+            return type(number)(list(map(self.evaluate, number)))
+        if not isinstance(number, _SYMBOLIC):
+            return number
+        expression = number.node.expr
+        if expression not in self._values:
+            if not expression.free_symbols <= self._values.keys():
+                raise NotImplementedError("a size or an attribute depends on the data")
+            given = {symbol: self._values[symbol] for symbol in expression.free_symbols}
+            self._values[expression] = expression.subs(given)
+        return number.node.pytype(self._values[expression])
+
+
+def _holds_number(node: Node) -> bool:
+    """Dynamo passes a dynamic int as it is, and a dynamic float in a tensor."""
+    is_float = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+    return is_float or isinstance(example_of(node), _SYMBOLIC)
+
+
+def _memory(tensor: torch.Tensor) -> Any:
+    has_storage = type(tensor) is FakeTensor and tensor.layout == torch.strided
+    return StorageWeakRef(tensor.untyped_storage()) if has_storage else id(tensor)
+
+
+def _reshapes_in_place(node: Node) -> bool:
+    """Such a call changes the example of every earlier node of its tensor, too."""
+    name = name_of(node)
+    op = getattr(torch.ops.aten, name, None) if name.endswith("_") and name[0] != "_" else None
+    overloads = [getattr(op, overload) for overload in op.overloads()] if op else []
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)

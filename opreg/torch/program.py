@@ -1,0 +1,156 @@
+"""A graph as it runs: stretches of our ops, between the calls that stay in torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+import opreg
+from opreg import observers
+from opreg.selection import Fallback
+from opreg.tensors import Tensor
+from opreg.torch import functions
+from opreg.torch.graph import Example
+from opreg.torch.steps import Source, Step, Value
+from opreg.torch.tensors import from_torch, on_current_stream, to_torch
+
+Env = dict[Node, Any]
+Freeze = Callable[[Source, Env], Tensor]
+
+
+class Result(NamedTuple):
+    """A value that goes back to torch, as the tensor of `node`."""
+
+    node: Node
+    value: Value
+    example: Example
+
+
+class TorchCall:
+    def __init__(self, node: Node, module: torch.fx.GraphModule) -> None:
+        self.node, self.reads = node, node.all_input_nodes
+        self._function = node.target
+        if node.op == "call_method":
+            self._function = lambda tensor, /, *a, **k: getattr(tensor, node.target)(*a, **k)
+        elif node.op == "call_module":
+            self._function = module.get_submodule(node.target)
+        elif node.op == "get_attr":
+            self._function = lambda: attrgetter(node.target)(module)
+        elif node.op == "output":
+            self._function = lambda results: results
+
+    def __call__(self, env: Env) -> None:
+        args, kwargs = map_arg((self.node.args, self.node.kwargs), env.__getitem__)
+        env[self.node] = self._function(*args, **kwargs)
+
+
+class Stretch:
+    """Steps that run with no call of torch between them."""
+
+    def __init__(self, steps: list[Step], results: list[Result]) -> None:
+        self._steps, self._results = steps, results
+        given = [*(value for step in steps for value in step.inputs), *(r.value for r in results)]
+        self._sources = {value: value.source for value in given if value.source}
+        self.reads = [node for source in self._sources.values() for node in source.nodes if node]
+
+    def _run(self, dispatch: Callable[..., Any], tensors: dict[Value, Any]) -> list[Any]:
+        results = [result.value for result in self._results]
+        last_reader = {value: step for step in self._steps for value in step.inputs}
+        for step in self._steps:
+            step.run(dispatch, tensors)
+            for value in set(step.inputs).difference(results):
+                if last_reader[value] is step:
+                    del tensors[value]
+        return [tensors[value] for value in results]
+
+
+class Differentiated(Stretch):
+    """Each step is a node of torch's autograd."""
+
+    def __call__(self, env: Env) -> None:
+        tensors = {value: source.fetch(env) for value, source in self._sources.items()}
+        outputs = self._run(functions.dispatch, tensors)
+        for (node, _, example), tensor in zip(self._results, outputs, strict=True):
+            if tensor.stride() != example.strides:
+                tensor = tensor.new_empty_strided(example.shape, example.strides).copy_(tensor)
+            env[node] = tensor
+
+
+class Replayed(Stretch):
+    """The steps are captured. What comes of `frozen` nodes alone is a constant."""
+
+    def __init__(
+        self, steps: list[Step], results: list[Result], frozen: set[Node], freeze: Freeze
+    ) -> None:
+        super().__init__(steps, results)
+        self._live = {
+            value: source
+            for value, source in self._sources.items()
+            if not frozen.issuperset(filter(None, source.nodes))
+        }
+        self._freeze = freeze
+        self._replay: Callable[..., Any] | None = None
+        self._device = results[0].example.device
+        # A lowering may return a tensor as it got it, where torch would have made a copy.
+        values = [result.value for result in results]
+        self._shared = [bool(v.source) or v in values[:at] for at, v in enumerate(values)]
+
+    def __call__(self, env: Env) -> None:
+        with on_current_stream(self._device):
+            replay = self._replay or self._capture(env)
+            outputs = replay(*[from_torch(source.fetch(env)) for source in self._live.values()])
+            for result, output, is_shared in zip(self._results, outputs, self._shared, strict=True):
+                tensor = to_torch(output, result.example.device, result.example.strides)
+                env[result.node] = tensor.clone() if is_shared else tensor
+
+    def _capture(self, env: Env) -> Callable[..., Any]:
+        constants = [
+            (value, self._freeze(source, env))
+            for value, source in self._sources.items()
+            if value not in self._live
+        ]
+
+        def compiled_model(*inputs: Tensor) -> list[Tensor]:
+            return self._run(
+                opreg.dispatch, dict([*constants, *zip(self._live, inputs, strict=True)])
+            )
+
+        self._replay = opreg.capture(compiled_model)
+        return self._replay
+
+
+@dataclass
+class Program:
+    """A graph, for one set of sizes and weights and one state of the registry."""
+
+    inputs: Sequence[Node]
+    output: Node
+    numbers: Env = field(default_factory=dict)  # those that the sizes decide
+    parts: list[Any] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+
+    def finish(self) -> None:
+        """Note after which part each value can be let go of."""
+        last_reader = {node: part for part in self.parts for node in part.reads}
+        self._frees: dict[Any, list[Node]] = {part: [] for part in self.parts}
+        for node, part in last_reader.items():
+            if node.op != "placeholder":
+                self._frees[part].append(node)
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        for watcher in observers.active.get():
+            for fallback in self.fallbacks:
+                watcher.on_fallback(fallback)
+        env = dict(zip(self.inputs, arguments, strict=True))
+        env.update(self.numbers)
+        for part, frees in self._frees.items():
+            part(env)
+            for node in frees:
+                del env[node]
+        return env[self.output]

@@ -1,0 +1,161 @@
+"""The table, fusion, and what must stay in torch."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import check, compiled, left_in_torch, ops_in
+from torch import nn
+
+from benchmarks.torch_models import randomised
+
+pytestmark = pytest.mark.usefixtures("inference", "lenient")
+
+
+def run(function, *shapes, dynamic=None):
+    fast = compiled(function, dynamic, backend="reference")
+    return check(fast, function, *(torch.randn(shape) for shape in shapes))
+
+
+def mapped(x, w, b):
+    return [
+        F.conv2d(x, w, b, stride=(2, 1), padding=[1], dilation=(1, 2)),
+        F.conv2d(x, w[..., :2], padding="same", dilation=(2, 3)),
+        F.conv2d(x, w[:, :2], padding="valid", groups=2),
+        F.conv_transpose2d(x, w, b, 2, 1, output_padding=(1, 0), dilation=(1, 2)),
+        F.batch_norm(x, b, b * b, eps=0.1),
+        F.linear(x, x.relu().flatten(0, 2)),
+        x @ x.tanh().transpose(-1, 2) * 0.5,
+        [f(x) for f in (F.relu6, F.silu, F.hardswish, F.hardsigmoid, F.gelu, torch.sigmoid)],
+        [F.leaky_relu(x, 0.2), F.hardtanh(x, 0, 6), F.softmax(x, dim=1), x.softmax(-1)],
+        [1 - x, x / 3, 2 / (x * x + 1), torch.sub(x, b.view(4, 1, 1)), x.mul(other=x)],
+        [F.max_pool2d(x, 2), F.max_pool2d(x, 3, 2, 1, ceil_mode=True)],
+        F.max_pool2d(x, (3, 2), 1, 1, return_indices=True),
+        [F.avg_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 3, 2, 1, True, count_include_pad=False)],
+        [F.adaptive_avg_pool2d(x, (3, None)), F.adaptive_max_pool2d(x, 4)],
+        [x.mean((-1, -2)), torch.mean(x, [2, 3], keepdim=True)],
+        [F.interpolate(x, scale_factor=2), F.interpolate(x, (5, 11), mode="bilinear")],
+        F.interpolate(x, scale_factor=1.5, mode="bilinear", align_corners=True),
+        F.fold(F.unfold(x, (2, 3), 2, (1, 0), (1, 2)), x.shape[2:], (2, 3), 2, (1, 0), (1, 2)),
+        [torch.cat([x, x.relu()], 1), torch.concatenate((x, x), axis=-1)],
+        F.dropout(x.relu().permute(0, 2, 3, 1).contiguous(), training=False).view(2, -1).double(),
+    ]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_entry_gives_what_torch_gives(dynamic):
+    trace = run(mapped, (2, 4, 7, 9), (4, 4, 3, 3), (4,), dynamic=dynamic)
+    assert not left_in_torch(trace)
+
+
+def test_what_would_differ_stays_in_torch_with_its_reason():
+    def function(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = F.linear(x, x[0, 0])
+        return [
+            rounded,
+            F.gelu(x, approximate="tanh"),
+            F.max_pool2d(x, 2, dilation=2),
+            F.avg_pool2d(x, 2, divisor_override=3),
+            F.interpolate(x, scale_factor=1.3),
+            torch.add(x, x, alpha=2),
+            torch.div(x, 2, rounding_mode="floor"),
+            (x * 1e-3).half() * 1e5,
+            x - x.sum().double(),
+            x.long().relu(),
+        ]
+
+    reasons = left_in_torch(run(function, (2, 4, 7, 9)))
+    expected = {
+        "linear": "bfloat16[2, 4, 7, 7] in torch",
+        "gelu": "exact",
+        "max_pool2d": "dilation",
+        "avg_pool2d": "divisor_override",
+        "interpolate": "no whole size",
+        "add": "alpha",
+        "div": "rounding_mode",
+        "mul": "out of the range of float16",
+        "sub": "float32[2, 4, 7, 9] in torch",
+        "sum": "no op is mapped",
+        "relu": "not defined for int64",
+    }
+    for name, words in expected.items():
+        assert words in reasons[name]
+
+
+def test_writes_in_place_reach_every_alias():
+    def function(x, y):
+        x.relu_()  # the caller's
+        a = y * 2
+        row = a[0]
+        a += 1  # seen through an earlier view
+        b = y + 1
+        flat = b.view(-1)
+        doubled = flat * 2
+        flat.mul_(3)  # seen through the base
+        c = y - 1
+        before = c * 5
+        c.relu_()  # seen through its own name alone
+        d = y / 2
+        d.unsqueeze_(0)
+        e = y.tanh()
+        e[1] = 7
+        return row, a, b, doubled, before, c + 1, d + 1, e.sigmoid()
+
+    trace = run(function, (3, 4), (3, 4))
+    assert "in place" in left_in_torch(trace)["iadd"]
+    assert ops_in(trace)["relu"] == 1
+
+
+def test_results_alias_each_other_only_where_they_do_in_torch():
+    def function(x):
+        y = x.relu()
+        return x.view(-1), y, y.view(-1), y.t().contiguous(), y.float()
+
+    x = torch.ones(2, 3)
+    flat, y, view, copy, same = compiled(function)(x)
+    x += 1
+    y += 5
+    assert [tensor.flatten()[0] for tensor in (flat, view, copy, same)] == [2, 6, 1, 6]
+
+
+def test_sizes_that_depend_on_the_data():
+    def function(x):
+        return x.relu().nonzero().float().tanh(), x.sigmoid()
+
+    fast = torch.compile(function, backend="opreg", fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for _ in range(2):
+            assert "data" in left_in_torch(check(fast, function, torch.randn(20)))["tanh"]
+
+
+def test_a_dynamic_float_is_read_on_every_call():
+    fast, x = compiled(lambda x, slope: F.leaky_relu(x, slope), dynamic=True), -torch.ones(3)
+    assert [fast(x, slope)[0] for slope in (0.5, 0.25, 0.5)] == [-0.5, -0.25, -0.5]
+
+
+def test_fusion_stops_where_it_would_change_a_result():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
+            self.up = nn.ConvTranspose2d(4, 4, 2, 2, groups=2)
+
+        def forward(self, x):
+            shared, twice = self.conv(x), self.conv(x)
+            return [
+                [shared.relu(), shared],
+                twice + twice,
+                self.norm(self.conv(x).relu()),
+                self.norm(self.conv(x) + x),
+                self.conv(x).relu() + x,
+                self.conv(x) + x + x,
+                self.conv(x) + x[:1],
+                F.leaky_relu(self.conv(x), 0.2),
+                self.norm(self.norm(self.conv(x))),
+                self.norm(self.up(x)).relu(),
+            ]
+
+    model = randomised(Model())
+    trace = check(compiled(model, backend="reference"), model, torch.randn(2, 4, 5, 5))
+    unfused = {"relu": 2, "add": 4, "batch_norm": 3, "leaky_relu": 1}
+    assert ops_in(trace) == {"fused_conv2d": 9, "conv2d_transpose": 1, **unfused}
