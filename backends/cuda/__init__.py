@@ -53,7 +53,7 @@ class CudaBackend(Backend):
         return module.find_device(index or 0)
 
     def describe(self, options: Options) -> str:
-        return f"numba-cuda {version('numba-cuda')} on {self.device(options).description}"
+        return f"numba-cuda {version('numba-cuda')} on {self.device(options).describe()}"
 
 
 def is_simulated() -> bool:

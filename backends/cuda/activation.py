@@ -9,6 +9,9 @@ import numpy as np
 from opreg import Context, Spec, ops
 from opreg.backends.cuda.language import (
     ZEROS,
+    Formula,
+    Pointer,
+    Value,
     fetch,
     inline,
     like,
@@ -22,59 +25,59 @@ from opreg.dtypes import sum_dtype
 
 
 @inline
-def _clip(x, low, high):
+def _clip(x: Value, low: Value, high: Value) -> Value:
     """NaN stays NaN."""
     return like(x, low) if x < like(x, low) else like(x, high) if x > like(x, high) else x
 
 
 @inline
-def identity(x, a, b):
+def identity(x: Value, a: Value, b: Value) -> Value:
     return x
 
 
 @inline
-def relu(x, a, b):
+def relu(x: Value, a: Value, b: Value) -> Value:
     return like(x, 0) if x < like(x, 0) else x
 
 
 @inline
-def relu6(x, a, b):
+def relu6(x: Value, a: Value, b: Value) -> Value:
     return _clip(x, 0, 6)
 
 
 @inline
-def sigmoid(x, a, b):
+def sigmoid(x: Value, a: Value, b: Value) -> Value:
     power = like(x, math.exp(-abs(x)))
     return (power if x < like(x, 0) else like(x, 1)) / (like(x, 1) + power)
 
 
 @inline
-def tanh(x, a, b):
+def tanh(x: Value, a: Value, b: Value) -> Value:
     return math.tanh(x)
 
 
 @inline
-def gelu(x, a, b):
+def gelu(x: Value, a: Value, b: Value) -> Value:
     return x * like(x, 0.5) * math.erfc(x * like(x, -0.7071067811865476))
 
 
 @inline
-def swish(x, a, b):
+def swish(x: Value, a: Value, b: Value) -> Value:
     return x * sigmoid(x, a, b)
 
 
 @inline
-def hard_swish(x, a, b):
+def hard_swish(x: Value, a: Value, b: Value) -> Value:
     return x * (_clip(x + like(x, 3), 0, 6) * like(x, 1 / 6))
 
 
 @inline
-def leaky_relu(x, negative_slope, b):
+def leaky_relu(x: Value, negative_slope: Value, b: Value) -> Value:
     return x if x >= like(x, 0) else negative_slope * x
 
 
 @inline
-def hard_sigmoid(x, slope, offset):
+def hard_sigmoid(x: Value, slope: Value, offset: Value) -> Value:
     return _clip(slope * x + offset, 0, 1)
 
 
@@ -95,7 +98,9 @@ def formula_of(name: str | None, dtype: np.dtype[Any], **attrs: float) -> tuple[
 
 
 @inline
-def _activate(item, x, out, lanes, formula, a, b):
+def _activate(
+    item: int, x: Pointer, out: Pointer, lanes: int, formula: Formula, a: Value, b: Value
+) -> None:
     values = registers(x)
     fetch(values, x + item * lanes, lanes, True, ZEROS)
     for lane in unrolled(lanes):

@@ -7,6 +7,9 @@ from opreg import Context, Spec
 from opreg.backends.cuda.language import (
     ZEROS,
     Fixed,
+    Formula,
+    Pointer,
+    Value,
     add,
     fetch,
     fill,
@@ -17,26 +20,33 @@ from opreg.backends.cuda.language import (
     vector_lanes,
 )
 from opreg.backends.cuda.launching import Run, kernel, prepare, runner
-from opreg.backends.cuda.striding import Dimension, broadcast_strides, counters, merged, offsets
+from opreg.backends.cuda.striding import (
+    Counters,
+    Dimension,
+    broadcast_strides,
+    counters,
+    merged,
+    offsets,
+)
 
 
 @inline
-def subtract(x, y):
+def subtract(x: Value, y: Value) -> Value:
     return x - y
 
 
 @inline
-def multiply(x, y):
+def multiply(x: Value, y: Value) -> Value:
     return x * y
 
 
 @inline
-def divide(x, y):
+def divide(x: Value, y: Value) -> Value:
     return x / y
 
 
 @inline
-def _operand(values, source, lanes, is_dense):
+def _operand(values: Pointer, source: Pointer, lanes: int, is_dense: int) -> None:
     if is_dense:
         fetch(values, source, lanes, True, ZEROS)
     else:
@@ -44,7 +54,17 @@ def _operand(values, source, lanes, is_dense):
 
 
 @inline
-def _combine(item, x, y, out, walk, lanes, x_is_dense, y_is_dense, formula):
+def _combine(
+    item: int,
+    x: Pointer,
+    y: Pointer,
+    out: Pointer,
+    walk: Counters,
+    lanes: int,
+    x_is_dense: int,
+    y_is_dense: int,
+    formula: Formula,
+) -> None:
     left, right = registers(x), registers(y)
     at_x, at_y = offsets(item, walk)
     _operand(left, x + at_x, lanes, x_is_dense)

@@ -39,7 +39,7 @@ def cells_over(
 
 
 @inline
-def locate_cell(item, cells):
+def locate_cell(item: int, cells: Cells) -> tuple[int, ...]:
     """The offset of an item's plane in the source, its row and column, and its own offset."""
     cell, group = split(item // cells.team, cells.groups)
     rest, z = split(cell, cells.across)

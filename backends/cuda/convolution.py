@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from opreg import Context, Spec
+from opreg import Arg, Context, Key, Spec
 from opreg.backends.cuda.language import Divisor, divisor, inline, inside, split
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.products import Product, prepare_product
 from opreg.backends.cuda.striding import Dimension
+from opreg.backends.cuda.tensor_cores import LANES
 from opreg.backends.cuda.tiles import Axis, axis_of
+from opreg.layouts import NHWC
 from opreg.ops import convolution
 
 
@@ -26,7 +28,7 @@ class Patches(NamedTuple):
 
 
 @inline
-def patch_coordinates(patches, row, k):
+def patch_coordinates(patches: Patches, row: int, k: int) -> tuple[int, ...]:
     rest, z = split(row, patches.across)
     image, y = split(rest, patches.down)
     tap, channel = split(k, patches.group_channels)
@@ -35,19 +37,29 @@ def patch_coordinates(patches, row, k):
 
 
 @inline
-def pixel_at(patches, image, h, w, channel):
-    rows, columns = patches.rows, patches.columns
-    at = ((image * rows.size + h) * columns.size + w) * patches.channels + channel
-    return at, inside(h, rows.size) & inside(w, columns.size)
-
-
-@inline
-def _patch_element(patches, row, k):
+def _patch_element(patches: Patches, row: int, k: int) -> tuple[int, bool]:
+    """The offset is a part for the row plus a part for `k`, so loops work out each only once."""
     rows, columns = patches.rows, patches.columns
     image, y, z, i, j, channel = patch_coordinates(patches, row, k)
-    h = y * rows.stride + i * rows.dilation - rows.before
-    w = z * columns.stride + j * columns.dilation - columns.before
-    return pixel_at(patches, image, h, w, channel)
+    top, left = y * rows.stride - rows.before, z * columns.stride - columns.before
+    down, across = i * rows.dilation, j * columns.dilation
+    corner = ((image * rows.size + top) * columns.size + left) * patches.channels
+    at = corner + ((down * columns.size + across) * patches.channels + channel)
+    return at, inside(top + down, rows.size) & inside(left + across, columns.size)
+
+
+def whole_vectors(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    """Tensor cores read eight channels at a time, so a photograph's three are padded with zeros."""
+    is_factor = name in ("input", "filter") and attrs["groups"] == 1
+    is_narrow = is_factor and spec.shape[1] < LANES and key.dtype.itemsize == 2
+    return Arg(layout=f"nChw{LANES}c") if is_narrow else None
+
+
+def widened(spec: Spec) -> Spec:
+    """One block of channels is channels last, with the spare lanes counted in."""
+    if not spec.layout.blocks:
+        return spec
+    return spec._replace(shape=(spec.shape[0], LANES, *spec.shape[2:]), layout=NHWC)
 
 
 def prepare_convolution(
@@ -57,16 +69,25 @@ def prepare_convolution(
     (x, filter, *_), (out,), groups = operands, ctx.outputs, attrs["groups"]
     rows, columns = map(axis_of, convolution.sweeps(x.shape[2:], filter, attrs), out.shape[2:])
     group_channels, outputs = x.shape[1] // groups, out.shape[1] // groups
-    sizes = columns.count, rows.count, group_channels, columns.kernel, rows.stride, columns.stride
+    sizes = (
+        columns.windows,
+        rows.windows,
+        group_channels,
+        columns.kernel,
+        rows.stride,
+        columns.stride,
+    )
     patches = Patches(rows, columns, x.shape[1], *map(divisor, sizes))
     depth = rows.kernel * columns.kernel * group_channels
-    product = Product(out.size // out.shape[1], outputs, depth, 1, depth, out.shape[1], outputs)
+    product = Product(
+        out.size // out.shape[1], outputs, depth, 1, depth, out.shape[1], outputs, group_channels
+    )
     batches = [Dimension(groups, group_channels, outputs * depth)]
     left = element, patches
     return prepare_product(ctx, operands, left, product, batches, attrs.get("activation"))
 
 
-@kernel("conv2d", "fused_conv2d", layout="NHWC")
+@kernel("conv2d", "fused_conv2d", layout="NHWC", args=whole_vectors)
 def implicit_gemm(
     ctx: Context,
     input: Spec,
@@ -75,7 +96,8 @@ def implicit_gemm(
     residual: Spec | None = None,
     **attrs: Any,
 ) -> Run:
-    launch = prepare_convolution(ctx, (input, filter, bias, residual), _patch_element, attrs)
+    operands = widened(input), widened(filter), bias, residual
+    launch = prepare_convolution(ctx, operands, _patch_element, attrs)
 
     def run(ctx: Context, input: Any, filter: Any, bias: Any = None, residual: Any = None) -> Any:
         out = ctx.output()

@@ -11,6 +11,7 @@ from opreg.backends.cuda.language import (
     ZEROS,
     Divisor,
     Fixed,
+    Pointer,
     divisor,
     fetch,
     inline,
@@ -21,7 +22,7 @@ from opreg.backends.cuda.language import (
     vector_lanes,
 )
 from opreg.backends.cuda.launching import raw
-from opreg.backends.cuda.striding import Dimension, counters, merged, offsets
+from opreg.backends.cuda.striding import Counters, Dimension, counters, merged, offsets
 from opreg.layouts import Shape
 
 # Of a warp's threads, this many write side by side and the others read side by side.
@@ -49,7 +50,9 @@ class Turn(NamedTuple):
 
 
 @inline
-def _copy(item, source, target, starts, walk):
+def _copy(
+    item: int, source: Pointer, target: Pointer, starts: tuple[int, int], walk: Counters
+) -> None:
     start, end = offsets(item, walk)
     values = registers(source)
     fetch(values, source + (starts[0] + start), 1, True, ZEROS)
@@ -57,7 +60,9 @@ def _copy(item, source, target, starts, walk):
 
 
 @inline
-def _transpose(item, source, target, starts, walk, turn):
+def _transpose(
+    item: int, source: Pointer, target: Pointer, starts: tuple[int, int], walk: Counters, turn: Turn
+) -> None:
     """Each thread turns a small tile in its registers, so both sides move whole vectors."""
     item, writer = split(item, turn.writers)
     item, read_group = split(item, turn.read_groups)

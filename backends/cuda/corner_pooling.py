@@ -13,9 +13,12 @@ import numpy as np
 from opreg import Context, Spec
 from opreg.backends.cuda.language import (
     ONES,
+    WARP,
     ZEROS,
     Divisor,
     Fixed,
+    Pointer,
+    Value,
     across_team,
     add,
     divisor,
@@ -50,18 +53,18 @@ class Lines(NamedTuple):
 
 
 @inline
-def _place(step, length, backwards):
+def _place(step: int, length: int, backwards: int) -> int:
     return length - 1 - step if backwards else step
 
 
 @inline
-def _first_column(item, lines):
+def _first_column(item: int, lines: Lines) -> int:
     plane, group = split(item, lines.threads)
     return plane * lines.length * lines.width + group * lines.lanes
 
 
 @inline
-def _fetch_rows(values, column, first, lines):
+def _fetch_rows(values: Pointer, column: Pointer, first: int, lines: Lines) -> None:
     for ahead in unrolled(IN_FLIGHT):
         row = _place(first + ahead, lines.length, lines.backwards)
         is_real = inside(row, lines.length)
@@ -69,7 +72,7 @@ def _fetch_rows(values, column, first, lines):
 
 
 @inline
-def _pool_columns(item, x, out, max_map, lines):
+def _pool_columns(item: int, x: Pointer, out: Pointer, max_map: Pointer, lines: Lines) -> None:
     start, lanes = _first_column(item, lines), lines.lanes
     values, best, winners = registers(x), registers(x), registers(max_map)
     fill(best, lanes, 0)
@@ -87,14 +90,14 @@ def _pool_columns(item, x, out, max_map, lines):
 
 
 @inline
-def _vector_at(first, rank, lines):
+def _vector_at(first: int, rank: int, lines: Lines) -> tuple[int, bool]:
     """The lowest column of a thread's vector, and whether that lies in the row."""
     step = first + rank * lines.lanes
     return lines.length - lines.lanes - step if lines.backwards else step, step < lines.length
 
 
 @inline
-def _pool_rows(item, x, out, max_map, lines):
+def _pool_rows(item: int, x: Pointer, out: Pointer, max_map: Pointer, lines: Lines) -> None:
     row, rank = split(item, lines.threads)
     start, team, lanes = row * lines.length, lines.threads.value, lines.lanes
     values, winners = registers(x), registers(max_map)
@@ -130,7 +133,9 @@ def _pool_rows(item, x, out, max_map, lines):
 
 
 @inline
-def _hand_on(total, awaited, grad, index, position):
+def _hand_on(
+    total: Value, awaited: Value, grad: Value, index: Value, position: int
+) -> tuple[Value, ...]:
     """One step of a gradient. `total` is on its way to the position `awaited`, if to any.
 
     Returns the gradient here, the two after this step, and whether the map broke that pattern.
@@ -142,7 +147,9 @@ def _hand_on(total, awaited, grad, index, position):
 
 
 @inline
-def _scatter_line(max_map, out_grad, x_grad, start, length, stride):
+def _scatter_line(
+    max_map: Pointer, out_grad: Pointer, x_grad: Pointer, start: int, length: int, stride: int
+) -> None:
     for at in range(length):
         x_grad[start + at * stride] = 0
     for at in range(length):
@@ -152,7 +159,9 @@ def _scatter_line(max_map, out_grad, x_grad, start, length, stride):
 
 
 @inline
-def _grad_columns(item, max_map, out_grad, x_grad, lines):
+def _grad_columns(
+    item: int, max_map: Pointer, out_grad: Pointer, x_grad: Pointer, lines: Lines
+) -> None:
     start, lanes = _first_column(item, lines), lines.lanes
     indices, grads = registers(max_map), registers(out_grad)
     totals, awaited, is_broken = registers(out_grad), registers(max_map), False
@@ -179,7 +188,9 @@ def _grad_columns(item, max_map, out_grad, x_grad, lines):
 
 
 @inline
-def _grad_rows(item, max_map, out_grad, x_grad, lines):
+def _grad_rows(
+    item: int, max_map: Pointer, out_grad: Pointer, x_grad: Pointer, lines: Lines
+) -> None:
     row, rank = split(item, lines.threads)
     start, team, lanes = row * lines.length, lines.threads.value, lines.lanes
     indices, grads, is_broken = registers(max_map), registers(out_grad), False
@@ -227,10 +238,13 @@ def _prepare(ctx: Context, scan: Scan, bodies: tuple[Any, Any], *pointers: Any) 
     x, along_width = ctx.outputs[0], scan.axis == 3
     length, width = x.shape[scan.axis], x.shape[3]
     lanes = vector_lanes(x.dtype.itemsize, width)
-    threads = team_for(width // lanes) if along_width else width // lanes
-    lines = Lines(length, width, divisor(threads), lanes, Fixed(scan.backwards))
-    count = math.prod(x.shape[: scan.axis]) * threads
-    return prepare(ctx, bodies[along_width], count, *pointers, lines, together=along_width)
+    team = team_for(width // lanes) if along_width else 1
+    threads = divisor(team if along_width else width // lanes)
+    if team == WARP:  # the common case, in which the scans unroll
+        threads = divisor(Fixed(team))
+    lines = Lines(length, width, threads, lanes, Fixed(scan.backwards))
+    count = math.prod(x.shape[: scan.axis]) * threads.value
+    return prepare(ctx, bodies[along_width], count, *pointers, lines, together=team)
 
 
 def _register(op: str, scan: Scan) -> None:

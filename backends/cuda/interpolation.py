@@ -3,8 +3,18 @@
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.cuda.cells import cells_over, locate_cell
-from opreg.backends.cuda.language import ZEROS, fetch, inline, like, put, registers, unrolled
+from opreg.backends.cuda.cells import Cells, cells_over, locate_cell
+from opreg.backends.cuda.language import (
+    ZEROS,
+    Pointer,
+    Value,
+    fetch,
+    inline,
+    like,
+    put,
+    registers,
+    unrolled,
+)
 from opreg.backends.cuda.launching import IMAGE_LAYOUTS, Run, kernel, prepare, raw, runner
 from opreg.ops.interpolation import linear_sources, nearest_sources
 
@@ -12,7 +22,9 @@ _INDEX = np.dtype(np.int64)
 
 
 @inline
-def _nearest(item, x, rows, columns, out, cells):
+def _nearest(
+    item: int, x: Pointer, rows: Pointer, columns: Pointer, out: Pointer, cells: Cells
+) -> None:
     start, y, z, at = locate_cell(item, cells)
     values, pixel = registers(x), rows[y] * cells.width + columns[z]
     fetch(values, x + (start + pixel * cells.channels), cells.lanes, True, ZEROS)
@@ -20,7 +32,16 @@ def _nearest(item, x, rows, columns, out, cells):
 
 
 @inline
-def _bilinear(item, x, rows, row_weights, columns, column_weights, out, cells):
+def _bilinear(
+    item: int,
+    x: Pointer,
+    rows: Pointer,
+    row_weights: Pointer,
+    columns: Pointer,
+    column_weights: Pointer,
+    out: Pointer,
+    cells: Cells,
+) -> None:
     start, y, z, at = locate_cell(item, cells)
     values, lanes = registers(x), cells.lanes
     for corner in unrolled(4):
@@ -34,7 +55,7 @@ def _bilinear(item, x, rows, row_weights, columns, column_weights, out, cells):
 
 
 @inline
-def _blend(first, second, weight):
+def _blend(first: Value, second: Value, weight: Value) -> Value:
     return first * (like(weight, 1) - weight) + second * weight
 
 

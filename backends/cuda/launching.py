@@ -25,7 +25,7 @@ def kernel(*ops: str, **options: Any) -> Callable[[F], F]:
     return register
 
 
-def prepare(ctx: Context, body: Any, count: int, *arguments: Any, together: bool = False) -> Run:
+def prepare(ctx: Context, body: Any, count: int, *arguments: Any, together: int = 1) -> Run:
     """`KernelDevice.prepare_launch` on the device of a call."""
     device: Any = ctx.device
     return device.prepare_launch(body, count, *arguments, together=together)

@@ -37,17 +37,19 @@ class Factors(NamedTuple):
 
 
 @inline
-def _matrix_element(strides, row, k):
+def _matrix_element(strides: tuple[int, int], row: int, k: int) -> tuple[int, bool]:
     return row * strides[0] + k * strides[1], True
 
 
 def _prepare(ctx: Context, x: Spec, y: Spec, bias: Spec | None, **flags: bool) -> Run:
     rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(
-        x, y, *ctx.outputs, **flags
+        x, y, ctx.outputs[0], **flags
     )
     left = _matrix_element, (1, rows) if transpose_x else (depth, 1)
     right = (1, depth) if transpose_y else (columns, 1)
-    product = Product(rows, columns, depth, *right, columns, rows * columns)
+    product = Product(
+        rows, columns, depth, *right, columns, rows * columns, 1 if transpose_x else depth
+    )
     launch = prepare_product(ctx, (x, y, bias, None), left, product, batches)
 
     def run(ctx: Context, x: Any, y: Any, bias: Any = None) -> Any:

@@ -5,7 +5,10 @@ import math
 from opreg import Context, Spec
 from opreg.backends.cuda.language import (
     ZEROS,
+    Divisor,
     Fixed,
+    Pointer,
+    Value,
     across_team,
     add,
     divisor,
@@ -24,7 +27,20 @@ from opreg.dtypes import sum_dtype
 
 
 @inline
-def _batch_norm(item, x, mean, variance, scale, bias, out, inner, channels, lanes, step, epsilon):
+def _batch_norm(
+    item: int,
+    x: Pointer,
+    mean: Pointer,
+    variance: Pointer,
+    scale: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    inner: Divisor,
+    channels: Divisor,
+    lanes: int,
+    step: int,
+    epsilon: Value,
+) -> None:
     """A vector lies within one channel, or with a `step` of 1 runs over channels."""
     first = split(split(item * lanes, inner)[0], channels)[1]
     values = registers(x)
@@ -50,12 +66,14 @@ def batch_norm(ctx: Context, x: Spec, *statistics: Spec | None, epsilon: float) 
 
 
 @inline
-def _larger(x, y):
+def _larger(x: Value, y: Value) -> Value:
     return x if x > y else y
 
 
 @inline
-def _softmax(item, x, out, length, inner, team, lanes):
+def _softmax(
+    item: int, x: Pointer, out: Pointer, length: int, inner: Divisor, team: Divisor, lanes: int
+) -> None:
     """A team shares a line. Where the line is dense, each thread takes vectors of it."""
     line, rank = split(item, team)
     outer, position = split(line, inner)
@@ -87,4 +105,4 @@ def softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
     team = team_for(length // lanes) if inner == 1 else 1
     arguments = x.dtype, x.dtype, length, divisor(inner), divisor(team), lanes
     count = x.size // length * team
-    return runner(ctx, prepare(ctx, _softmax, count, *arguments, together=team > 1))
+    return runner(ctx, prepare(ctx, _softmax, count, *arguments, together=team))

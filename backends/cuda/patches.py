@@ -11,6 +11,7 @@ from opreg.backends.cuda.language import (
     ZEROS,
     Divisor,
     Fixed,
+    Pointer,
     divisor,
     fetch,
     fill,
@@ -27,7 +28,17 @@ from opreg.backends.cuda.language import (
 )
 from opreg.backends.cuda.launching import Run, kernel, prepare, raw, runner
 from opreg.backends.cuda.striding import strides_of
-from opreg.backends.cuda.tiles import covering, locate, reach, read_run, windows_on, write_pixels
+from opreg.backends.cuda.tiles import (
+    Axis,
+    Side,
+    Tiling,
+    covering,
+    locate,
+    reach,
+    read_run,
+    windows_on,
+    write_pixels,
+)
 from opreg.ops import patches
 from opreg.ops.windows import Sweep
 
@@ -54,16 +65,16 @@ class Grid(NamedTuple):
 
 
 @inline
-def _unfold_tile(item, image, col, tiling):
+def _unfold_tile(item: int, image: Pointer, col: Pointer, tiling: Tiling) -> None:
     """Channels first, to CFO: a tile's pixels are read once and written to each tap's plane."""
     rows, columns = tiling.rows, tiling.columns
     plane, y, z, _ = locate(item, tiling)
     top, start, windows = (
         y * rows.stride - rows.before,
         z * columns.stride,
-        rows.count * columns.count,
+        rows.windows * columns.windows,
     )
-    corner = col + (plane * rows.kernel * columns.kernel * windows + y * columns.count + z)
+    corner = col + (plane * rows.kernel * columns.kernel * windows + y * columns.windows + z)
     values, line = registers(image), registers(image)
     for down in unrolled(reach(rows)):
         row = image + (plane * rows.size + top + down) * columns.size
@@ -73,16 +84,25 @@ def _unfold_tile(item, image, col, tiling):
         )
         for i in unrolled(rows.kernel):
             a, missed = divmod(down - i * rows.dilation, rows.stride)
-            if missed == 0 and 0 <= a < rows.tile and inside(y + a, rows.count):
+            if missed == 0 and 0 <= a < rows.tile and inside(y + a, rows.windows):
                 for j in unrolled(columns.kernel):
                     for b in unrolled(columns.tile):
                         line[b] = run[b * columns.stride + j * columns.dilation]
-                    at = (i * columns.kernel + j) * windows + a * columns.count
+                    at = (i * columns.kernel + j) * windows + a * columns.windows
                     put(corner + at, line, tiling.windows.vector)
 
 
 @inline
-def _unfold_staged(item, image, col, tiling, size, room, own_vector, vector):
+def _unfold_staged(
+    item: int,
+    image: Pointer,
+    col: Pointer,
+    tiling: Tiling,
+    size: int,
+    room: int,
+    own_vector: int,
+    vector: int,
+) -> None:
     """Channels last, to OCF: a block's patches are adjacent, and leave through shared memory."""
     rows, columns, lanes = tiling.rows, tiling.columns, tiling.lanes
     taps, thread = rows.kernel * columns.kernel, item % BLOCK
@@ -108,7 +128,9 @@ def _unfold_staged(item, image, col, tiling, size, room, own_vector, vector):
 
 
 @inline
-def _fold_tile(item, col, image, tiling, strides, side):
+def _fold_tile(
+    item: int, col: Pointer, image: Pointer, tiling: Tiling, strides: ColStrides, side: Side
+) -> None:
     rows, columns = tiling.rows, tiling.columns
     plane, y, z, channel = locate(item, tiling)
     height, width = rows.tile * rows.stride, columns.tile * columns.stride
@@ -117,7 +139,7 @@ def _fold_tile(item, col, image, tiling, strides, side):
     values, totals = registers(col), registers(col)
     fill(totals, height * width, 0)
     for down in unrolled(window_rows):
-        is_real = inside(y + above + down, rows.count)
+        is_real = inside(y + above + down, rows.windows)
         for i in unrolled(rows.kernel):
             a = (above + down) * rows.stride + i * rows.dilation - rows.before
             if 0 <= a < height:
@@ -131,7 +153,7 @@ def _fold_tile(item, col, image, tiling, strides, side):
 
 
 @inline
-def _position(item, grid):
+def _position(item: int, grid: Grid) -> tuple[int, ...]:
     item, channel = split(item, grid.channels)
     item, column = split(item, grid.across)
     plane, row = split(item, grid.down)
@@ -139,7 +161,15 @@ def _position(item, grid):
 
 
 @inline
-def _unfold(item, image, col, rows, columns, grid, strides):
+def _unfold(
+    item: int,
+    image: Pointer,
+    col: Pointer,
+    rows: Axis,
+    columns: Axis,
+    grid: Grid,
+    strides: ColStrides,
+) -> None:
     """A thread for each window and row of taps."""
     rest, y, z, channel = _position(item, grid)
     plane, i = split(rest, grid.of_rows)
@@ -153,7 +183,15 @@ def _unfold(item, image, col, rows, columns, grid, strides):
 
 
 @inline
-def _fold(item, col, image, rows, columns, grid, strides):
+def _fold(
+    item: int,
+    col: Pointer,
+    image: Pointer,
+    rows: Axis,
+    columns: Axis,
+    grid: Grid,
+    strides: ColStrides,
+) -> None:
     plane, h, w, channel = _position(item, grid)
     start, total = plane * strides.plane + channel * strides.channel, like(col, 0)
     for y in windows_on(h, rows):
@@ -204,7 +242,7 @@ class Problem(NamedTuple):
 
 
 def _image_layout(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
-    """OCF runs over channels last and CFO over pixels, and so must the image for them to be quick."""
+    """OCF has the channels inside the pixels, and is quick only beside an image that does."""
     return Arg(layout="HWC") if name == "im" and attrs["col_format"] == "OCF" else None
 
 
@@ -237,7 +275,7 @@ def unfold_tiled(ctx: Context, image: Spec, **attrs: Any) -> Run:
     vectors = vector_lanes(itemsize, own), vector_lanes(itemsize, own * BLOCK, size)
     arguments = pointer, pointer, tiling, size, Fixed(own * BLOCK), *vectors
     return runner(
-        ctx, prepare(ctx, _unfold_staged, count + -count % BLOCK, *arguments, together=True)
+        ctx, prepare(ctx, _unfold_staged, count + -count % BLOCK, *arguments, together=BLOCK)
     )
 
 

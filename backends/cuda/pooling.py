@@ -7,11 +7,13 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.cuda import tiles
-from opreg.backends.cuda.cells import cells_over, locate_cell
+from opreg.backends.cuda.cells import Cells, cells_over, locate_cell
 from opreg.backends.cuda.language import (
     ONES,
     WARP,
     ZEROS,
+    Pointer,
+    Value,
     across_team,
     add,
     bits,
@@ -26,7 +28,16 @@ from opreg.backends.cuda.language import (
     unrolled,
 )
 from opreg.backends.cuda.launching import IMAGE_LAYOUTS, Run, kernel, prepare, runner
-from opreg.backends.cuda.tiles import covering, locate, reach, read_run, windows_on, write_pixels
+from opreg.backends.cuda.tiles import (
+    Axis,
+    Tiling,
+    covering,
+    locate,
+    reach,
+    read_run,
+    windows_on,
+    write_pixels,
+)
 from opreg.ops import windows
 from opreg.ops.pooling import window_bounds
 
@@ -36,7 +47,7 @@ TEAM_AREA = 256  # from this many pixels on, a warp shares a window
 
 
 @inline
-def _max_pool_tile(item, x, out, saved_idx, tiling):
+def _max_pool_tile(item: int, x: Pointer, out: Pointer, saved_idx: Pointer, tiling: Tiling) -> None:
     rows, columns, lanes, vector = tiling.rows, tiling.columns, tiling.lanes, tiling.windows.vector
     plane, y, z, channel = locate(item, tiling)
     top, start, step = y * rows.stride - rows.before, z * columns.stride, tiling.pixels.step
@@ -59,8 +70,8 @@ def _max_pool_tile(item, x, out, saved_idx, tiling):
             if 0 <= down - a * rows.stride < rows.kernel:
                 _compete(best + a * vector, winners + a * vector, run, position, columns, lanes)
     for a in unrolled(rows.tile):
-        if inside(y + a, rows.count):
-            at = ((plane * rows.count + y + a) * columns.count + z) * step + channel
+        if inside(y + a, rows.windows):
+            at = ((plane * rows.windows + y + a) * columns.windows + z) * step + channel
             put(out + at, best + a * vector, vector)
             if saved_idx is not None:
                 put(saved_idx + at, winners + a * vector, vector)
@@ -68,7 +79,9 @@ def _max_pool_tile(item, x, out, saved_idx, tiling):
 
 
 @inline
-def _compete(best, winners, run, position, columns, lanes):
+def _compete(
+    best: Pointer, winners: Pointer, run: Pointer, position: int, columns: Axis, lanes: int
+) -> None:
     for b in unrolled(columns.tile):
         for leftwards in unrolled(columns.kernel):
             column = b * columns.stride + columns.kernel - 1 - leftwards
@@ -80,7 +93,9 @@ def _compete(best, winners, run, position, columns, lanes):
 
 
 @inline
-def _copy_nans(out, image, best, winners, tiling):
+def _copy_nans(
+    out: Pointer, image: Pointer, best: Pointer, winners: Pointer, tiling: Tiling
+) -> None:
     """Where the best is still -inf, the window may hold only NaN, and its first one is due."""
     is_suspect = False
     for at in unrolled(tiling.windows.vector):
@@ -91,7 +106,9 @@ def _copy_nans(out, image, best, winners, tiling):
 
 
 @inline
-def _max_pool_grad_tile(item, saved_idx, out_grad, x_grad, tiling):
+def _max_pool_grad_tile(
+    item: int, saved_idx: Pointer, out_grad: Pointer, x_grad: Pointer, tiling: Tiling
+) -> None:
     rows, columns, lanes, side = tiling.rows, tiling.columns, tiling.lanes, tiling.windows
     plane, y, z, channel = locate(item, tiling)
     height, width = rows.tile * rows.stride, columns.tile * columns.stride
@@ -101,8 +118,8 @@ def _max_pool_grad_tile(item, saved_idx, out_grad, x_grad, tiling):
     corner = y * rows.stride * columns.size + z * columns.stride
     for down in unrolled(window_rows):
         row = y + above + down
-        at = (plane * rows.count + row) * columns.count * side.step + channel
-        is_real = inside(row, rows.count)
+        at = (plane * rows.windows + row) * columns.windows * side.step + channel
+        is_real = inside(row, rows.windows)
         index = read_run(indices, saved_idx + at, side, z, shift, length, is_real, ONES)
         grad = read_run(grads, out_grad + at, side, z, shift, length, is_real, ZEROS)
         for i in unrolled(rows.kernel):
@@ -114,7 +131,9 @@ def _max_pool_grad_tile(item, saved_idx, out_grad, x_grad, tiling):
 
 
 @inline
-def _claim(totals, index, grad, position, columns, lanes):
+def _claim(
+    totals: Pointer, index: Pointer, grad: Pointer, position: int, columns: Axis, lanes: int
+) -> None:
     """Add to a row of pixels the gradients of those windows in a row that name them."""
     shift, length = covering(columns)
     for window in unrolled(length):
@@ -127,7 +146,15 @@ def _claim(totals, index, grad, position, columns, lanes):
 
 
 @inline
-def _max_pool(item, x, row_bounds, column_bounds, out, saved_idx, cells):
+def _max_pool(
+    item: int,
+    x: Pointer,
+    row_bounds: Pointer,
+    column_bounds: Pointer,
+    out: Pointer,
+    saved_idx: Pointer,
+    cells: Cells,
+) -> None:
     start, y, z, at = locate_cell(item, cells)
     image, rank = x + start, item % cells.team
     rows, columns = row_bounds + 3 * y, column_bounds + 3 * z
@@ -154,14 +181,16 @@ def _max_pool(item, x, row_bounds, column_bounds, out, saved_idx, cells):
 
 
 @inline
-def _keep_better(best, winner, value, position):
+def _keep_better(best: Pointer, winner: Pointer, value: Value, position: int) -> None:
     is_first_number = math.isnan(best[0]) and not math.isnan(value)
     if value > best[0] or is_first_number or (value == best[0] and position < winner[0]):
         best[0], winner[0] = value, position
 
 
 @inline
-def _average_pool(item, x, row_bounds, column_bounds, out, cells):
+def _average_pool(
+    item: int, x: Pointer, row_bounds: Pointer, column_bounds: Pointer, out: Pointer, cells: Cells
+) -> None:
     start, y, z, at = locate_cell(item, cells)
     image, rank = x + start, item % cells.team
     rows, columns = row_bounds + 3 * y, column_bounds + 3 * z
@@ -183,12 +212,20 @@ def _average_pool(item, x, row_bounds, column_bounds, out, cells):
 
 
 @inline
-def _max_pool_grad(item, saved_idx, out_grad, x_grad, cells, rows, columns):
+def _max_pool_grad(
+    item: int,
+    saved_idx: Pointer,
+    out_grad: Pointer,
+    x_grad: Pointer,
+    cells: Cells,
+    rows: Axis,
+    columns: Axis,
+) -> None:
     start, h, w, at = locate_cell(item, cells)
     total = like(out_grad, 0)
     for y in windows_on(h, rows):
         for z in windows_on(w, columns):
-            window = start + (y * columns.count + z) * cells.channels
+            window = start + (y * columns.windows + z) * cells.channels
             if saved_idx[window] == h * columns.size + w:
                 total += out_grad[window]
     x_grad[at] = total
@@ -220,10 +257,11 @@ def general(ctx: Context, x: Spec, **attrs: Any) -> Run:
     bounds = [each.astype(np.int64) for each in window_bounds(x.shape[2:], attrs)]
     area = math.prod(int((each[:, 1] - each[:, 0]).max()) for each in bounds)
     count, cells = cells_over(x, out, team=WARP if area >= TEAM_AREA else 1)
-    body, pointers = _average_pool, [x.dtype, *(each.dtype for each in bounds), x.dtype]
+    pointers: list[Any] = [x.dtype, *(each.dtype for each in bounds), x.dtype]
+    body = _average_pool
     if attrs.get("pooling_type") != "avg":
         body, pointers = _max_pool, [*pointers, INDEX if saved_idx else None]
-    launch = prepare(ctx, body, count, *pointers, cells, together=cells.team > 1)
+    launch = prepare(ctx, body, count, *pointers, cells, together=cells.team)
     return runner(ctx, launch, tables=bounds)
 
 

@@ -1,19 +1,17 @@
-"""Batches of matrix products, which is what matmul and the convolutions come to.
-
-`left(source, row, k)` says where an element of the left factor lies, so a convolution can gather
-its patches on the fly. The right factor is a strided matrix. The result is
-`formula(left @ right + bias + residual)`, rounded once.
-"""
+"""Matrix products on a GPU's ordinary cores, and the choice among our kernels for them."""
 
 from math import isqrt, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 from opreg import Context, Spec
+from opreg.backends.cuda import tensor_cores
 from opreg.backends.cuda.activation import formula_of
 from opreg.backends.cuda.language import (
     BLOCK,
     ZEROS,
-    Divisor,
+    Formula,
+    Pointer,
+    Value,
     divisor,
     fetch,
     fill,
@@ -26,7 +24,8 @@ from opreg.backends.cuda.language import (
     unrolled,
 )
 from opreg.backends.cuda.launching import Run, dtypes_of, prepare
-from opreg.backends.cuda.striding import Dimension, counters, offsets
+from opreg.backends.cuda.product_form import Partition, Product, finish
+from opreg.backends.cuda.striding import Counters, Dimension, counters, offsets
 
 SIDE = isqrt(BLOCK)  # a block's threads form a square, and step this far along the depth at a time
 OWN = 4  # each thread sums a square of this side
@@ -37,34 +36,23 @@ BOTH_STAGES = 2 * STAGE
 FEWEST_TILED_COLUMNS = 8
 
 
-class Product(NamedTuple):
-    """The sizes of one product, and the strides of the right factor and of the result."""
-
-    rows: int
-    columns: int
-    depth: int
-    right_by_depth: int
-    right_by_column: int
-    out_by_row: int
-    out_by_batch: int
-
-
-class Partition(NamedTuple):
-    across: Divisor
-    down: Divisor
-
-
 @inline
-def finish(total, at, channel, bias, residual, out, formula, a, b):
-    if bias is not None:
-        total += bias[channel]
-    if residual is not None:
-        total += residual[at]
-    out[at] = formula(total, a, b)
-
-
-@inline
-def _tiled(item, x, y, bias, residual, out, left, source, product, batches, parts, formula, a, b):
+def _tiled(
+    item: int,
+    x: Pointer,
+    y: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    left: Formula,
+    source: Any,
+    product: Product,
+    batches: Counters,
+    parts: Partition,
+    formula: Formula,
+    a: Value,
+    b: Value,
+) -> None:
     rest, across = split(item // BLOCK, parts.across)
     batch, down = split(rest, parts.down)
     x_start, y_start = offsets(batch, batches)
@@ -109,17 +97,32 @@ def _tiled(item, x, y, bias, residual, out, left, source, product, batches, part
         if (row < product.rows) & (column < product.columns):
             at = batch * product.out_by_batch + row * product.out_by_row + column
             channel = batch * product.columns + column
-            finish(totals[own], at, channel, bias, residual, out, formula, a, b)
+            out[at] = finish(totals[own], at, channel, bias, residual, formula, a, b)
 
 
 @inline
-def _read_own(values, stage):
+def _read_own(values: Pointer, stage: Pointer) -> None:
     for pair in unrolled(OWN // 2):  # two doubles are the most that one access moves
         fetch(values + 2 * pair, stage + 2 * pair, 2, True, ZEROS)
 
 
 @inline
-def _direct(item, x, y, bias, residual, out, left, source, product, batches, parts, formula, a, b):
+def _direct(
+    item: int,
+    x: Pointer,
+    y: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    left: Formula,
+    source: Any,
+    product: Product,
+    batches: Counters,
+    parts: Partition,
+    formula: Formula,
+    a: Value,
+    b: Value,
+) -> None:
     """A thread for each result, for products too narrow to fill a tile."""
     row, channel = split(item, parts.down)
     batch, column = split(channel, parts.across)
@@ -137,7 +140,7 @@ def _direct(item, x, y, bias, residual, out, left, source, product, batches, par
             part += value[0] * weights[k * product.right_by_depth]
         total += part
     at = batch * product.out_by_batch + row * product.out_by_row + column
-    finish(total, at, channel, bias, residual, out, formula, a, b)
+    out[at] = finish(total, at, channel, bias, residual, formula, a, b)
 
 
 def prepare_product(
@@ -148,18 +151,23 @@ def prepare_product(
     batches: list[Dimension],
     activation: str | None = None,
 ) -> Run:
-    """A launch on `(x, y, bias, residual, out)`. `left` is the reading function and its `source`."""
+    """A launch on `(x, y, bias, residual, out)`. `left` is that function and its `source`."""
     batch = prod(each.size for each in batches)
-    is_tiled = product.columns >= FEWEST_TILED_COLUMNS
-    if is_tiled:
+    if tensor_cores.suits(ctx, operands[0], product):
+        body, together = tensor_cores.multiply, tensor_cores.THREADS
+        across = -(-product.columns // tensor_cores.COLUMNS)
+        down = -(-product.rows // tensor_cores.ROWS)
+        count = batch * across * down * together
+    elif product.columns >= FEWEST_TILED_COLUMNS:
+        body, together = _tiled, BLOCK
         across, down = -(-product.columns // TILE), -(-product.rows // TILE)
-        count = batch * across * down * BLOCK
+        count = batch * across * down * together
     else:
-        across, down = product.columns, batch * product.columns
+        body, together, across, down = _direct, 1, product.columns, batch * product.columns
         count = product.rows * down
     return prepare(
         ctx,
-        _tiled if is_tiled else _direct,
+        body,
         count,
         *dtypes_of(*operands, ctx.outputs[0]),
         *left,
@@ -167,5 +175,5 @@ def prepare_product(
         counters(batches),
         Partition(divisor(across), divisor(down)),
         *formula_of(activation, operands[0].dtype),
-        together=is_tiled,
+        together=together,
     )

@@ -25,6 +25,9 @@ class Counter(NamedTuple):
     second: int
 
 
+Counters = tuple[Counter, ...]
+
+
 def strides_of(shape: Shape, layout: Layout = PLAIN) -> Shape:
     """The strides in elements of each logical axis, for a layout without blocks."""
     order = layout.order or range(len(shape))
@@ -48,13 +51,13 @@ def merged(dimensions: Sequence[Dimension]) -> list[Dimension]:
     return result or [Dimension(1, 0, 0)]
 
 
-def counters(dimensions: Sequence[Dimension]) -> tuple[Counter, ...]:
+def counters(dimensions: Sequence[Dimension]) -> Counters:
     """What `offsets` takes: innermost first."""
     return tuple(Counter(divisor(size), *steps) for size, *steps in reversed(merged(dimensions)))
 
 
 @inline
-def offsets(item, counters):
+def offsets(item: int, counters: Counters) -> tuple[int, int]:
     first = second = 0
     for counter in counters:
         item, index = split(item, counter.size)

@@ -13,6 +13,7 @@ from opreg.backends.cuda.language import (
     VECTOR_BYTES,
     Divisor,
     Fixed,
+    Pointer,
     divisor,
     fetch,
     inline,
@@ -30,10 +31,10 @@ MAX_TAPS, MAX_SPAN, MAX_STRIDE = 49, 13, 4
 
 
 class Axis(NamedTuple):
-    """`count` windows along `size` pixels. A tile has `tile` of them."""
+    """The windows along `size` pixels. A tile has `tile` of them."""
 
     size: int
-    count: int
+    windows: int
     kernel: int
     stride: int
     dilation: int
@@ -115,7 +116,8 @@ def tile(
         tiles.append(-(-sweep.size // (size * sweep.stride) if over_pixels else -count // size))
     groups = channels if image.layout.is_plain else channels // lanes
     return planes * tiles[0] * tiles[1] * groups, Tiling(
-        *axes,
+        axes[0],
+        axes[1],
         Side(width.size, channels, lanes, Fixed(vectors[0])),
         Side(counts[1], channels, lanes, Fixed(vectors[1])),
         lanes,
@@ -130,7 +132,7 @@ def one_vector_of_pixels(image: Spec, sweeps: Sequence[Sweep]) -> int:
 
 
 @inline
-def locate(item, tiling):
+def locate(item: int, tiling: Tiling) -> tuple[int, ...]:
     """The plane, the row and column of the first window, and the first channel of a tile."""
     item, group = split(item, tiling.groups)
     item, across = split(item, tiling.across)
@@ -139,27 +141,36 @@ def locate(item, tiling):
 
 
 @inline
-def reach(axis):
+def reach(axis: Axis) -> int:
     """How many pixels a tile's windows lie on."""
     return (axis.tile - 1) * axis.stride + (axis.kernel - 1) * axis.dilation + 1
 
 
 @inline
-def covering(axis):
+def covering(axis: Axis) -> tuple[int, int]:
     """The first window on a tile of pixels, counted from the tile's own, and how many there are."""
     first = -(((axis.kernel - 1) * axis.dilation - axis.before) // axis.stride)
     return first, (axis.tile * axis.stride - 1 + axis.before) // axis.stride - first + 1
 
 
 @inline
-def windows_on(pixel, axis):
+def windows_on(pixel: int, axis: Axis) -> range:
     """The windows that span a pixel."""
     first = (pixel + axis.before - (axis.kernel - 1) * axis.dilation - 1) // axis.stride + 1
-    return range(max(first, 0), min((pixel + axis.before) // axis.stride + 1, axis.count))
+    return range(max(first, 0), min((pixel + axis.before) // axis.stride + 1, axis.windows))
 
 
 @inline
-def read_run(values, row, side, start, shift, length, wanted, blank):
+def read_run(
+    values: Pointer,
+    row: Pointer,
+    side: Side,
+    start: int,
+    shift: int,
+    length: int,
+    wanted: bool,
+    blank: int,
+) -> Pointer:
     """`length` entries of a row from `start + shift` on, read in aligned vectors.
 
     `start` is aligned and `shift` is a constant. Returns where in `values` the entries begin.
@@ -174,7 +185,9 @@ def read_run(values, row, side, start, shift, length, wanted, blank):
 
 
 @inline
-def write_pixels(image, totals, tiling, plane, y, z, channel):
+def write_pixels(
+    image: Pointer, totals: Pointer, tiling: Tiling, plane: int, y: int, z: int, channel: int
+) -> None:
     """Write the tile of pixels that begins under the window `(y, z)`."""
     rows, columns, side = tiling.rows, tiling.columns, tiling.pixels
     width, entries = columns.tile * columns.stride, side.vector // side.lanes

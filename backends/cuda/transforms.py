@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg import Device, Layout, Spec
 from opreg.backends.cuda.copying import Walk, prepare_walk
-from opreg.backends.cuda.language import ZEROS, fetch, inline, put, registers, vector_lanes
+from opreg.backends.cuda.language import ZEROS, Pointer, fetch, inline, put, registers, vector_lanes
 from opreg.backends.cuda.launching import raw
 from opreg.backends.cuda.striding import strides_of
 from opreg.devices import Array, Step
@@ -18,27 +18,29 @@ Region = tuple[Shape, Walk, Walk]
 
 
 @inline
-def _cast(item, x, out, lanes):
+def _cast(item: int, x: Pointer, out: Pointer, lanes: int) -> None:
     values = registers(x)
     fetch(values, x + item * lanes, lanes, True, ZEROS)
     put(out + item * lanes, values, lanes)
 
 
 @inline
-def _clear(item, out):
+def _clear(item: int, out: Pointer) -> None:
     out[item] = 0
 
 
 class KernelDevice(Device):
     """What a GPU and the simulator share: all that follows from being able to launch a kernel."""
 
+    capability = (8, 0)
+
     def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: bool = False
+        self, kernel: Any, count: int, *arguments: Any, together: int = 1
     ) -> Callable[..., None]:
         """A function of arrays that runs `kernel(item, *arguments)` for each of `count` items.
 
-        `arguments` begins with a dtype for each array, or None for an absent one. `together` says
-        that the kernel's threads talk to each other.
+        `arguments` begins with a dtype for each array, or None for an absent one. `together` is how
+        many adjacent threads talk to each other.
         """
         raise NotImplementedError
 
@@ -93,7 +95,7 @@ class KernelDevice(Device):
 def _regions(spec: Spec, unblocked: Layout) -> list[Region]:
     """The parts of a tensor that are regular both in `unblocked` and in its own layout.
 
-    Each axis is cut into blocks and lanes. Where the last block is partial, it is a part of its own.
+    Each axis is cut into blocks and lanes. Where the last block is partial, it is a second part.
     """
     order, blocks = spec.layout.order or range(spec.ndim), dict(spec.layout.blocks)
     physical, itemsize = strides_of(spec.physical_shape), spec.dtype.itemsize

@@ -3,21 +3,22 @@
 from typing import Any
 
 from opreg import Arg, Context, Key, Spec
-from opreg.backends.cuda.convolution import patch_coordinates, pixel_at, prepare_convolution
+from opreg.backends.cuda.convolution import Patches, patch_coordinates, prepare_convolution
 from opreg.backends.cuda.copying import Walk, prepare_walk
-from opreg.backends.cuda.language import inline, split
+from opreg.backends.cuda.language import inline, inside, split
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.striding import strides_of
 
 
 @inline
-def _source_element(patches, row, k):
+def _source_element(patches: Patches, row: int, k: int) -> tuple[int, bool]:
     rows, columns = patches.rows, patches.columns
     image, y, z, i, j, channel = patch_coordinates(patches, row, k)
     down, across = y + rows.before - i * rows.dilation, z + columns.before - j * columns.dilation
     h, missed_row = split(max(down, 0), patches.row_stride)
     w, missed_column = split(max(across, 0), patches.column_stride)
-    at, is_real = pixel_at(patches, image, h, w, channel)
+    at = ((image * rows.size + h) * columns.size + w) * patches.channels + channel
+    is_real = inside(h, rows.size) & inside(w, columns.size)
     return at, is_real & ((down | across) >= 0) & ((missed_row | missed_column) == 0)
 
 

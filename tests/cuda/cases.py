@@ -93,6 +93,9 @@ def products(rng, scale):
     yield Case(
         "fused_conv2d", inputs, {"activation": "relu", "data_format": "NHWC"}, "implicit_gemm"
     )
+    yield Case("conv2d", (x[..., 1:], filter[:, 1:]), {"data_format": "NHWC"}, "implicit_gemm")
+    x, y = values(rng, BFLOAT, 9 * scale, 40 * scale), values(rng, BFLOAT, 40 * scale, 40 * scale)
+    yield Case("matmul", (x, y), {"transpose_y": True}, "tiled")
     x, filter = values(rng, SINGLE, 1, 4, 2 * scale, 3), values(rng, SINGLE, 4, 2, 3, 2)
     attrs = {"strides": 2, "groups": 2, "mkldnn_data_type": "bfloat16"}
     yield Case("conv2d_transpose", (x, filter, None), attrs, "implicit_gemm")

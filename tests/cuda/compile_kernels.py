@@ -12,7 +12,7 @@ from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.transforms import KernelDevice
 from tests.cuda.cases import FAMILIES, cases
 
-CAPABILITY = (7, 5)
+CAPABILITY = (8, 0)
 compiled = {}
 
 
@@ -20,7 +20,7 @@ class CompilingDevice(KernelDevice):
     empty = staticmethod(np.zeros)
     copy_in = copy_out = staticmethod(np.copy)
 
-    def prepare_launch(self, kernel, count, *arguments, together=False):
+    def prepare_launch(self, kernel, count, *arguments, together=1):
         variant = compiler.variant((kernel, *arguments))
         if variant not in compiled:
             ptx = compiler.item_ptx(kernel, arguments, CAPABILITY)

@@ -84,7 +84,7 @@ def test_the_libraries_honour_options(option):
 
 def test_an_old_gpu_is_declined_with_a_reason(device, monkeypatch):
     pytest.importorskip("cudnn")
-    monkeypatch.setattr(device.gpu, "capability", (7, 5))
+    monkeypatch.setattr(device, "capability", (7, 5))
     x = np.ones((2, 2), opreg.bfloat16)
     (rejection,) = opreg.explain("matmul", x, x).rejected
     assert "needs compute capability 8.0" in rejection.reason

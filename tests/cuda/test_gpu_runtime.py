@@ -1,5 +1,6 @@
 """Memory, streams, graphs and other libraries' arrays, on a real GPU."""
 
+import contextvars
 import gc
 import os
 import runpy
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from processes import run_python
 
 import opreg
 from opreg import ops
@@ -134,16 +136,14 @@ def test_running_out_of_memory_is_a_clear_error_and_the_next_call_works():
 
 
 def test_memory_levels_off_over_many_sizes(device):
-    for size in range(1, 3000):
-        device.empty((1000 * size,), np.dtype(np.uint8))
-    assert device.current.stream.spare_bytes <= 140 << 20
+    for size in range(1, 1000):
+        device.empty((100_000 * size,), np.dtype(np.uint8))
+    assert device.current.stream.spare_bytes <= device.gpu.memory_bytes // 32
 
 
-@pytest.mark.parametrize("has_other_gpus", [False, True])
-def test_threads(either_library, has_other_gpus, device, monkeypatch):
-    monkeypatch.setattr(device.gpu, "is_alone", not has_other_gpus)
+def test_threads(either_library):
     rng = np.random.default_rng(0)
-    images = rng.standard_normal((4, 2, 8, 9, 9 + has_other_gpus), np.float32)
+    images = rng.standard_normal((4, 2, 8, 9, 9), np.float32)
     filter = opreg.constant(rng.standard_normal((8, 8, 3, 3), np.float32))
 
     def work(x, backend="cuda"):
@@ -158,6 +158,36 @@ def test_threads(either_library, has_other_gpus, device, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         for x, got in zip(images, pool.map(work, images), strict=True):
             assert_close(got, work(x, "reference"))
+
+
+def test_beside_other_gpus_no_call_needs_or_leaves_a_current_context():
+    run_python("""
+        import numpy as np, opreg
+        from cuda.bindings import driver
+        count = driver.cuDeviceGetCount
+        driver.cuDeviceGetCount = lambda: (count()[0], 2)
+        x = opreg.tensor(np.ones((1, 8, 8, 8), np.float32), device="cuda")
+        step = opreg.capture(lambda x: opreg.dispatch("conv2d", x @ x, x) + 1)
+        assert [float(step(x)) for _ in range(3)] == [4097] * 3
+        assert not int(driver.cuCtxGetCurrent()[1])
+    """)
+
+
+def test_capture_from_two_threads_leaves_earlier_results_alone(either_library):
+    rng = np.random.default_rng(0)
+    filter = opreg.constant(rng.standard_normal((8, 8, 3, 3)) / 8, dtype="float16")
+    images = rng.standard_normal((8, 2, 8, 9, 9)).astype(np.float16)
+
+    def model(x):
+        for _ in range(3):
+            x = ops.fused_conv2d(x, filter, None, x, paddings=1, activation="relu")
+        return ops.pool2d(x, 2) * 0.5
+
+    captured, context = opreg.capture(model), contextvars.copy_context()
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda x: context.copy().run(captured, x), images))
+    for x, got in zip(images, results, strict=True):
+        np.testing.assert_array_equal(got, model(x))
 
 
 def test_a_recorded_graph_replays_on_new_values(torch, device, either_library):

@@ -1,36 +1,24 @@
 """What can be held to account on any machine: compiling, simulating, and saying what is missing."""
 
 import json
-import os
 import re
-import subprocess
 import sys
 from pathlib import Path
+
+from processes import run
 
 ROOT = Path(__file__).parents[2]
 
 
 def python(*arguments, **environment):
-    inherited = {k: v for k, v in os.environ.items() if k != "NUMBA_ENABLE_CUDASIM"}
-    done = subprocess.run(
-        [sys.executable, *arguments],
-        cwd=ROOT,
-        env=inherited | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return run(sys.executable, *arguments, cwd=ROOT, **{"NUMBA_ENABLE_CUDASIM": "0"} | environment)
 
 
 def test_every_kernel_compiles_and_stays_in_registers():
     compiled = json.loads(python("-m", "tests.cuda.compile_kernels"))
     sources = "".join(path.read_text() for path in (ROOT / "backends/cuda").rglob("*.py"))
-    kernels = set(
-        re.findall(
-            r"@inline\ndef (\w+)\(\s*item,(?! (?:tiling|cells|lines|grid|counters)\))", sources
-        )
-    )
+    launched = r"@inline\ndef (\w+)\(\s*item: int,\s*\w+: Pointer"
+    kernels = set(re.findall(launched, sources))
     assert {each["kernel"] for each in compiled} == kernels
     assert [each["kernel"] for each in compiled if each["spills"]] == []
     assert all(each["is_elf"] and each["parameters"] == each["words"] for each in compiled)

@@ -8,7 +8,7 @@ exists twice, as LLVM code in `compiled` and as Python in `simulated`.
 from math import gcd
 from typing import TYPE_CHECKING
 
-from opreg.backends.cuda.language.arguments import Divisor, Fixed, divisor
+from opreg.backends.cuda.language.arguments import Divisor, Fixed, Formula, Pointer, Value, divisor
 from opreg.backends.cuda.language.toolchain import SIMULATED
 
 if SIMULATED and not TYPE_CHECKING:
@@ -20,6 +20,7 @@ BLOCK, WARP, inline = primitives.BLOCK, primitives.WARP, primitives.inline
 registers, shared, unrolled = primitives.registers, primitives.shared, primitives.unrolled
 fetch, put, bits = primitives.fetch, primitives.put, primitives.bits
 inside, like, quotient = primitives.inside, primitives.like, primitives.quotient
+pairs, multiply_fragments = primitives.pairs, primitives.multiply_fragments
 shuffle, sync_warp, sync_block = primitives.shuffle, primitives.sync_warp, primitives.sync_block
 
 VECTOR_BYTES = 16  # the widest load or store; every array starts at a multiple of it
@@ -27,29 +28,29 @@ VECTOR_BYTES = 16  # the widest load or store; every array starts at a multiple 
 # What `fetch` gives for values that are not wanted. All ones is NaN in a float and -1 in an int.
 ZEROS, ONES = 0, -1
 
-__all__ = ["Divisor", "Fixed", "divisor"]
+__all__ = ["Divisor", "Fixed", "Formula", "Pointer", "Value", "divisor"]
 
 
 @inline
-def split(number, by):
+def split(number: int, by: Divisor) -> tuple[int, int]:
     """`divmod` by a `Divisor`, for a number that is not negative."""
-    whole = number if by.value == 1 else quotient(number, by.magic, by.shift)
+    whole = quotient(number, by)
     return whole, number - whole * by.value
 
 
 @inline
-def fill(values, count, value):
+def fill(values: Pointer, count: int, value: Value) -> None:
     for at in unrolled(count):
         values[at] = value
 
 
 @inline
-def add(x, y):
+def add(x: Value, y: Value) -> Value:
     return x + y
 
 
 @inline
-def across_team(combine, value, rank, team):
+def across_team(combine: Formula, value: Value, rank: int, team: int) -> Value:
     """Combine the values of `team` adjacent threads of a warp. Each of them gets the result."""
     distance = team >> 1
     while distance:

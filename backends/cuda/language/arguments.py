@@ -1,6 +1,12 @@
 """Kinds of kernel argument, beside ints, NumPy scalars, `@inline` functions and tuples of them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# numba infers the types of device code, so these only tell the reader.
+Pointer = Any  # indexed and offset as in C; None for an absent array
+Value = Any  # a number of some pointer's type
+Formula = Callable[..., Any]  # an `@inline` function
 
 REGISTERS = 256  # the elements in one call of `registers`; those that go unused cost nothing
 

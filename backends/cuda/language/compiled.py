@@ -1,6 +1,7 @@
 """The primitives of the kernel language, as numba extensions that emit LLVM code."""
 
 import operator
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -18,6 +19,8 @@ from opreg.backends.cuda.language.toolchain import (
 )
 from opreg.dtypes import sum_dtype
 
+Intrinsic = tuple[Any, Any] | None  # a signature, and the function that emits the code
+
 BLOCK, WARP = 256, 32
 
 inline = cuda.jit(device=True, forceinline=True)
@@ -30,16 +33,16 @@ _SHARED_SPACE = 3
 class Pointer(types.Type):
     """Elements of `dtype` in global memory, shared memory or registers."""
 
-    def __init__(self, dtype, is_global=True):
+    def __init__(self, dtype: Any, is_global: bool = True) -> None:
         self.element, self.is_global = np.dtype(dtype), is_global
         self.value = from_dtype(sum_dtype(self.element))
         super().__init__(f"{'global' if is_global else 'near'}_{self.element.name}")
 
     @property
-    def stored(self):
+    def stored(self) -> Any:
         return types.uint16 if self.element in (np.float16, bfloat16) else self.value
 
-    def read(self, context, builder, address):
+    def read(self, context: Any, builder: ir.IRBuilder, address: Any) -> Any:
         raw = context.unpack_value(builder, self.stored, address)
         if self.element == np.float16:
             return _ptx(builder, _F32, "cvt.f32.f16 $0, $1;", "=f,h", raw)
@@ -47,7 +50,9 @@ class Pointer(types.Type):
             return builder.bitcast(builder.shl(builder.zext(raw, _I32), _I32(16)), _F32)
         return raw
 
-    def write(self, context, builder, address, value, kind):
+    def write(
+        self, context: Any, builder: ir.IRBuilder, address: Any, value: Any, kind: Any
+    ) -> None:
         """Convert as `ndarray.astype` does."""
         if self.element.kind not in "cb" and isinstance(kind, types.Complex):
             value, kind = builder.extract_value(value, 0), kind.underlying_float
@@ -66,11 +71,11 @@ class Pointer(types.Type):
 
 @extending.register_model(Pointer)
 class _PointerModel(extending.core_models.PrimitiveModel):
-    def __init__(self, manager, pointer):
+    def __init__(self, manager: Any, pointer: Any) -> None:
         super().__init__(manager, pointer, manager[pointer.stored].get_data_type().as_pointer())
 
 
-def _ptx(builder, result, text, constraints, *operands):
+def _ptx(builder: ir.IRBuilder, result: Any, text: str, constraints: str, *operands: Any) -> Any:
     kind = ir.FunctionType(result, [operand.type for operand in operands])
     call = builder.asm(kind, text, constraints, operands, side_effect=False)
     call.attributes.add("readnone")
@@ -78,7 +83,7 @@ def _ptx(builder, result, text, constraints, *operands):
     return call
 
 
-def _round_to_bfloat16(builder, value):
+def _round_to_bfloat16(builder: ir.IRBuilder, value: Any) -> Any:
     """In integers, since the instruction for it needs compute capability 8."""
     word = builder.bitcast(value, _I32)
     is_odd = builder.and_(builder.lshr(word, _I32(16)), _I32(1))
@@ -88,74 +93,113 @@ def _round_to_bfloat16(builder, value):
 
 
 @extending.type_callable(operator.add)
-def _type_add(context):
+def _type_add(context: Any) -> Any:
     return lambda pointer, offset: pointer if isinstance(pointer, Pointer) else None
 
 
 @extending.type_callable(operator.getitem)
-def _type_getitem(context):
+def _type_getitem(context: Any) -> Any:
     return lambda pointer, index: pointer.value if isinstance(pointer, Pointer) else None
 
 
 @extending.type_callable(operator.setitem)
-def _type_setitem(context):
+def _type_setitem(context: Any) -> Any:
     return lambda pointer, index, value: types.void if isinstance(pointer, Pointer) else None
 
 
 @extending.lower_builtin(operator.add, Pointer, types.Integer)
-def _address(context, builder, signature, args):
+def _address(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     offset = context.cast(builder, args[1], signature.args[1], types.int64)
     return builder.gep(args[0], [offset], inbounds=True)
 
 
 @extending.lower_builtin(operator.getitem, Pointer, types.Integer)
-def _getitem(context, builder, signature, args):
+def _getitem(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     return signature.args[0].read(context, builder, _address(context, builder, signature, args))
 
 
 @extending.lower_builtin(operator.setitem, Pointer, types.Integer, types.Any)
-def _setitem(context, builder, signature, args):
+def _setitem(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
     pointer, _, kind = signature.args
     pointer.write(context, builder, _address(context, builder, signature, args), args[2], kind)
 
 
-def _if_fixed(count, signature, emit):
+def _if_fixed(count: Any, signature: Any, emit: Any) -> Intrinsic:
     """numba offers plain integer types first, and literal ones once those are refused."""
     return (signature, emit) if isinstance(count, types.IntegerLiteral) else None
 
 
-def _value_type(example):
+def _value_type(example: Any) -> Any:
     return example.value if isinstance(example, Pointer) else types.unliteral(example)
 
 
 @intrinsic
-def like(typing, example, number):
+def like(typing: Any, example: Any, number: Any) -> Intrinsic:
     """`number` in the type of `example`, a value or a pointer. Left alone, numba would widen."""
     kind = _value_type(example)
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         return context.cast(builder, args[1], number, kind)
 
     return kind(example, number), emit
 
 
 @intrinsic
-def bits(typing, pointer):
+def bits(typing: Any, pointer: Any) -> Intrinsic:
     """The same memory as unsigned integers, through which a NaN keeps its payload."""
     raw = Pointer(f"u{pointer.element.itemsize}")
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(raw))
 
     return raw(pointer), emit
 
 
 @intrinsic
-def registers(typing, example):
+def pairs(typing: Any, pointer: Any) -> Intrinsic:
+    """The same 16-bit elements as the 32-bit words that tensor cores take."""
+    words = Pointer(np.uint32)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(words))
+
+    return words(pointer), emit
+
+
+@intrinsic
+def multiply_fragments(
+    typing: Any, totals: Any, upper: Any, lower: Any, right: Any, example: Any
+) -> Intrinsic:
+    """A warp's `mma.m16n8k16`, on two words from each of `upper`, `lower` and `right`.
+
+    Lane `4 * g + t` gives words of the rows `g` and `g + 8` and of the column `g`, and keeps the
+    sums of those rows in the columns `2 * t` and `2 * t + 1`. `example` has the words' dtype.
+    """
+    kind = "bf16" if example.element == bfloat16 else "f16"
+    text = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+        "{$0, $1, $2, $3}, {$4, $6, $5, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        sums = [builder.gep(args[0], [_I32(at)]) for at in range(4)]
+        words = [builder.gep(each, [_I32(at)]) for each in args[1:4] for at in range(2)]
+        operands = list(map(builder.load, (*words, *sums)))
+        kind = ir.FunctionType(ir.LiteralStructType([_F32] * 4), [each.type for each in operands])
+        constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
+        results = builder.asm(kind, text, constraints, operands, side_effect=True)
+        for at, address in enumerate(sums):
+            builder.store(builder.extract_value(results, at), address)
+
+    return types.void(totals, upper, lower, right, example), emit
+
+
+@intrinsic
+def registers(typing: Any, example: Any) -> Intrinsic:
     """Room for values like `example`. It stays in registers if every index is a constant."""
     near = Pointer(as_dtype(_value_type(example)), is_global=False)
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(near)
         room = cgutils.alloca_once(builder, ir.ArrayType(kind.pointee, REGISTERS))
         return builder.bitcast(room, kind)
@@ -164,11 +208,11 @@ def registers(typing, example):
 
 
 @intrinsic
-def shared(typing, example, count):
+def shared(typing: Any, example: Any, count: Any) -> Intrinsic:
     """Shared memory for `count` values like `example`."""
     near = Pointer(as_dtype(_value_type(example)), is_global=False)
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(near)
         room = ir.ArrayType(kind.pointee, count.literal_value)
         name = f"shared_{near.element.name}_{count.literal_value}"
@@ -182,7 +226,7 @@ def shared(typing, example, count):
 class _Vector:
     """`count` elements, and the same bytes as the words that one load or store moves."""
 
-    def __init__(self, builder, pointer, address, count):
+    def __init__(self, builder: ir.IRBuilder, pointer: Any, address: Any, count: Any) -> None:
         self.size = count.literal_value * pointer.element.itemsize
         self.word = ir.IntType(8 * min(self.size, 4))
         self.words = 8 * self.size // self.word.width
@@ -193,13 +237,13 @@ class _Vector:
         self.elements = builder.bitcast(room, address.type)
         self.memory = builder.bitcast(address, self.type.as_pointer())
 
-    def load(self, builder):
+    def load(self, builder: ir.IRBuilder) -> Any:
         vector = builder.load(self.memory, align=self.size)
         if self.words == 1:
             return [vector]
         return [builder.extract_element(vector, _I32(at)) for at in range(self.words)]
 
-    def load_if(self, builder, wanted, blank):
+    def load_if(self, builder: ir.IRBuilder, wanted: Any, blank: Any) -> Any:
         """One predicated load with no branch, so that many can be in flight together."""
         count, (register, letter) = self.words, (_I32, "r") if self.size > 2 else (_I16, "h")
         targets = ", ".join(f"${at}" for at in range(count))
@@ -216,7 +260,7 @@ class _Vector:
         words = _ptx(builder, ir.LiteralStructType([_I32] * count), text, constraints, *operands)
         return [builder.extract_value(words, at) for at in range(count)]
 
-    def store(self, builder):
+    def store(self, builder: ir.IRBuilder) -> None:
         words = [builder.load(address) for address in self.each_word]
         vector = self.type(ir.Undefined) if self.words > 1 else words.pop()
         for at, word in enumerate(words):
@@ -224,20 +268,22 @@ class _Vector:
         builder.store(vector, self.memory, align=self.size)
 
 
-def _convert(context, builder, target, to, source, start, count):
+def _convert(
+    context: Any, builder: ir.IRBuilder, target: Any, to: Any, source: Any, start: Any, count: Any
+) -> None:
     for at in map(_I32, range(count.literal_value)):
         value = source.read(context, builder, builder.gep(start, [at]))
         target.write(context, builder, builder.gep(to, [at]), value, source.value)
 
 
 @intrinsic
-def fetch(typing, values, source, count, wanted, blank):
+def fetch(typing: Any, values: Any, source: Any, count: Any, wanted: Any, blank: Any) -> Intrinsic:
     """Read `count` aligned elements of an input or of shared memory in one access.
 
     Unless `wanted`, an input is not touched, and the values have the bits of `blank`.
     """
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         vector = _Vector(builder, source, args[1], count)
         words = vector.load_if(builder, *args[3:]) if source.is_global else vector.load(builder)
         for word, address in zip(words, vector.each_word, strict=True):
@@ -248,10 +294,10 @@ def fetch(typing, values, source, count, wanted, blank):
 
 
 @intrinsic
-def put(typing, target, values, count):
+def put(typing: Any, target: Any, values: Any, count: Any) -> Intrinsic:
     """Write `count` aligned elements in one access."""
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
         vector = _Vector(builder, target, args[0], count)
         _convert(context, builder, target, vector.elements, values, args[1], count)
         vector.store(builder)
@@ -260,41 +306,45 @@ def put(typing, target, values, count):
 
 
 @intrinsic
-def inside(typing, index, size):
+def inside(typing: Any, index: Any, size: Any) -> Intrinsic:
     """`0 <= index < size` in one comparison, along an image's axis: both must fit 32 bits."""
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         return builder.icmp_unsigned("<", *(builder.trunc(arg, _I32) for arg in args))
 
     return types.boolean(types.int64, types.int64), emit
 
 
 @intrinsic
-def quotient(typing, number, magic, shift):
-    def emit(context, builder, signature, args):
+def quotient(typing: Any, number: Any, by: Any) -> Intrinsic:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        if isinstance(by[0], types.IntegerLiteral):
+            return builder.udiv(args[0], _I64(by[0].literal_value))
+        _, magic, shift = cgutils.unpack_tuple(builder, args[1])
         twice = builder.shl(args[0], _I64(1))
-        high = _ptx(builder, _I64, "mul.hi.u64 $0, $1, $2;", "=l,l,l", twice, args[1])
-        return builder.lshr(high, args[2])
+        return builder.lshr(
+            _ptx(builder, _I64, "mul.hi.u64 $0, $1, $2;", "=l,l,l", twice, magic), shift
+        )
 
-    return types.int64(types.int64, types.int64, types.int64), emit
+    return types.int64(types.int64, by), emit
 
 
 class _Unrolled(types.SimpleIteratorType):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__("unrolled", types.int64)
 
 
 @extending.register_model(_Unrolled)
 class _UnrolledModel(extending.core_models.PrimitiveModel):
-    def __init__(self, manager, loop):
+    def __init__(self, manager: Any, loop: Any) -> None:
         super().__init__(manager, loop, ir.ArrayType(_I64, 2).as_pointer())
 
 
 @intrinsic
-def unrolled(typing, count):
+def unrolled(typing: Any, count: Any) -> Intrinsic:
     """`range(count)` under `#pragma unroll`. The count must follow from `Fixed` values."""
 
-    def emit(context, builder, signature, args):
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         state = cgutils.alloca_once(builder, ir.ArrayType(_I64, 2))
         for at, value in enumerate((_I64(0), args[0])):
             builder.store(value, builder.gep(state, [_I32(0), _I32(at)]))
@@ -305,7 +355,7 @@ def unrolled(typing, count):
 
 @extending.lower_builtin("iternext", _Unrolled)
 @imputils.iternext_impl(imputils.RefType.UNTRACKED)
-def _next(context, builder, signature, args, result):
+def _next(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, result: Any) -> None:
     _unroll_loop_headed_here(builder)
     counter, end = (builder.gep(args[0], [_I32(0), _I32(at)]) for at in range(2))
     index = builder.load(counter)
@@ -314,16 +364,23 @@ def _next(context, builder, signature, args, result):
     result.yield_(index)
 
 
-def _unroll_loop_headed_here(builder):
+def _unroll_loop_headed_here(builder: ir.IRBuilder) -> None:
     """LLVM reads the request off the jumps back to a loop's head, which numba has yet to emit."""
-    head, module, plain_branch = builder.block, builder.module, builder.branch
+    module, plain_branch = builder.module, builder.branch
+    # A long loop begins with an EXTENDED_ARG, which gets a block that only jumps on.
+    heads = [
+        block
+        for block in builder.function.blocks
+        if block is builder.block
+        or (len(block.instructions) == 1 and builder.block in block.instructions[0].operands)
+    ]
     request = module.add_metadata(["llvm.loop.unroll.full"])
     loop = ir.MDValue(module, [], name=str(len(module.metadata)))
     loop.operands = (loop, request)
 
-    def branch(target):
+    def branch(target: Any) -> Any:
         jump = plain_branch(target)
-        if target is head:
+        if target in heads:
             jump.set_metadata("llvm.loop", loop)
         return jump
 
@@ -331,17 +388,17 @@ def _unroll_loop_headed_here(builder):
 
 
 @inline
-def shuffle(value, rank, team):
+def shuffle(value: Any, rank: int, team: int) -> Any:
     """The `value` of the thread that has `rank` in this team, a power of two within a warp."""
     lane = (cuda.laneid & -team) | (rank & (team - 1))
     return cuda.shfl_sync(0xFFFFFFFF, value, like(np.int32(0), lane))
 
 
 @inline
-def sync_warp():
+def sync_warp() -> None:
     cuda.syncwarp(0xFFFFFFFF)
 
 
 @inline
-def sync_block():
+def sync_block() -> None:
     cuda.syncthreads()

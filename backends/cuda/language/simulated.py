@@ -3,9 +3,13 @@
 They are stricter than a GPU: an access out of bounds or out of alignment raises.
 """
 
+from __future__ import annotations
+
+from typing import Any
+
 import numpy as np
 
-from opreg.backends.cuda.language.arguments import REGISTERS
+from opreg.backends.cuda.language.arguments import REGISTERS, Divisor
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.dtypes import sum_dtype
 
@@ -15,60 +19,78 @@ unrolled = range
 _device_function = cuda.jit(device=True)
 
 
-def inline(function):
+def inline(function: Any) -> Any:
     return function
 
 
 class Pointer:
-    def __init__(self, elements, offset=0):
+    def __init__(self, elements: np.ndarray, offset: int = 0) -> None:
         self.elements, self.offset = elements, offset
         self.value = sum_dtype(elements.dtype).type
 
-    def __add__(self, offset):
+    def __add__(self, offset: int) -> Pointer:
         return Pointer(self.elements, self.offset + offset)
 
-    def __getitem__(self, index):
+    def __getitem__(self, index: int) -> Any:
         return self.value(self.elements[self._checked(index)])
 
-    def __setitem__(self, index, value):
+    def __setitem__(self, index: int, value: Any) -> None:
         self.elements[self._checked(index)] = np.asarray(value).astype(self.elements.dtype)
 
-    def run(self, count):
+    def run(self, count: int) -> np.ndarray:
         return self.elements[self._checked(0) : self._checked(count - 1) + 1]
 
-    def vector(self, count):
+    def vector(self, count: int) -> np.ndarray:
         if self.offset % count or count * self.elements.itemsize > 16:
             raise IndexError(f"no one access moves {count} elements from element {self.offset}")
         return self.run(count)
 
-    def _checked(self, index):
+    def _checked(self, index: int) -> int:
         if not 0 <= self.offset + index < len(self.elements):
             raise IndexError(f"element {self.offset + index} of {len(self.elements)}")
         return self.offset + index
 
 
-def _value_type(example):
+def _value_type(example: Any) -> Any:
     return example.value if isinstance(example, Pointer) else np.dtype(type(example)).type
 
 
-def like(example, number):
+def like(example: Any, number: Any) -> Any:
     return np.asarray(number).astype(_value_type(example))[()]
 
 
-def bits(pointer):
+def bits(pointer: Pointer) -> Pointer:
     return Pointer(pointer.elements.view(f"u{pointer.elements.itemsize}"), pointer.offset)
 
 
-def registers(example):
+def pairs(pointer: Pointer) -> Pointer:
+    elements = pointer.elements[: len(pointer.elements) // 2 * 2]
+    return Pointer(elements.view(np.uint32), pointer.offset // 2)
+
+
+@_device_function
+def multiply_fragments(
+    totals: Pointer, upper: Pointer, lower: Pointer, right: Pointer, example: Any
+) -> None:
+    words = cuda.shared.array((3, 8, 4, 2), np.uint32)
+    group, member = divmod(cuda.threadIdx.x, 4)
+    words[:, group, member] = upper.run(2), lower.run(2), right.run(2)
+    cuda.syncthreads()
+    factors = words.reshape(3, 8, 8).view(example.elements.dtype).astype(np.float32)
+    totals.run(4)[:] += (factors[:2, group] @ factors[2, 2 * member : 2 * member + 2].T).ravel()
+    cuda.syncthreads()
+
+
+def registers(example: Any) -> Pointer:
     return Pointer(np.empty(REGISTERS, _value_type(example)))
 
 
 @_device_function
-def shared(example, count):
+def shared(example: Any, count: int) -> Pointer:
     return Pointer(cuda.shared.array(int(count), np.dtype(_value_type(example))))
 
 
-def fetch(values, source, count, wanted, blank):
+def fetch(values: Pointer, source: Pointer, count: int, wanted: bool, blank: int) -> None:
     if wanted:
         values.run(count)[:] = source.vector(count)
     else:
@@ -76,20 +98,20 @@ def fetch(values, source, count, wanted, blank):
         values.run(count)[:] = np.full(size, blank, np.int8).view(source.elements.dtype)
 
 
-def put(target, values, count):
+def put(target: Pointer, values: Pointer, count: int) -> None:
     target.vector(count)[:] = values.run(count)
 
 
-def inside(index, size):
+def inside(index: int, size: int) -> bool:
     return 0 <= index < size
 
 
-def quotient(number, magic, shift):
-    return 2 * number * magic >> 64 + shift
+def quotient(number: Any, by: Divisor) -> int:
+    return 2 * number * by.magic >> 64 + by.shift
 
 
 @_device_function
-def shuffle(value, rank, team):
+def shuffle(value: Any, rank: int, team: int) -> Any:
     values, lane = cuda.shared.array(WARP, np.dtype(object)), cuda.threadIdx.x
     values[lane] = value
     cuda.syncthreads()
@@ -99,7 +121,7 @@ def shuffle(value, rank, team):
 
 
 @_device_function
-def sync_block():
+def sync_block() -> None:
     cuda.syncthreads()
 
 

@@ -8,20 +8,19 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
-from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
 from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec, dlpack
 from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.language import VECTOR_BYTES
 from opreg.backends.cuda.runtime import graphs
-from opreg.backends.cuda.runtime.driver import CudaError, Gpu
+from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
+from opreg.backends.cuda.runtime.driver import CudaError, Gpu, check
 from opreg.backends.cuda.runtime.launcher import Launch, Launcher
 from opreg.backends.cuda.runtime.memory import (
     LEGACY_STREAM,
     Allocator,
     Borrowed,
-    DeviceArray,
     Memory,
     Stream,
 )
@@ -33,15 +32,19 @@ from opreg.layouts import NHWC, PLAIN, Shape
 
 MAX_STREAMS = 16
 STAGED_BYTES = 1 << 16
-_DLPACK_CUDA = 2
 
 
 class CudaDevice(KernelDevice):
+    can_record = True
+
     def __init__(self, name: str, gpu: Gpu) -> None:
         self.gpu, self._allocator = gpu, Allocator(gpu)
         self.current, self._launcher = self._allocator.current, Launcher(self._allocator)
-        self.description = "{} (compute capability {}.{})".format(gpu.name, *gpu.capability)
+        self.capability, self._copy = gpu.capability, gpu.bound(cu.cuMemcpyDtoDAsync)
         self._streams: BoundedCache[int, Stream] = BoundedCache(MAX_STREAMS)
+
+    def describe(self) -> str:
+        return self.gpu.name
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
         stream, size = self.current.stream, prod(shape) * dtype.itemsize
@@ -68,6 +71,11 @@ class CudaDevice(KernelDevice):
         self.gpu.call(cu.cuMemcpyDtoHAsync, host.ctypes.data, address, host.nbytes, stream.native)
         stream.synchronize()
         return host
+
+    def copy_into(self, target: DeviceArray, source: DeviceArray) -> None:
+        stream = self.current.stream
+        addresses = stream.claim(self, (target, source))
+        check(self._copy(*addresses, source.nbytes, stream.native)[0], "cuMemcpyDtoDAsync")
 
     def synchronize(self) -> None:
         self.current.stream.synchronize()
@@ -102,9 +110,7 @@ class CudaDevice(KernelDevice):
         """
         return graphs.record(self.current.stream, launch)
 
-    def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: bool = False
-    ) -> Launch:
+    def prepare_launch(self, kernel: Any, count: int, *arguments: Any, together: int = 1) -> Launch:
         return self._launcher.prepare(kernel, count, arguments)
 
     def launch(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...]) -> None:
@@ -129,7 +135,9 @@ class CudaDevice(KernelDevice):
         return self.prepare_reorder(spec, PLAIN)(array)
 
     def _duplicate(self, array: DeviceArray) -> DeviceArray:
-        return self.prepare_copy(Spec(array.shape, array.dtype))(array)
+        copy = self.empty(array.shape, array.dtype)
+        self.copy_into(copy, array)
+        return copy
 
     def borrow(self, foreign: Any) -> tuple[DeviceArray, Layout]:
         stream = self.current.stream
@@ -156,7 +164,7 @@ class CudaDevice(KernelDevice):
         return dense, PLAIN
 
     def dlpack_device(self) -> tuple[int, int]:
-        return _DLPACK_CUDA, self.gpu.index
+        return DLPACK_CUDA, self.gpu.index
 
     def to_dlpack(self, array: DeviceArray, **options: Any) -> Any:
         consumer, place = options.pop("stream", None), options.pop("dl_device", None)
@@ -165,23 +173,7 @@ class CudaDevice(KernelDevice):
             if place[0] != dlpack.CPU or copy is False:
                 raise BufferError(f"a tensor on {self} cannot be shared with the device {place}")
             return super().to_dlpack(array, **options)
-        array = self._duplicate(array) if copy else array
-        self._hand_over(array.memory, consumer)
-        buffer = Buffer.from_handle(array.memory.address, array.nbytes, owner=array)
-        view = StridedMemoryView.from_buffer(buffer, array.shape, dtype=array.dtype)
-        return view.__dlpack__(stream=-1, **options)
-
-    def _hand_over(self, memory: Memory, consumer: int | None) -> None:
-        """Order the consumer's stream after the work on `memory`, and the reuse of it after that."""
-        current = self.current.stream
-        current.host(memory)
-        if consumer in (None, 0, LEGACY_STREAM):
-            self._allocator.default_stream.wait_for(current)
-            self._allocator.default_stream.host(memory)
-        elif consumer != current.handle:
-            memory.is_exported = True
-            if consumer != -1:
-                Stream(self._allocator, consumer).wait_for(current)
+        return (self._duplicate(array) if copy else array).__dlpack__(stream=consumer, **options)
 
 
 def _is_dense(shape: Shape, strides: Shape, layout: Layout) -> bool:

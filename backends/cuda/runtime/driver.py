@@ -10,9 +10,7 @@ from opreg import InvalidArgumentError, OpregError, OutOfMemoryError
 
 OLDEST_DRIVER = 13000
 OLDEST_CAPABILITY = (7, 5)
-KEPT_SHARE = 8  # after a synchronisation, the pool keeps one part in this many of the GPU's memory
-
-_Attribute = cu.CUdevice_attribute
+KEPT_SHARE = 16  # after a synchronisation, the pool keeps one part in this many of the GPU's memory
 
 
 class CudaError(OpregError, RuntimeError):
@@ -51,13 +49,10 @@ def unavailable() -> str | None:
 
 
 def _capability(device: Any) -> tuple[int, int]:
-    return (
-        call(
-            cu.cuDeviceGetAttribute, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
-        ),
-        call(
-            cu.cuDeviceGetAttribute, _Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-        ),
+    major = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    minor = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    return call(cu.cuDeviceGetAttribute, major, device), call(
+        cu.cuDeviceGetAttribute, minor, device
     )
 
 
@@ -79,12 +74,14 @@ class Gpu:
         with self.entered():
             self.pool = call(cu.cuMemPoolCreate, properties)
             threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            kept = cu.cuuint64_t(call(cu.cuDeviceTotalMem, device) // KEPT_SHARE)
+            self.memory_bytes = call(cu.cuDeviceTotalMem, device)
+            kept = cu.cuuint64_t(self.memory_bytes // KEPT_SHARE)
             call(cu.cuMemPoolSetAttribute, self.pool, threshold, kept)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Make this GPU current for a while, leaving other libraries' choice as it was."""
+        self.adopt_thread()
         call(cu.cuCtxPushCurrent, self.context)
         try:
             yield

@@ -6,8 +6,9 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, call, check
-from opreg.backends.cuda.runtime.memory import DeviceArray, Memory, Stream
+from opreg.backends.cuda.runtime.memory import Memory, Stream
 
 
 class Recording(Stream):

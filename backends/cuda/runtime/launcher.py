@@ -15,8 +15,9 @@ from opreg import InvalidArgumentError, InvalidTypeError
 from opreg.backends.cuda.language import BLOCK
 from opreg.backends.cuda.language.toolchain import from_dtype, types
 from opreg.backends.cuda.runtime import compiler
+from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.driver import check
-from opreg.backends.cuda.runtime.memory import Allocator, DeviceArray
+from opreg.backends.cuda.runtime.memory import Allocator
 from opreg.cache import BoundedCache
 from opreg.layouts import Shape
 
@@ -41,7 +42,7 @@ class Launch:
 
     def __init__(self, function: Function, words: Sequence[int], blocks: int = 1) -> None:
         self._function, self._blocks = function, blocks
-        self._words = (ctypes.c_uint64 * len(words))(*words)
+        self._words: Any = (ctypes.c_uint64 * len(words))(*words)
         start = ctypes.addressof(self._words)
         self._table = (ctypes.c_uint64 * len(words))(*range(start, start + 8 * len(words), 8))
         self._table_address = ctypes.addressof(self._table)

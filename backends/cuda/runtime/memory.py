@@ -8,23 +8,25 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from cuda import core
 from cuda.bindings import driver as cu
 
 from opreg import OutOfMemoryError
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu
-from opreg.layouts import Shape
 
-# A stream recycles small blocks itself, which is several times quicker than the driver's pool.
-SPARE_BLOCK_BYTES, SPARE_BYTES, SPARE_SIZES = 8 << 20, 128 << 20, 256
+if TYPE_CHECKING:
+    from opreg.backends.cuda.runtime.arrays import DeviceArray
+
+# A stream recycles blocks itself, many times quicker than the driver's pool. It keeps up to one
+# part in SPARE_SHARE of the GPU's memory, in up to SPARE_SIZES sizes.
+SPARE_SHARE, SPARE_SIZES = 32, 256
 
 LEGACY_STREAM = 1  # how the exchange protocols spell the handle 0
 _NO_TIMING = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
@@ -44,6 +46,8 @@ class Allocator:
         self.recordings: set[Stream] = set()
         self.exported: deque[int] = deque()  # ours, which others may still be reading
         self.borrowed: deque[tuple[Any, Any]] = deque()  # others', until an event of ours
+        self.streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self.spare_limit = gpu.memory_bytes // SPARE_SHARE
         self.default_stream = Stream(self, 0)
         self.current = _Current(self.default_stream)
 
@@ -52,8 +56,10 @@ class Allocator:
         request = (cu.cuMemAllocFromPoolAsync, max(size, 1), self.gpu.pool, stream.native)
         with suppress(OutOfMemoryError):
             return int(self.gpu.call(*request))
-        stream.free_spares()
-        self.gpu.call(cu.cuStreamSynchronize, stream.native)
+        for each in list(self.streams):
+            each.free_spares()
+        if not self.recordings:
+            self.gpu.call(cu.cuCtxSynchronize)
         self.gpu.call(cu.cuMemPoolTrimTo, self.gpu.pool, 0)
         try:
             return int(self.gpu.call(*request))
@@ -95,6 +101,7 @@ class Stream:
         self.handle, self.native = handle, cu.CUstream(handle)
         self.spares: dict[int, list[int]] = {}
         self.spare_bytes = 0
+        allocator.streams.add(self)
 
     @cached_property
     def public(self) -> Any:
@@ -113,10 +120,10 @@ class Stream:
         return self.allocator.allocate(size, self)
 
     def give_back(self, address: int, size: int) -> None:
-        if size > SPARE_BLOCK_BYTES:
+        if size > self.allocator.spare_limit // 2:
             self.gpu.call(cu.cuMemFreeAsync, address, self.native)
             return
-        if self.spare_bytes > SPARE_BYTES or len(self.spares) > SPARE_SIZES:
+        if self.spare_bytes + size > self.allocator.spare_limit or len(self.spares) > SPARE_SIZES:
             self.free_spares()
         self.spares.setdefault(size, []).append(address)
         self.spare_bytes += size
@@ -207,48 +214,3 @@ class Borrowed(Memory):
 
     def release(self) -> None:
         self.home.allocator.borrowed.append((self.home.mark(), self.owner))
-
-
-class DeviceArray:
-    """What a kernel gets: a dense array in C order, aligned to 16 bytes."""
-
-    __slots__ = ("dtype", "memory", "shape")
-
-    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any]) -> None:
-        self.memory, self.shape, self.dtype = memory, shape, dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    def reshape(self, *shape: Any) -> DeviceArray:
-        checked = np.broadcast_to(False, self.shape).reshape(*shape).shape
-        return DeviceArray(self.memory, checked, self.dtype)
-
-    def ravel(self) -> DeviceArray:
-        return DeviceArray(self.memory, (self.size,), self.dtype)
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        stream = self.memory.home.allocator.current.stream
-        stream.host(self.memory)
-        self.memory.is_exported = True
-        return {
-            "version": 3,
-            "shape": self.shape,
-            "typestr": self.dtype.str,
-            "data": (self.memory.address if self.size else 0, False),
-            "strides": None,
-            "stream": stream.handle or LEGACY_STREAM,
-        }
-
-    def __repr__(self) -> str:
-        return f"DeviceArray({self.dtype}{list(self.shape)} on cuda:{self.memory.home.gpu.index})"

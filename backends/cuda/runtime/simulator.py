@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg import HostDevice, InvalidArgumentError
-from opreg.backends.cuda.language.simulated import BLOCK, Pointer
+from opreg.backends.cuda.language.simulated import Pointer
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.transforms import KernelDevice
 from opreg.layouts import Shape
@@ -17,7 +17,7 @@ _one_at_a_time = threading.Lock()  # the simulator's own limit
 
 
 @cuda.jit
-def _entry(kernel, arguments, count):
+def _entry(kernel: Any, arguments: tuple[Any, ...], count: int) -> None:
     with np.errstate(all="ignore"):
         for item in range(cuda.threadIdx.x, count, cuda.blockDim.x):
             kernel(item, *arguments)
@@ -26,8 +26,10 @@ def _entry(kernel, arguments, count):
 
 
 class SimulatedDevice(KernelDevice):
-    description = "numba's simulator"
     adopt = HostDevice.adopt
+
+    def describe(self) -> str:
+        return "numba's simulator"
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
         return np.empty(shape, dtype)
@@ -42,7 +44,7 @@ class SimulatedDevice(KernelDevice):
         return nullcontext()
 
     def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: bool = False
+        self, kernel: Any, count: int, *arguments: Any, together: int = 1
     ) -> Callable[..., None]:
         def launch(*arrays: Any) -> None:
             pointers = [
@@ -50,7 +52,7 @@ class SimulatedDevice(KernelDevice):
                 for array, dtype in zip(arrays, arguments, strict=False)
             ]
             given = (*pointers, *arguments[len(pointers) :])
-            self.launch(_entry, 1, BLOCK if together else 1, (kernel, given, count))
+            self.launch(_entry, 1, together, (kernel, given, count))
 
         return launch
 

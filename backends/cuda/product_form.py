@@ -1,0 +1,46 @@
+"""The batch of matrix products that matmul and the convolutions come to.
+
+`left(source, row, k)` says where an element of the left factor lies, and whether it is there, so a
+convolution can gather its patches on the fly. The right factor is a strided matrix. The result is
+`formula(left @ right + bias + residual)`, rounded once.
+"""
+
+from typing import NamedTuple
+
+from opreg.backends.cuda.language import Divisor, Formula, Pointer, Value, inline
+
+
+class Product(NamedTuple):
+    """The sizes of one product, and the strides of the right factor and of the result."""
+
+    rows: int
+    columns: int
+    depth: int
+    right_by_depth: int
+    right_by_column: int
+    out_by_row: int
+    out_by_batch: int
+    left_run: int  # how many steps along the depth are adjacent in the left factor
+
+
+class Partition(NamedTuple):
+    across: Divisor
+    down: Divisor
+
+
+@inline
+def finish(
+    total: Value,
+    at: int,
+    channel: int,
+    bias: Pointer,
+    residual: Pointer,
+    formula: Formula,
+    a: Value,
+    b: Value,
+) -> Value:
+    if bias is not None:
+        total += bias[channel]
+    if residual is not None:
+        total += residual[at]
+    return formula(total, a, b)

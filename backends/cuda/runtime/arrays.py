@@ -1,0 +1,90 @@
+"""Arrays on a GPU, and how other libraries take them."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+import numpy as np
+from cuda.core import Buffer
+from cuda.core.utils import StridedMemoryView
+
+from opreg import bfloat16, dlpack
+from opreg.backends.cuda.runtime.memory import LEGACY_STREAM, Memory, Stream
+from opreg.layouts import Shape
+
+DLPACK_CUDA = 2
+
+
+class DeviceArray:
+    """What a kernel gets: a dense array in C order, aligned to 16 bytes."""
+
+    __slots__ = ("dtype", "memory", "shape")
+
+    def __init__(self, memory: Memory, shape: Shape, dtype: np.dtype[Any]) -> None:
+        self.memory, self.shape, self.dtype = memory, shape, dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def reshape(self, *shape: Any) -> DeviceArray:
+        return DeviceArray(self.memory, self._hollow().reshape(*shape).shape, self.dtype)
+
+    def ravel(self) -> DeviceArray:
+        return DeviceArray(self.memory, (self.size,), self.dtype)
+
+    def view(self, dtype: Any) -> DeviceArray:
+        """The same bytes as another dtype of the same size."""
+        return DeviceArray(self.memory, self.shape, self._hollow().view(dtype).dtype)
+
+    def _hollow(self) -> np.ndarray:
+        """A stand-in without memory, on which NumPy checks a change of shape or dtype."""
+        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._hand_over(-1)
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self.memory.address if self.size else 0, False),
+            "strides": None,
+            "stream": self.memory.home.allocator.current.stream.handle or LEGACY_STREAM,
+        }
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        if self.dtype == bfloat16:  # which cuda.core takes in, but will not hand out
+            return dlpack.export(self, stream=stream, **options)  # type: ignore[arg-type]
+        self._hand_over(stream)
+        buffer = Buffer.from_handle(self.memory.address, self.nbytes, owner=self)
+        view = StridedMemoryView.from_buffer(buffer, self.shape, dtype=self.dtype)
+        return view.__dlpack__(stream=-1, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, self.memory.home.gpu.index
+
+    def _hand_over(self, consumer: int | None) -> None:
+        """Order a consumer's stream, -1 if unknown, after our work and before any reuse."""
+        allocator = self.memory.home.allocator
+        current = allocator.current.stream
+        current.host(self.memory)
+        if consumer in (None, 0, LEGACY_STREAM):
+            allocator.default_stream.wait_for(current)
+            allocator.default_stream.host(self.memory)
+        elif consumer != current.handle:
+            self.memory.is_exported = True
+            if consumer is not None and consumer != -1:
+                Stream(allocator, consumer).wait_for(current)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{list(self.shape)} on cuda:{self.memory.home.gpu.index})"

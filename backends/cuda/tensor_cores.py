@@ -1,0 +1,100 @@
+"""Products of 16-bit floats on tensor cores. Each warp sums a tile straight from global memory.
+
+A sum does not care in which order it takes the depth, nor a tile in which order it holds its
+columns. Both are chosen so that every load and store is a whole vector.
+"""
+
+from typing import Any
+
+from opreg import Context, Spec
+from opreg.backends.cuda.language import (
+    ZEROS,
+    Formula,
+    Pointer,
+    Value,
+    fetch,
+    fill,
+    inline,
+    multiply_fragments,
+    pairs,
+    put,
+    registers,
+    split,
+    unrolled,
+)
+from opreg.backends.cuda.product_form import Partition, Product, finish
+from opreg.backends.cuda.striding import Counters, offsets
+
+THREADS = 32  # as 8 groups of 4 members
+LANES, WORDS = 8, 4  # of a vector
+STEP = 4 * LANES  # along the depth: a vector for each member
+ROWS, COLUMNS = 32, 64
+OWN_ROWS, OWN_COLUMNS = ROWS // 8, COLUMNS // 8  # those that a thread loads
+
+
+def suits(ctx: Context, x: Spec, product: Product) -> bool:
+    device: Any = ctx.device
+    return (
+        device.capability >= (8, 0)
+        and x.dtype.itemsize == ctx.outputs[0].dtype.itemsize == 2
+        and product.right_by_depth == 1
+        and product.left_run % LANES == product.columns % LANES == 0
+    )
+
+
+@inline
+def multiply(
+    item: int,
+    x: Pointer,
+    y: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    out: Pointer,
+    left: Formula,
+    source: Any,
+    product: Product,
+    batches: Counters,
+    parts: Partition,
+    formula: Formula,
+    a: Value,
+    b: Value,
+) -> None:
+    rest, across = split(item // THREADS, parts.across)
+    batch, down = split(rest, parts.down)
+    x_start, y_start = offsets(batch, batches)
+    group, member = item % THREADS // 4, item % 4
+    first_row, first_column = down * ROWS + group, across * COLUMNS
+    lefts, rights, totals = registers(pairs(x)), registers(pairs(y)), registers(x)
+    fill(totals, OWN_ROWS * OWN_COLUMNS * 2, 0)
+    for first in range(0, product.depth, STEP):
+        k = first + member * LANES
+        for r in unrolled(OWN_ROWS):
+            at, is_real = left(source, first_row + 8 * r, k)
+            is_real &= (first_row + 8 * r < product.rows) & (k < product.depth)
+            fetch(lefts + r * WORDS, pairs(x + (x_start + at)), WORDS, is_real, ZEROS)
+        for c in unrolled(OWN_COLUMNS):
+            column = first_column + c // 4 * STEP + group // 2 * LANES + c % 4 * 2 + group % 2
+            weights = pairs(y + (y_start + column * product.right_by_column + k))
+            is_real = (column < product.columns) & (k < product.depth)
+            fetch(rights + c * WORDS, weights, WORDS, is_real, ZEROS)
+        for half in unrolled(2):
+            for pair in unrolled(OWN_ROWS // 2):
+                upper = lefts + (2 * pair * WORDS + 2 * half)
+                for c in unrolled(OWN_COLUMNS):
+                    sums, right = totals + (pair * OWN_COLUMNS + c) * 4, rights + c * WORDS
+                    multiply_fragments(sums, upper, upper + WORDS, right + 2 * half, x)
+    values, addends = registers(x), registers(x)
+    for r in unrolled(OWN_ROWS):
+        for part in unrolled(OWN_COLUMNS // 4):
+            row, column = first_row + 8 * r, first_column + part * STEP + member * LANES
+            if (row < product.rows) & (column < product.columns):
+                at = batch * product.out_by_batch + row * product.out_by_row + column
+                channel = batch * product.columns + column
+                sums = totals + ((r // 2 * OWN_COLUMNS + part * 4) * 4 + r % 2 * 2)
+                fill(addends, LANES, 0)
+                if residual is not None:
+                    fetch(addends, residual + at, LANES, True, ZEROS)
+                for lane in unrolled(LANES):
+                    total = sums[lane // 2 * 4 + lane % 2]
+                    values[lane] = finish(total, lane, channel + lane, bias, addends, formula, a, b)
+                put(out + at, values, LANES)
