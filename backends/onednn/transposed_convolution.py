@@ -35,20 +35,17 @@ def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
     describe = describer("deconvolution", attrs)
     if bias is None:
         return Fitted(describe, inputs, out, DETOURS)
-    whole = Fitted(
-        describe, [*inputs, Operand(Slot.BIAS, "bias", bias, Role.FLOAT32)], out, DETOURS
-    )
-    # This implementation adds a bias in scalar code, which can cost 20 times the convolution.
-    if not whole.primitive.implementation.startswith("conv:") or out.dtype != np.float32:
-        return whole
-    unbiased = Fitted(describe, inputs, out, DETOURS)
-    per_channel = Spec((1, out.shape[1], 1, 1), bias.dtype)
-    addends = [Operand(Slot.SRC, "", out), Operand(Slot.SRC_1, "bias", per_channel, Role.FLOAT32)]
+    # The bias is added afterwards. Left to oneDNN 3.2, it is added once per tap in some strided
+    # cases with many channels, and in grouped ones takes up to 20 times as long as the convolution.
+    sums, per_channel = out._replace(dtype=np.dtype("f")), Spec((1, out.shape[1], 1, 1), bias.dtype)
+    unbiased = Fitted(describe, inputs, sums, DETOURS)
+    addends = [Operand(Slot.SRC, "", sums), Operand(Slot.SRC_1, "bias", per_channel, Role.FLOAT32)]
     add = Fitted(describe_binary(Algorithm.ADD), addends, out, DETOURS)
 
     def run(ctx: Context, x: np.ndarray, filter: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        result = unbiased(ctx, x, filter)
-        return add.into(result, ctx, (result, bias))
+        result = ctx.output()
+        total = result if sums == out else ctx.empty(result.shape, sums.dtype)
+        return add.into(result, ctx, (unbiased.into(total, ctx, (x, filter)), bias))
 
     return run
 

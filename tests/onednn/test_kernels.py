@@ -93,6 +93,21 @@ def test_subpixel_deconvolution(dtype, size, strides, pads):
     assert_close(got, ops.conv2d_transpose(*inputs, strides, pads, backend="reference"))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "size"), [(512, 16, 4), (1024, 64, 8), (256, 128, 8)]
+)
+def test_wide_layers_whose_channels_the_library_takes_in_chunks(layout, inputs, outputs, size, rng):
+    shapes = (1, inputs, size, size), (inputs, outputs, 4, 4), (outputs,)
+    x, filter, bias = (torch.tensor(values(rng, "f", *shape)) for shape in shapes)
+    got = ops.conv2d_transpose(x, filter, bias, 2, 1, backend="onednn")
+    assert_close(
+        got, torch.conv_transpose2d(x.double(), filter.double(), bias.double(), 2, 1).float()
+    )
+    want = torch.conv2d(x, filter.transpose(0, 1), bias, 2, 1)
+    got = ops.fused_conv2d(x, filter.transpose(0, 1), bias, want, 2, 1, backend="onednn")
+    assert_close(got, 2 * want)
+
+
 def test_relu_turns_nan_into_zero_as_documented():
     assert ops.relu(np.float32([np.nan, -1, 2]), backend="onednn").numpy().tolist() == [0, 0, 2]
 
