@@ -54,8 +54,8 @@ class Catalog:
             if set(old.dtypes) & set(new.dtypes) and old.layout in [k.layout for k in added]:
                 _require_same_origin(f"the {new.op} kernel {old}", old.origin, new.origin)
                 replaced.append(old)
-            elif old.origin.identity == new.origin.identity and old.function is not new.function:
-                replaced.append(old)  # redefined with another key; stacked decorators add up
+            elif new.origin.redefines(old.origin):
+                replaced.append(old)  # its key was edited
         at = kernels.index(replaced[0]) if replaced else len(kernels)
         later = [kernel for kernel in kernels[at:] if kernel not in replaced]
         self._kernels[new.op] = (*kernels[:at], *added, *later)

@@ -13,6 +13,7 @@ class Origin(NamedTuple):
     identity: str  # equal for a function and its redefinition
     place: str
     importing: str  # the module whose body was running
+    code: object
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Origin:
@@ -25,7 +26,11 @@ class Origin(NamedTuple):
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
-        return cls(identity, place, frame.f_globals.get("__name__", "") if frame else "")
+        return cls(identity, place, frame.f_globals.get("__name__", "") if frame else "", code)
+
+    def redefines(self, other: Origin) -> bool:
+        """As when a notebook cell runs again; not so for the closures of one factory."""
+        return self.identity == other.identity and self.code is not other.code
 
     def is_within(self, package: str) -> bool:
         return f"{self.importing}.".startswith(f"{package}.")

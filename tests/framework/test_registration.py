@@ -129,17 +129,21 @@ def test_outputs_never_alias_inputs(registry, alias):
 
 def test_registering_again_replaces_and_a_namesake_is_refused(registry):
     for value, dtype in ((1, "float32"), (2, "float32"), (3, "float64")):
-
-        @registry.register_kernel("relu", "cpu", dtypes=[dtype], priority=9)
-        def cell(ctx, x, value=value):
-            return x * value
-
+        cell = {}
+        exec(compile(f"def cell(ctx, x): return x * {value}", "notebook", "exec"), cell)
+        registry.register_kernel("relu", "cpu", dtypes=[dtype], priority=9)(cell["cell"])
         assert float(registry.dispatch("relu", np.ones(1, dtype))) == value
     assert [kernel.name for kernel in registry.kernels("relu")].count("cell") == 1
-    with pytest.raises(opreg.RegistrationError, match=r"(test_registration.py:\d+.*){2}"):
+    with pytest.raises(opreg.RegistrationError, match=r"notebook:1 .*test_registration.py:\d+"):
 
         @registry.register_kernel("relu", "cpu", name="cell")
         def other(ctx, x): ...
+
+
+def test_the_closures_of_one_factory_add_up(registry):
+    for dtype in ("float32", "float64"):
+        registry.register_kernel("relu", "cpu", dtypes=[dtype], name="made")(lambda ctx, x: x)
+    assert [kernel.name for kernel in registry.kernels("relu")].count("made") == 2
 
 
 @pytest.mark.parametrize(
