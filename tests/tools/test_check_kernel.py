@@ -1,6 +1,7 @@
 """`check_kernel` must catch the mistakes that kernel authors make."""
 
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -86,3 +87,11 @@ def test_an_op_without_samples_gets_inputs_of_one_shape(registry):
     registry.register_kernel("axpy", "cpu", name="lazy")(lambda ctx, x, y, alpha: x + y)
     with pytest.raises(AssertionError, match="lazy"):
         check_kernel("axpy", "cpu", registry=registry)
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(3, True), (2, False)])
+def test_a_gradient_must_be_the_derivative(registry, factor, is_right):
+    registry.define_op("cube_grad")(lambda x, out_grad: factor * x**2 * out_grad)
+    registry.define_op("cube", gradient="cube_grad")(lambda x: x**3)
+    with nullcontext() if is_right else pytest.raises(AssertionError, match="gradient of x"):
+        assert check(registry, "cube", lambda ctx, x: x * x * x) > 5

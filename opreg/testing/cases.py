@@ -1,106 +1,30 @@
-"""Checking kernels against their op's reference."""
+"""One sample call of one kernel, and all that is asked of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import numpy as np
 
-import opreg
 from opreg.backend_table import REFERENCE
-from opreg.closeness import TOLERANCES, Tolerances, mismatch
+from opreg.closeness import Tolerances, mismatch
 from opreg.context import Context
 from opreg.devices import Array, Device
-from opreg.dtypes import as_dtype
-from opreg.errors import InvalidArgumentError, KernelNotFoundError, unknown
+from opreg.errors import InvalidArgumentError
 from opreg.kernel import Kernel
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
 from opreg.op import Op, Sample
 from opreg.operands import SCALARS
-from opreg.plan import Plan
+from opreg.plan import Plan, outputs_of
 from opreg.registry import Registry
 from opreg.tensors import Tensor, as_tensor, constant
-
-__all__ = ["TOLERANCES", "assert_close", "backend_test", "check_kernel"]
-
-
-def check_kernel(
-    op: Any,
-    backend: str,
-    kernel: str | Kernel | None = None,
-    *,
-    dtypes: list[Any] | None = None,
-    tolerances: Tolerances | None = None,
-    seed: int = 0,
-    registry: Registry | None = None,
-) -> int:
-    """Run the op's samples through a backend's kernels, in every dtype and layout of their keys.
-
-    Beside the values it checks that outputs are fully written, that inputs are untouched, that
-    spare lanes are zero and that a deterministic kernel repeats. Returns the number of calls
-    checked. An `AssertionError` shows the smallest failing case, or that every one was declined.
-    """
-    registry = registry or opreg._default
-    definition = registry._op(op)
-    known = registry.kernels(definition.name, backend)
-    if not (kernels := [each for each in known if kernel in (None, each.name, each)]):
-        problem = unknown("kernel", kernel, {k.name for k in known}) if kernel else "no kernel"
-        raise KernelNotFoundError(f"[{definition.name}] on {backend}: {problem}")
-    wanted = dtypes and [as_dtype(dtype).name for dtype in dtypes]
-    cases = [
-        _Case(registry, definition, each, backend, sample, layout)
-        for each in kernels
-        for dtype in each.dtypes
-        if not wanted or dtype in wanted
-        for sample, layout in _calls(definition, each, np.dtype(dtype), seed)
-    ]
-    checked, reasons = dict.fromkeys((k.name for k in kernels), 0), dict[str, str]()
-    target = registry._scope().target(backend)
-    with registry.options(backends={target.name: {"options": dict(target.backend.exact_options)}}):
-        for case in sorted(cases, key=lambda case: case.size):
-            if reason := case.declined():
-                reasons[case.kernel.name] = reason
-                continue
-            try:
-                case.check(tolerances)
-            except Exception as error:
-                problem = str(error) if isinstance(error, AssertionError) else f"raised {error!r}"
-                raise AssertionError(f"{case}\n{problem}") from error
-            checked[case.kernel.name] += bool(case.size)
-    for name, reason in reasons.items():
-        if not checked[name] and (kernel or not any(checked.values())):
-            raise AssertionError(f"[{definition.name}] {name} declined every sample: {reason}")
-    if not any(checked.values()):
-        raise AssertionError(f"[{definition.name}] no sample suits the kernels on {backend}")
-    return sum(checked.values())
+from opreg.testing.derivatives import check_gradient
 
 
-def assert_close(got: Any, want: Any, tolerances: Tolerances | None = None) -> None:
-    """Require equal shapes and dtypes, and values within the tolerance for that dtype."""
-    if problem := mismatch(got, want, tolerances):
-        raise AssertionError(problem)
-
-
-def backend_test(backend: str, **settings: Any) -> Callable[..., None]:
-    """A pytest test with a case for each op of a backend: `test_npu = backend_test("npu")`.
-
-    `settings` are keywords of `check_kernel`.
-    """
-    import pytest
-
-    kernels = (settings.get("registry") or opreg).kernels(backend=backend)
-
-    @pytest.mark.parametrize("op", list(dict.fromkeys(kernel.op for kernel in kernels)))
-    def test(op: str) -> None:
-        check_kernel(op, backend, **settings)
-
-    return test
-
-
-def _calls(
+def sample_calls(
     op: Op, kernel: Kernel, dtype: np.dtype[Any], seed: int
 ) -> Iterator[tuple[Sample, Layout]]:
     """Each sample, with the layout in which its images arrive."""
@@ -129,7 +53,7 @@ def _guessed_samples(op: Op, rng: np.random.Generator, dtype: np.dtype[Any]) -> 
 
 
 @dataclass
-class _Case:
+class Case:
     registry: Registry
     op: Op
     kernel: Kernel
@@ -154,21 +78,22 @@ class _Case:
     def check(self, tolerances: Tolerances | None) -> None:
         inputs, attrs = self.sample.inputs, self.sample.attrs
         want = self.registry.dispatch(self.op.name, *inputs, **attrs, backend=REFERENCE)
-        want = want if isinstance(want, tuple) else (want,)
+        want = outputs_of(want)
         # The second run has other poison and constant inputs, whose derived forms are cached.
         first, second = self._run(0xFF, _copy), self._run(0x55, constant)
         if len(first) != len(want):
             raise AssertionError(f"expected {len(want)} output(s), got {len(first)}")
         for index, expected in enumerate(want):
             for got in (first, second):
-                try:
-                    assert_close(got[index], as_tensor(expected), tolerances)
-                except AssertionError as error:
-                    raise AssertionError(f"{self.op.output_name(index)}: {error}") from None
+                if problem := mismatch(got[index], as_tensor(expected), tolerances):
+                    raise AssertionError(f"{self.op.output_name(index)}: {problem}")
         if self.kernel.deterministic:
             again = self._run(0x55, _copy)
             if any(a.tobytes() != b.tobytes() for a, b in zip(first, again, strict=True)):
                 raise AssertionError("two equal calls gave different bits")
+        if self.op.gradient:
+            call = self._select(as_tensor)[0].call
+            check_gradient(self.registry, call, self.sample, first, self.backend)
 
     def _select(self, tensor_of: Any) -> tuple[Any, list[Any]]:
         def select(op: Op, inputs: Any, *request: Any) -> tuple[Any, list[Any]]:
@@ -211,7 +136,7 @@ class _Case:
             if lanes and any(spec.device.copy_out(array)[index].any() for index in lanes):
                 raise AssertionError("the spare lanes of its last channel block are not zero")
         result = plan.finish(returned, arrays)
-        return [tensor.numpy() for tensor in (result if isinstance(result, tuple) else [result])]
+        return [tensor.numpy() for tensor in outputs_of(result)]
 
 
 def _copy(values: Any) -> Tensor:

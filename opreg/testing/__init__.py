@@ -1,0 +1,104 @@
+"""Checking kernels against their op's reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+import opreg
+from opreg.backend_table import REFERENCE
+from opreg.closeness import TOLERANCES, Tolerances, mismatch
+from opreg.context import Context
+from opreg.devices import Array, Device
+from opreg.dtypes import as_dtype
+from opreg.errors import InvalidArgumentError, KernelNotFoundError, unknown
+from opreg.kernel import Kernel
+from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
+from opreg.op import Op, Sample
+from opreg.operands import SCALARS
+from opreg.plan import Plan
+from opreg.registry import Registry
+from opreg.tensors import Tensor, as_tensor, constant
+from opreg.testing.cases import Case, sample_calls
+
+__all__ = ["TOLERANCES", "assert_close", "backend_test", "check_kernel"]
+
+
+def check_kernel(
+    op: Any,
+    backend: str,
+    kernel: str | Kernel | None = None,
+    *,
+    dtypes: list[Any] | None = None,
+    tolerances: Tolerances | None = None,
+    seed: int = 0,
+    registry: Registry | None = None,
+) -> int:
+    """Run the op's samples through a backend's kernels, in every dtype and layout of their keys.
+
+    Beside the values it checks that outputs are fully written, that inputs are untouched, that
+    spare lanes are zero, that a deterministic kernel repeats and that a gradient is the
+    derivative. Returns the number of calls checked. An `AssertionError` shows the smallest failing
+    case, or that every one was declined.
+    """
+    registry = registry or opreg._default
+    definition = registry._op(op)
+    known = registry.kernels(definition.name, backend)
+    if not (kernels := [each for each in known if kernel in (None, each.name, each)]):
+        problem = unknown("kernel", kernel, {k.name for k in known}) if kernel else "no kernel"
+        raise KernelNotFoundError(f"[{definition.name}] on {backend}: {problem}")
+    wanted = dtypes and [as_dtype(dtype).name for dtype in dtypes]
+    cases = [
+        Case(registry, definition, each, backend, sample, layout)
+        for each in kernels
+        for dtype in each.dtypes
+        if not wanted or dtype in wanted
+        for sample, layout in sample_calls(definition, each, np.dtype(dtype), seed)
+    ]
+    checked, reasons = dict.fromkeys((k.name for k in kernels), 0), dict[str, str]()
+    target = registry._scope().target(backend)
+    with registry.options(backends={target.name: {"options": dict(target.backend.exact_options)}}):
+        for case in sorted(cases, key=lambda case: case.size):
+            if reason := case.declined():
+                reasons[case.kernel.name] = reason
+                continue
+            try:
+                case.check(tolerances)
+            except Exception as error:
+                problem = str(error) if isinstance(error, AssertionError) else f"raised {error!r}"
+                raise AssertionError(f"{case}\n{problem}") from error
+            checked[case.kernel.name] += bool(case.size)
+    # A backend may ship a kernel for rare calls; any other was written to be run.
+    rare = {each.name for each in kernels if registry._backends.ships(each) and not kernel}
+    for name, reason in reasons.items():
+        if not checked[name] and (name not in rare or not any(checked.values())):
+            raise AssertionError(f"[{definition.name}] {name} declined every sample: {reason}")
+    if not any(checked.values()):
+        raise AssertionError(f"[{definition.name}] no sample suits the kernels on {backend}")
+    return sum(checked.values())
+
+
+def assert_close(got: Any, want: Any, tolerances: Tolerances | None = None) -> None:
+    """Require equal shapes and dtypes, and values within the tolerance for that dtype."""
+    if problem := mismatch(got, want, tolerances):
+        raise AssertionError(problem)
+
+
+def backend_test(backend: str, **settings: Any) -> Callable[..., None]:
+    """A pytest test with a case for each op of a backend: `test_npu = backend_test("npu")`.
+
+    `settings` are keywords of `check_kernel`.
+    """
+    import pytest
+
+    kernels = (settings.get("registry") or opreg).kernels(backend=backend)
+
+    @pytest.mark.parametrize("op", list(dict.fromkeys(kernel.op for kernel in kernels)))
+    def test(op: str) -> None:
+        check_kernel(op, backend, **settings)
+
+    return test
