@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import product
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import opreg
-from opreg.backend_table import REFERENCE
 from opreg.closeness import TOLERANCES, Tolerances, mismatch
-from opreg.context import Context
-from opreg.devices import Array, Device
 from opreg.dtypes import as_dtype
-from opreg.errors import InvalidArgumentError, KernelNotFoundError, unknown
+from opreg.errors import KernelNotFoundError, unknown
 from opreg.kernel import Kernel
-from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
-from opreg.op import Op, Sample
-from opreg.operands import SCALARS
-from opreg.plan import Plan
 from opreg.registry import Registry
-from opreg.tensors import Tensor, as_tensor, constant
 from opreg.testing.cases import Case, sample_calls
 
 __all__ = ["TOLERANCES", "assert_close", "backend_test", "check_kernel"]
