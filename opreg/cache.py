@@ -9,6 +9,8 @@ import numpy as np
 K = TypeVar("K")
 V = TypeVar("V")
 
+_UNAMBIGUOUS = frozenset((int, str, type(None)))
+
 _writing = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -35,10 +37,10 @@ class BoundedCache(dict[K, V]):
 def freeze(value: Any) -> Any:
     """A key for `value` that tells apart what `==` does not: 1, 1.0 and True; 0.0 and -0.0."""
     kind = type(value)
-    if kind is int or kind is str or value is None:
-        return value
     if kind is tuple or kind is list:
-        return tuple(map(freeze, value))
+        return tuple([item if type(item) in _UNAMBIGUOUS else freeze(item) for item in value])
+    if kind in _UNAMBIGUOUS:
+        return value
     if kind is float:
         return kind, value.hex()
     if kind is dict:

@@ -32,6 +32,9 @@ class Site:
     options: Options
 
     def __post_init__(self) -> None:
+        # By name, the position and spec of each input that was given; of a list, its first member.
+        inputs = list(enumerate(zip(self.call.names, self.placement.inputs, strict=True)))
+        self.present = {name: (at, spec) for at, (name, spec) in reversed(inputs) if spec}
         # The allocator, physical shape and dtype of each output whose shape is known.
         self.allocations = {
             index: (spec.device.empty, spec.physical_shape, spec.dtype)
@@ -95,18 +98,17 @@ class Context:
 
         The result must depend on that array alone, and the kernel must not write to it.
         """
-        names = self._site.call.names
-        if name not in names:
-            raise InvalidArgumentError(unknown("input", name, names))
-        position = names.index(name)
-        spec = self._site.placement.inputs[position]
-        if spec is None or not self._arrays:
-            raise InvalidArgumentError(f"ctx.derived has no values for {name} here")
-        array = self._arrays[position]
+        try:
+            position, spec = self._site.present[name]
+            array = self._arrays[position]
+        except KeyError:
+            raise InvalidArgumentError(unknown("present input", name, self._site.present)) from None
+        except IndexError:
+            raise InvalidArgumentError("ctx.derived needs values: call it in `run`") from None
         if not spec.constant:
             return Transform("derive", spec, spec, name).apply(derive, array)
         constant: Tensor = self._operands[position]
-        recipe, captured = _recipe(derive)
+        recipe, captured = _recipe(derive) if type(derive) is FunctionType else (derive, [])
         entry = constant._forms.get((spec, recipe))
         if entry is None:
             value = Transform("derive", spec, spec, name).apply(derive, array)
@@ -115,14 +117,12 @@ class Context:
         return entry[0]
 
 
-def _recipe(derive: Callable[..., Any]) -> tuple[Hashable, list[Any]]:
+def _recipe(derive: FunctionType) -> tuple[Hashable, list[Any]]:
     """A key for `derive`, and the objects that must stay alive for the key to hold.
 
     A lambda inside a kernel is a new object on every call, so a function is known by its code and
     by what it captured.
     """
-    if type(derive) is not FunctionType:
-        return derive, []
     captured = [cell.cell_contents for cell in derive.__closure__ or ()]
     captured += [*(derive.__defaults__ or ()), *(derive.__kwdefaults__ or {}).values()]
     return (derive.__code__, *map(id, captured)), captured

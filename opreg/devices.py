@@ -119,8 +119,7 @@ class HostDevice(Device):
 
         return f"{get_host_cpu_name()} with {os.cpu_count()} threads"
 
-    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-        return host_memory.empty(shape, np.dtype(dtype))
+    empty = staticmethod(host_memory.empty)
 
     def copy_in(self, host: np.ndarray) -> np.ndarray:
         return host

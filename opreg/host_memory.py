@@ -33,7 +33,7 @@ _lent: dict[int, tuple[weakref.ref[np.ndarray], Block]] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    size = prod(shape) * dtype.itemsize
+    size = prod(shape) * np.dtype(dtype).itemsize
     if size < MIN_BYTES:
         return np.empty(shape, dtype)
     block = _take(size)
@@ -57,6 +57,11 @@ def _recycle(watch: weakref.ref[np.ndarray]) -> None:
     if block.capacity > MAX_IDLE_BYTES:
         return
     _idle[id(block)] = block
+    if len(_idle) > MAX_IDLE_BLOCKS or block.capacity > MAX_IDLE_BYTES // MAX_IDLE_BLOCKS:
+        _trim()
+
+
+def _trim() -> None:
     waiting = _idle.copy()
     count, size = len(waiting), sum([each.capacity for each in waiting.values()])
     for key, oldest in waiting.items():

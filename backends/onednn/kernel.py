@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import wraps
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from opreg import Context, Layout, Spec, register_kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Primitive, reorder
+from opreg.backends.onednn.primitive import Primitive, allocate, reorder
 from opreg.layouts import NHWC, as_layout
 
 Run = Callable[..., np.ndarray]
@@ -77,20 +78,42 @@ class Operand:
     role: Role = Role.DATA
     rearrange: Step | None = None
 
-    def repacking(self, needed: Memory) -> Step | None:
-        given, rearrange = Memory.of(self.spec), self.rearrange
-        if given == needed:
-            return rearrange
-        repack = reorder(given, needed)
-        return (lambda array: repack(rearrange(array))) if rearrange else repack
+    def widens(self, widened: bool) -> bool:
+        return self.spec.dtype != _FLOAT32 and (widened or self.role is Role.FLOAT32)
 
     def memory(self, layout: Layout | None, widened: bool) -> Memory:
-        spec = self.spec
-        if widened or self.role is Role.FLOAT32:
-            spec = spec._replace(dtype=_FLOAT32)
+        """What to ask a primitive for."""
+        spec = self.spec._replace(dtype=_FLOAT32) if self.widens(widened) else self.spec
         if self.role is Role.WEIGHTS:
             return Memory.unarranged(spec)
         return Memory.of(spec.in_layout(layout) if layout and self.role is Role.DATA else spec)
+
+    def repacking(self, needed: Memory, widened: bool) -> Step | None:
+        """The way from the array as it is to what the primitive needs."""
+        steps, spec = [self.rearrange] if self.rearrange else [], self.spec
+        if self.widens(widened):
+            steps, spec = [*steps, _widen], spec._replace(dtype=_FLOAT32)
+        if (given := Memory.of(spec)) != needed:
+            steps.append(reorder(given, needed))
+        return _Chain(tuple(steps)) if len(steps) > 1 else next(iter(steps), None)
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """Equal chains compare equal, so plans of different shapes share a constant's packed form."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, array: np.ndarray) -> np.ndarray:
+        for step in self.steps:
+            array = step(array)
+        return array
+
+
+def _widen(array: np.ndarray) -> np.ndarray:
+    """On a CPU without bfloat16 the library's own cast is scalar code, far slower than NumPy's."""
+    np.copyto(wide := allocate(array.shape, _FLOAT32), array)
+    return wide
 
 
 class Fitted:
@@ -110,13 +133,14 @@ class Fitted:
     ) -> None:
         present = [(at, operand) for at, operand in enumerate(inputs) if operand]
         operands = [*(operand for _, operand in present), Operand(Slot.DST, "out", out)]
-        self.primitive = _fastest(_primitives(describe, operands, detours))
+        self.primitive, widened = _fastest(_attempts(describe, operands, detours))
         self._inputs = [
-            (at, operand.name, operand.repacking(self.primitive.memory(operand.slot)))
+            (at, operand.name, operand.repacking(self.primitive.memory(operand.slot), widened))
             for at, operand in present
         ]
-        left, wanted = self.primitive.memory(Slot.DST), Memory.of(out)
-        self._detour = left != wanted and (left.nbytes, reorder(left, wanted).into)
+        self._narrows = operands[-1].widens(widened)
+        left, wanted = self.primitive.memory(Slot.DST), operands[-1].memory(None, widened)
+        self._detour = left != wanted and ((left.nbytes,), reorder(left, wanted).into)
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
         return self.into(ctx.output(), ctx, arrays)
@@ -128,12 +152,15 @@ class Fitted:
                 buffers.append(arrays[at])
             else:
                 buffers.append(ctx.derived(name, repack) if name else repack(arrays[at]))
-        if not self._detour:
-            self.primitive(*buffers, out)
-            return out
-        size, come_back = self._detour
-        self.primitive(*buffers, result := ctx.empty(size, np.uint8))
-        come_back(result, out)
+        sums = allocate(out.shape, _FLOAT32) if self._narrows else out
+        if self._detour:
+            size, come_back = self._detour
+            self.primitive(*buffers, elsewhere := ctx.empty(size, np.uint8))
+            come_back(elsewhere, sums)
+        else:
+            self.primitive(*buffers, sums)
+        if self._narrows:
+            np.copyto(out, sums, casting="unsafe")
         return out
 
 
@@ -145,26 +172,26 @@ def require_modest(images: Sequence[Spec], *numbers: Sequence[int]) -> None:
         raise Refused("takes images below 2 GiB each")
 
 
-def _primitives(
+def _attempts(
     describe: Describe, operands: Sequence[Operand], detours: Sequence[Layout]
-) -> Iterator[Primitive | Refused]:
+) -> Iterator[tuple[Primitive, bool]]:
+    """Each primitive that the library offers, and whether its operands were widened."""
     is_narrow = any(operand.spec.dtype != _FLOAT32 for operand in operands)
-    slots = [operand.slot for operand in operands]
-    for layout in (None, *detours):
-        for widened in (False, True) if is_narrow else (False,):
-            try:
-                yield describe(slots, {o.slot: o.memory(layout, widened) for o in operands})
-            except Refused as refusal:
-                yield refusal
+    slots, refusals = [operand.slot for operand in operands], []
+    forms = list(product((None, *detours), (False, True) if is_narrow else (False,)))
+    for layout, widened in forms:
+        try:
+            yield describe(slots, {o.slot: o.memory(layout, widened) for o in operands}), widened
+        except Refused as refusal:
+            refusals.append(refusal)
+    if len(refusals) == len(forms):
+        raise refusals[0]
 
 
-def _fastest(answers: Iterator[Primitive | Refused]) -> Primitive:
-    seen = []
-    for answer in answers:
-        if isinstance(answer, Primitive) and answer.is_fast:
-            return answer
-        seen.append(answer)
-    for answer in seen:
-        if isinstance(answer, Primitive):
-            return answer
-    raise Refused(str(seen[0]))
+def _fastest(attempts: Iterator[tuple[Primitive, bool]]) -> tuple[Primitive, bool]:
+    slow = []
+    for attempt in attempts:
+        if attempt[0].is_fast:
+            return attempt
+        slow.append(attempt)
+    return slow[0]

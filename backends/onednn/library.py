@@ -149,7 +149,8 @@ class Library:
 
     def _open(self, path: str) -> None:
         try:
-            c = ffi.dlopen(path)
+            # Never unloaded: at exit, its destructors are called in no particular order.
+            c = ffi.dlopen(path, getattr(ffi, "RTLD_NODELETE", 0))
             found = c.dnnl_version()  # type: ignore[attr-defined]
         except (OSError, AttributeError) as error:
             remedy = "install libgomp (libgomp1)" if "libgomp" in str(error) else "check that path"

@@ -18,7 +18,7 @@ _CALLER_OWNS_SCRATCHPAD = 1
 _DEFAULT_STREAM_FLAGS = 1
 _MAX_SCRATCHPAD_BYTES = 2**30
 _BYTE = np.dtype(np.uint8)
-_allocate = HostDevice().empty
+allocate = HostDevice().empty
 
 
 class Eltwise(NamedTuple):
@@ -81,7 +81,7 @@ class Primitive:
         except IndexError:
             binding = self._bind()
         if self._scratchpad_bytes:
-            buffers = (*buffers, _allocate((self._scratchpad_bytes,), _BYTE))
+            buffers = (*buffers, allocate((self._scratchpad_bytes,), _BYTE))
         point, address = dnnl.c.dnnl_memory_set_data_handle, ffi.from_buffer
         for memory, buffer in zip(binding.memories, buffers, strict=True):
             point(memory, address(buffer))
@@ -123,7 +123,7 @@ class Reorder:
         )
 
     def __call__(self, buffer: np.ndarray) -> np.ndarray:
-        result = _allocate(self._shape, _BYTE)
+        result = allocate(self._shape, _BYTE)
         self.into(buffer, result)
         return result
 
