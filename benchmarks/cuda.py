@@ -105,10 +105,8 @@ def single_patches(dtype: torch.dtype, col_format: str, data_format: str) -> Ite
         summed = functional.fold(flat, side, 3, padding=1)
         return summed.permute(1, 2, 0).contiguous() if is_last else summed
 
-    col, attrs = (
-        their_im2col(),
-        {"paddings": 1, "col_format": col_format, "data_format": data_format},
-    )
+    col = their_im2col()
+    attrs = {"paddings": 1, "col_format": col_format, "data_format": data_format}
     case, moved = f"{name(dtype)} {col_format} {data_format}", image.nbytes + col.nbytes
     share = 0.7 if is_ocf or is_last or dtype.itemsize == 2 else 0.8
     ours = partial(ops.im2col, opreg.tensor(image), 3, **attrs)

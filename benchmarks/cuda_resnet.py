@@ -19,10 +19,8 @@ SETTINGS = {
 
 def measure() -> Iterator[Row]:
     weights, channels_last = resnet50_weights(), {"memory_format": torch.channels_last}
-    ours, theirs = (
-        ResNet50(weights, "float16"),
-        ResNet(weights).to("cuda", torch.half, **channels_last),
-    )
+    ours = ResNet50(weights, "float16")
+    theirs = ResNet(weights).to("cuda", torch.half, **channels_last)
     for batch in (1, 64):
         x = torch.randn(batch, 3, 224, 224, device="cuda").to(torch.half, **channels_last)
         for label, (options, target) in SETTINGS.items():

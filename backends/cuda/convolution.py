@@ -48,14 +48,14 @@ def _patch_element(patches: Patches, row: int, k: int) -> tuple[int, bool]:
     return at, inside(top + down, rows.size) & inside(left + across, columns.size)
 
 
-def whole_vectors(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+def _whole_vectors(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
     """Tensor cores read eight channels at a time, so a photograph's three are padded with zeros."""
     is_factor = name in ("input", "filter") and attrs["groups"] == 1
     is_narrow = is_factor and spec.shape[1] < LANES and key.dtype.itemsize == 2
     return Arg(layout=f"nChw{LANES}c") if is_narrow else None
 
 
-def widened(spec: Spec) -> Spec:
+def _widened(spec: Spec) -> Spec:
     """One block of channels is channels last, with the spare lanes counted in."""
     if not spec.layout.blocks:
         return spec
@@ -87,7 +87,7 @@ def prepare_convolution(
     return prepare_product(ctx, operands, left, product, batches, attrs.get("activation"))
 
 
-@kernel("conv2d", "fused_conv2d", layout="NHWC", args=whole_vectors)
+@kernel("conv2d", "fused_conv2d", layout="NHWC", args=_whole_vectors)
 def implicit_gemm(
     ctx: Context,
     input: Spec,
@@ -96,7 +96,7 @@ def implicit_gemm(
     residual: Spec | None = None,
     **attrs: Any,
 ) -> Run:
-    operands = widened(input), widened(filter), bias, residual
+    operands = _widened(input), _widened(filter), bias, residual
     launch = prepare_convolution(ctx, operands, _patch_element, attrs)
 
     def run(ctx: Context, input: Any, filter: Any, bias: Any = None, residual: Any = None) -> Any:

@@ -26,7 +26,7 @@ from opreg.backends.cuda.striding import Counters, Dimension, counters, merged, 
 from opreg.layouts import Shape
 
 # Of a warp's threads, this many write side by side and the others read side by side.
-WRITERS = 8
+WRITERS = 4
 
 
 class Walk(NamedTuple):
@@ -117,10 +117,8 @@ def _turn(
 ) -> tuple[int, Turn]:
     reads = (starts[0], read.size, write.first, *(each.first for each in rest))
     writes = (starts[1], write.size, read.second, *(each.second for each in rest))
-    read_lanes, write_lanes = (
-        vector_lanes(word, *reads, most=8),
-        vector_lanes(word, *writes, most=8),
-    )
+    read_lanes = vector_lanes(word, *reads, most=8)
+    write_lanes = vector_lanes(word, *writes, most=8)
     read_groups, write_groups = read.size // read_lanes, write.size // write_lanes
     writers = min(write_groups, WRITERS)
     teams = -(-write_groups // writers)

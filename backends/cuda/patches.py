@@ -69,11 +69,9 @@ def _unfold_tile(item: int, image: Pointer, col: Pointer, tiling: Tiling) -> Non
     """Channels first, to CFO: a tile's pixels are read once and written to each tap's plane."""
     rows, columns = tiling.rows, tiling.columns
     plane, y, z, _ = locate(item, tiling)
-    top, start, windows = (
-        y * rows.stride - rows.before,
-        z * columns.stride,
-        rows.windows * columns.windows,
-    )
+    top = y * rows.stride - rows.before
+    start = z * columns.stride
+    windows = rows.windows * columns.windows
     corner = col + (plane * rows.kernel * columns.kernel * windows + y * columns.windows + z)
     values, line = registers(image), registers(image)
     for down in unrolled(reach(rows)):
@@ -248,11 +246,8 @@ def _image_layout(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
 
 def _small_windows(ctx: Context, x: Spec, **attrs: Any) -> str | None:
     problem = Problem.of(ctx, attrs)
-    if (
-        problem.is_ocf
-        and "kernel_sizes" in attrs
-        and problem.taps * x.dtype.itemsize > STAGED_BYTES
-    ):
+    is_staged = problem.is_ocf and "kernel_sizes" in attrs
+    if is_staged and problem.taps * x.dtype.itemsize > STAGED_BYTES:
         return f"takes patches of up to {STAGED_BYTES} bytes a channel"
     return tiles.too_large(problem.sweeps)
 
@@ -274,9 +269,8 @@ def unfold_tiled(ctx: Context, image: Spec, **attrs: Any) -> Run:
     own = tiling.lanes * problem.taps
     vectors = vector_lanes(itemsize, own), vector_lanes(itemsize, own * BLOCK, size)
     arguments = pointer, pointer, tiling, size, Fixed(own * BLOCK), *vectors
-    return runner(
-        ctx, prepare(ctx, _unfold_staged, count + -count % BLOCK, *arguments, together=BLOCK)
-    )
+    count += -count % BLOCK  # every thread of the last block helps to write
+    return runner(ctx, prepare(ctx, _unfold_staged, count, *arguments, together=BLOCK))
 
 
 @kernel("col2im", "fold", **_TILED)
@@ -295,11 +289,9 @@ def fold_tiled(ctx: Context, col: Spec, **attrs: Any) -> Run:
 
 @kernel("im2col", "unfold", **_GENERAL)
 def unfold_general(ctx: Context, image: Spec, **attrs: Any) -> Run:
-    problem, pointer, (height, width) = (
-        Problem.of(ctx, attrs),
-        raw(image.dtype),
-        attrs["kernel_sizes"],
-    )
+    problem = Problem.of(ctx, attrs)
+    pointer = raw(image.dtype)
+    height, width = attrs["kernel_sizes"]
     arguments = problem.general(problem.counts, by=(height, width))
     count = ctx.outputs[0].size // width
     return runner(ctx, prepare(ctx, _unfold, count, pointer, pointer, *arguments))

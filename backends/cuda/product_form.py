@@ -5,9 +5,10 @@ convolution can gather its patches on the fly. The right factor is a strided mat
 `formula(left @ right + bias + residual)`, rounded once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opreg.backends.cuda.language import Divisor, Formula, Pointer, Value, inline
+from opreg.backends.cuda.striding import Counters
 
 
 class Product(NamedTuple):
@@ -23,9 +24,16 @@ class Product(NamedTuple):
     left_run: int  # how many steps along the depth are adjacent in the left factor
 
 
-class Partition(NamedTuple):
+class Work(NamedTuple):
+    """A launch's products, how they are cut up, and the parameters of `left` and `formula`."""
+
+    product: Product
+    batches: Counters
     across: Divisor
     down: Divisor
+    source: Any
+    a: Value
+    b: Value
 
 
 @inline

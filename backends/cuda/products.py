@@ -11,7 +11,6 @@ from opreg.backends.cuda.language import (
     ZEROS,
     Formula,
     Pointer,
-    Value,
     divisor,
     fetch,
     fill,
@@ -24,8 +23,8 @@ from opreg.backends.cuda.language import (
     unrolled,
 )
 from opreg.backends.cuda.launching import Run, dtypes_of, prepare
-from opreg.backends.cuda.product_form import Partition, Product, finish
-from opreg.backends.cuda.striding import Counters, Dimension, counters, offsets
+from opreg.backends.cuda.product_form import Product, Work, finish
+from opreg.backends.cuda.striding import Dimension, counters, offsets
 
 SIDE = isqrt(BLOCK)  # a block's threads form a square, and step this far along the depth at a time
 OWN = 4  # each thread sums a square of this side
@@ -44,18 +43,14 @@ def _tiled(
     bias: Pointer,
     residual: Pointer,
     out: Pointer,
+    work: Work,
     left: Formula,
-    source: Any,
-    product: Product,
-    batches: Counters,
-    parts: Partition,
     formula: Formula,
-    a: Value,
-    b: Value,
 ) -> None:
-    rest, across = split(item // BLOCK, parts.across)
-    batch, down = split(rest, parts.down)
-    x_start, y_start = offsets(batch, batches)
+    rest, across = split(item // BLOCK, work.across)
+    batch, down = split(rest, work.down)
+    x_start, y_start = offsets(batch, work.batches)
+    product = work.product
     major, minor = item % BLOCK // SIDE, item % SIDE
     lefts = shared(x, BOTH_STAGES)
     rights = lefts + STAGE
@@ -67,17 +62,12 @@ def _tiled(
         k = first + minor
         for part in unrolled(OWN):
             row, column = down * TILE + part * SIDE + major, across * TILE + part * SIDE + major
-            at, is_real = left(source, row, k)
+            at, is_real = left(work.source, row, k)
             is_real &= (row < product.rows) & (k < product.depth)
             fetch(next_left + part, x + (x_start + at), 1, is_real, ZEROS)
             at = y_start + k * product.right_by_depth + column * product.right_by_column
-            fetch(
-                next_right + part,
-                y + at,
-                1,
-                (column < product.columns) & (k < product.depth),
-                ZEROS,
-            )
+            is_real = (column < product.columns) & (k < product.depth)
+            fetch(next_right + part, y + at, 1, is_real, ZEROS)
         if first:
             for step in unrolled(SIDE):
                 _read_own(own_left, lefts + (step * PITCH + major * OWN))
@@ -90,14 +80,12 @@ def _tiled(
             rights[minor * PITCH + part * SIDE + major] = next_right[part]
         sync_block()
     for own in unrolled(OWN * OWN):
-        row, column = (
-            down * TILE + major * OWN + own // OWN,
-            across * TILE + minor * OWN + own % OWN,
-        )
+        row = down * TILE + major * OWN + own // OWN
+        column = across * TILE + minor * OWN + own % OWN
         if (row < product.rows) & (column < product.columns):
             at = batch * product.out_by_batch + row * product.out_by_row + column
             channel = batch * product.columns + column
-            out[at] = finish(totals[own], at, channel, bias, residual, formula, a, b)
+            out[at] = finish(totals[own], at, channel, bias, residual, formula, work.a, work.b)
 
 
 @inline
@@ -114,33 +102,27 @@ def _direct(
     bias: Pointer,
     residual: Pointer,
     out: Pointer,
+    work: Work,
     left: Formula,
-    source: Any,
-    product: Product,
-    batches: Counters,
-    parts: Partition,
     formula: Formula,
-    a: Value,
-    b: Value,
 ) -> None:
     """A thread for each result, for products too narrow to fill a tile."""
-    row, channel = split(item, parts.down)
-    batch, column = split(channel, parts.across)
-    x_start, y_start = offsets(batch, batches)
-    weights, total, value = (
-        y + (y_start + column * product.right_by_column),
-        like(x, 0),
-        registers(x),
-    )
+    row, channel = split(item, work.down)
+    batch, column = split(channel, work.across)
+    x_start, y_start = offsets(batch, work.batches)
+    product = work.product
+    weights = y + (y_start + column * product.right_by_column)
+    total = like(x, 0)
+    value = registers(x)
     for first in range(0, product.depth, TILE):
         part = like(x, 0)  # two short sums lose less than one long one
         for k in range(first, min(first + TILE, product.depth)):
-            at, is_real = left(source, row, k)
+            at, is_real = left(work.source, row, k)
             fetch(value, x + (x_start + at), 1, is_real, ZEROS)
             part += value[0] * weights[k * product.right_by_depth]
         total += part
     at = batch * product.out_by_batch + row * product.out_by_row + column
-    out[at] = finish(total, at, channel, bias, residual, formula, a, b)
+    out[at] = finish(total, at, channel, bias, residual, formula, work.a, work.b)
 
 
 def prepare_product(
@@ -165,15 +147,7 @@ def prepare_product(
     else:
         body, together, across, down = _direct, 1, product.columns, batch * product.columns
         count = product.rows * down
-    return prepare(
-        ctx,
-        body,
-        count,
-        *dtypes_of(*operands, ctx.outputs[0]),
-        *left,
-        product,
-        counters(batches),
-        Partition(divisor(across), divisor(down)),
-        *formula_of(activation, operands[0].dtype),
-        together=together,
-    )
+    (reader, source), (formula, a, b) = left, formula_of(activation, operands[0].dtype)
+    work = Work(product, counters(batches), divisor(across), divisor(down), source, a, b)
+    pointers = dtypes_of(*operands, ctx.outputs[0])
+    return prepare(ctx, body, count, *pointers, work, reader, formula, together=together)

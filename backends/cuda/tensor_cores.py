@@ -11,7 +11,6 @@ from opreg.backends.cuda.language import (
     ZEROS,
     Formula,
     Pointer,
-    Value,
     fetch,
     fill,
     inline,
@@ -22,8 +21,8 @@ from opreg.backends.cuda.language import (
     split,
     unrolled,
 )
-from opreg.backends.cuda.product_form import Partition, Product, finish
-from opreg.backends.cuda.striding import Counters, offsets
+from opreg.backends.cuda.product_form import Product, Work, finish
+from opreg.backends.cuda.striding import offsets
 
 THREADS = 32  # as 8 groups of 4 members
 LANES, WORDS = 8, 4  # of a vector
@@ -50,18 +49,14 @@ def multiply(
     bias: Pointer,
     residual: Pointer,
     out: Pointer,
+    work: Work,
     left: Formula,
-    source: Any,
-    product: Product,
-    batches: Counters,
-    parts: Partition,
     formula: Formula,
-    a: Value,
-    b: Value,
 ) -> None:
-    rest, across = split(item // THREADS, parts.across)
-    batch, down = split(rest, parts.down)
-    x_start, y_start = offsets(batch, batches)
+    rest, across = split(item // THREADS, work.across)
+    batch, down = split(rest, work.down)
+    x_start, y_start = offsets(batch, work.batches)
+    product = work.product
     group, member = item % THREADS // 4, item % 4
     first_row, first_column = down * ROWS + group, across * COLUMNS
     lefts, rights, totals = registers(pairs(x)), registers(pairs(y)), registers(x)
@@ -69,7 +64,7 @@ def multiply(
     for first in range(0, product.depth, STEP):
         k = first + member * LANES
         for r in unrolled(OWN_ROWS):
-            at, is_real = left(source, first_row + 8 * r, k)
+            at, is_real = left(work.source, first_row + 8 * r, k)
             is_real &= (first_row + 8 * r < product.rows) & (k < product.depth)
             fetch(lefts + r * WORDS, pairs(x + (x_start + at)), WORDS, is_real, ZEROS)
         for c in unrolled(OWN_COLUMNS):
@@ -83,18 +78,27 @@ def multiply(
                 for c in unrolled(OWN_COLUMNS):
                     sums, right = totals + (pair * OWN_COLUMNS + c) * 4, rights + c * WORDS
                     multiply_fragments(sums, upper, upper + WORDS, right + 2 * half, x)
-    values, addends = registers(x), registers(x)
-    for r in unrolled(OWN_ROWS):
-        for part in unrolled(OWN_COLUMNS // 4):
-            row, column = first_row + 8 * r, first_column + part * STEP + member * LANES
-            if (row < product.rows) & (column < product.columns):
-                at = batch * product.out_by_batch + row * product.out_by_row + column
-                channel = batch * product.columns + column
-                sums = totals + ((r // 2 * OWN_COLUMNS + part * 4) * 4 + r % 2 * 2)
-                fill(addends, LANES, 0)
-                if residual is not None:
-                    fetch(addends, residual + at, LANES, True, ZEROS)
-                for lane in unrolled(LANES):
-                    total = sums[lane // 2 * 4 + lane % 2]
-                    values[lane] = finish(total, lane, channel + lane, bias, addends, formula, a, b)
-                put(out + at, values, LANES)
+    biases, addends = registers(x), registers(x)
+    for part in unrolled(OWN_COLUMNS // 4):
+        column = first_column + part * STEP + member * LANES
+        corner = batch * product.out_by_batch + first_row * product.out_by_row + column
+        channel, is_column = batch * product.columns + column, column < product.columns
+        fill(biases, LANES, 0)
+        fill(addends, OWN_ROWS * LANES, 0)
+        if bias is not None:
+            for half in unrolled(2):
+                fetch(
+                    biases + half * WORDS, bias + (channel + half * WORDS), WORDS, is_column, ZEROS
+                )
+        if residual is not None:
+            for r in unrolled(OWN_ROWS):
+                at, is_row = corner + 8 * r * product.out_by_row, first_row + 8 * r < product.rows
+                fetch(addends + r * LANES, residual + at, LANES, is_column & is_row, ZEROS)
+        for r in unrolled(OWN_ROWS):
+            sums = totals + ((r // 2 * OWN_COLUMNS + part * 4) * 4 + r % 2 * 2)
+            values = addends + r * LANES
+            for lane in unrolled(LANES):
+                total = sums[lane // 2 * 4 + lane % 2]
+                values[lane] = finish(total, lane, lane, biases, values, formula, work.a, work.b)
+            if is_column & (first_row + 8 * r < product.rows):
+                put(out + (corner + 8 * r * product.out_by_row), values, LANES)

@@ -84,10 +84,8 @@ def patches(rng, scale):
 
 def products(rng, scale):
     channels = 8 * scale
-    x, filter = (
-        values(rng, HALF, scale, 3, 3 * scale, channels),
-        values(rng, HALF, 8, channels, 2, 1),
-    )
+    x = values(rng, HALF, scale, 3, 3 * scale, channels)
+    filter = values(rng, HALF, 8, channels, 2, 1)
     residual = values(rng, HALF, scale, 2, 3 * scale, 8)
     inputs = x, filter, values(rng, SINGLE, 8), residual
     yield Case(
@@ -99,10 +97,8 @@ def products(rng, scale):
     x, filter = values(rng, SINGLE, 1, 4, 2 * scale, 3), values(rng, SINGLE, 4, 2, 3, 2)
     attrs = {"strides": 2, "groups": 2, "mkldnn_data_type": "bfloat16"}
     yield Case("conv2d_transpose", (x, filter, None), attrs, "implicit_gemm")
-    x, y = (
-        values(rng, DOUBLE, 2, 3 * scale, 5 * scale),
-        values(rng, DOUBLE, 2, 3 * scale, 9 * scale),
-    )
+    x = values(rng, DOUBLE, 2, 3 * scale, 5 * scale)
+    y = values(rng, DOUBLE, 2, 3 * scale, 9 * scale)
     yield Case("matmul", (x, y), {"transpose_x": True}, "tiled")
 
 

@@ -164,11 +164,11 @@ def test_beside_other_gpus_no_call_needs_or_leaves_a_current_context():
     run_python("""
         import numpy as np, opreg
         from cuda.bindings import driver
-        count = driver.cuDeviceGetCount
-        driver.cuDeviceGetCount = lambda: (count()[0], 2)
+        from opreg.backends.cuda.runtime.driver import Gpu
+        Gpu.is_alone = property(lambda gpu: False, lambda gpu, value: None)
         x = opreg.tensor(np.ones((1, 8, 8, 8), np.float32), device="cuda")
         step = opreg.capture(lambda x: opreg.dispatch("conv2d", x @ x, x) + 1)
-        assert [float(step(x)) for _ in range(3)] == [4097] * 3
+        assert [step(x).numpy().item() for _ in range(3)] == [4097] * 3
         assert not int(driver.cuCtxGetCurrent()[1])
     """)
 

@@ -19,6 +19,7 @@ from opreg.backends.cuda.language.toolchain import cuda, from_dtype, types
 
 Capability = tuple[int, int]
 
+LAUNCH_BOUNDS = BLOCK, 2  # two blocks must fit a multiprocessor, which caps a thread's registers
 CACHE_FORMAT = 1
 CACHE_BYTES = 256 << 20
 
@@ -77,7 +78,9 @@ def item_ptx(kernel: Any, arguments: tuple[Any, ...], capability: Capability) ->
         namespace,
     )
     signature = (*map(type_of, arguments), types.int64)
-    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=BLOCK)[0]
+    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=LAUNCH_BOUNDS)[
+        0
+    ]
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:
@@ -95,7 +98,7 @@ def assemble(ptx: str, capability: Capability) -> bytes:
 
 def item_cubin(kernel: Any, arguments: tuple[Any, ...], capability: Capability) -> bytes:
     """The machine code of a built-in kernel, from disk if it was ever compiled from these files."""
-    key = f"{_fingerprint()} {capability} {variant((kernel, *arguments))}"
+    key = f"{_FINGERPRINT} {capability} {variant((kernel, *arguments))}"
     with suppress(OSError):  # the cache only saves time
         if entry := _disk().get(key):
             digest, cubin = entry[:32], entry[32:]
@@ -113,7 +116,6 @@ def _disk() -> Any:
     return FileStreamProgramCache(root / f"opreg/cuda-{CACHE_FORMAT}", max_size_bytes=CACHE_BYTES)
 
 
-@cache
 def _fingerprint() -> str:
     """Every source file of the backend, since a kernel may call into any, and the compilers."""
     tools = (*map(version, ("numba", "numba-cuda")), nvvm.version(), nvjitlink.version())
@@ -121,3 +123,6 @@ def _fingerprint() -> str:
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
+
+
+_FINGERPRINT = _fingerprint()  # now, while the files are those that were imported
