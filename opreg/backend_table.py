@@ -16,6 +16,7 @@ from opreg.errors import (
     InvalidTypeError,
     RegistrationError,
     UnknownNameError,
+    raised,
     unknown,
 )
 from opreg.kernel import Kernel
@@ -37,10 +38,15 @@ class Target(NamedTuple):
     fallback: Sequence[str]
 
 
+class _Reference(Backend):
+    def describe(self, options: Options) -> str:
+        return "each op's plain NumPy definition: the oracle, and the last fallback"
+
+
 class BackendTable:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._registered: dict[str, Backend] = {REFERENCE: Backend()}
+        self._registered: dict[str, Backend] = {REFERENCE: _Reference()}
         self._imported: dict[tuple[str, str], Backend] = {}
         self._shipping: dict[str, tuple[str, ...]] = {}
         self._owners: dict[str, dict[str, None]] = {}
@@ -133,8 +139,8 @@ def _blaming(backend: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise BackendUnavailableError(
-            f"the backend {backend} is unavailable: loading it raised {type(error).__name__}: "
-            f"{error}; repair or reinstall its package"
+            f"the backend {backend} is unavailable: loading it {raised(error)}; "
+            "repair or reinstall its package"
         ) from error
 
 

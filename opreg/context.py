@@ -84,7 +84,7 @@ class Context:
         except KeyError:
             raise KernelResultError(
                 f"[{self._site.call.op.name}] no shape rule gives the size of output {i}; "
-                "allocate it with ctx.empty(shape, dtype)"
+                "give define_op one with infer=, or allocate with ctx.empty(shape, dtype)"
             ) from None
         return empty(shape, dtype)
 

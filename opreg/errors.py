@@ -1,5 +1,7 @@
 """Every error and warning that opreg raises."""
 
+import os
+import sys
 from collections.abc import Iterable
 
 
@@ -75,3 +77,15 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     if close := get_close_matches(str(name).lower(), spellings, n=1):
         return f"unknown {kind} {name!r}; did you mean {spellings[close[0]]!r}?"
     return f"unknown {kind} {name!r}; known: {', '.join(sorted(spellings.values())) or 'none'}"
+
+
+def raised(error: BaseException) -> str:
+    """Say what a user's code raised, and the last line on the way that is not in a library."""
+    import traceback
+
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (sys.prefix, sys.base_prefix, os.path.dirname(__file__) + os.sep, "<")
+    places = [
+        f" at {f.filename}:{f.lineno}" for f in frames if not f.filename.startswith(libraries)
+    ]
+    return f"raised {type(error).__name__}{''.join(places[-1:])}: {error}"

@@ -5,6 +5,8 @@ from opreg.kernel import Kernel
 from opreg.selection import Fallback, Rejection, Selection
 from opreg.tables import render
 
+_MOST_RULES = 5  # a tuning file has hundreds
+
 
 class Explanation:
     """What a call would do. `kernel` is None if no kernel takes it.
@@ -15,10 +17,13 @@ class Explanation:
     def __init__(self, selection: Selection) -> None:
         chosen, call = selection.chosen, selection.call
         self.kernel: Kernel | None = chosen.kernel if chosen else None
-        self.rejected: list[Rejection] = selection.rejected
+        self.rejected: list[Rejection] = selection.rejected + selection.overlooked()
         self.transforms: list[Transform] = chosen.transforms if chosen else []
         self.fallback: Fallback | None = selection.fallback
-        self.notes: list[str] = selection.notes
+        self.notes: list[str] = selection.notes + [
+            f"{place} does not match: {reason}"
+            for place, reason in selection.rules.missed[:_MOST_RULES]
+        ]
         self.parts = [Explanation(part) for part in chosen.parts] if chosen else []
         inputs = ", ".join(map(str, call.present))
         self._title = f"{call.op.name}({inputs}) with backend {selection.requested}"
@@ -32,4 +37,5 @@ class Explanation:
         ]
         lines = [self._title, render(("kernel", "backend", "layout", "priority", "verdict"), rows)]
         lines += [f"transform {step} ({step.bytes} bytes)" for step in self.transforms]
-        return "\n".join((*lines, *map(str, [self.fallback] if self.fallback else self.notes)))
+        lines += [str(self.fallback)] if self.fallback else []
+        return "\n".join((*lines, *self.notes))

@@ -79,6 +79,11 @@ class Kernel:
     def __str__(self) -> str:
         return f"{self.name} ({self.backend}, {self.layout})"
 
+    @property
+    def aliases(self) -> tuple[object, ...]:
+        """What a caller may pass as `kernel=` to mean this one."""
+        return self.name, self, self.function
+
     def check_against(self, op: Op) -> None:
         """Refuse a function that the dispatcher could not call, before it ever tries."""
         expected = ", ".join(("ctx", *op.inputs, *["*"][: len(op.kernel_attrs)], *op.kernel_attrs))

@@ -142,7 +142,7 @@ def as_layout(name: Any) -> Layout:
         return name
     if layout := _named.get(str(name).lower()):
         return layout
-    raise UnknownNameError(unknown("layout", name, _named.values()))
+    raise UnknownNameError(f"{unknown('layout', name, _named.values())} (register_layout adds one)")
 
 
 def register_layout(

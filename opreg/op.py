@@ -31,7 +31,7 @@ class Choice(TypedDict, total=False):
     """The keywords that every op takes beside its own."""
 
     backend: str | None
-    kernel: str | Kernel | None
+    kernel: str | Kernel | Callable[..., Any] | None
 
 
 class Sample:

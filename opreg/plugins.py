@@ -4,7 +4,7 @@ import warnings
 from importlib.metadata import entry_points
 
 from opreg.catalog import Catalog
-from opreg.errors import PluginWarning
+from opreg.errors import PluginWarning, raised
 
 
 def load_plugins(catalog: Catalog, problems: dict[str, str | None]) -> None:
@@ -15,7 +15,7 @@ def load_plugins(catalog: Catalog, problems: dict[str, str | None]) -> None:
             catalog.load(entry.module)
         except Exception as error:  # a stranger's module can fail in any way
             catalog.forget(entry.module)
-            problem = f"importing {entry.module} raised {type(error).__name__}: {error}"
+            problem = f"importing {entry.module} {raised(error)}"
             problems[entry.name] = problem
             warnings.warn(
                 PluginWarning(f"the plug-in {entry.name} is off: {problem}"), stacklevel=1

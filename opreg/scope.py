@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from opreg import rules
 from opreg.backend_table import AUTO, REFERENCE, BackendTable, Target, known_devices
 from opreg.catalog import Catalog, make_kernels
-from opreg.config import Config, KernelEntry, Layer, Place, Rule
+from opreg.config import Config, KernelEntry, Layer, Place
 from opreg.devices import HOST, Device
 from opreg.errors import BackendUnavailableError, InvalidArgumentError, UnknownNameError
 from opreg.kernel import Kernel
 from opreg.layouts import PLAIN
-from opreg.op import Call, Op
+from opreg.op import Op
 
 
 @dataclass
@@ -57,15 +56,6 @@ class Scope:
             return [place.check(self.resolve, name)[0] for name in self.config.settings.auto[kind]]
         names = self.backend_names
         return [kind] if kind in names else [n for n in self.backends.owners(device) if n in names]
-
-    def matching_rules(self, call: Call) -> Iterator[tuple[Rule, Place]]:
-        for rule, place in self.config.rules:
-            if rule.op == call.op.name:
-                rules.check(rule, place, call.op)
-                if rule.backend:
-                    (place / "backend").check(self.resolve, rule.backend)
-                if rules.matches(rule, call):
-                    yield rule, place
 
     def kernels(self, op: Op) -> list[Kernel]:
         """The kernels of `op`: those loaded so far, those configured, and its reference."""

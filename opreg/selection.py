@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from opreg.backend_table import AUTO, REFERENCE, Target
-from opreg.config import Place, Rule
+from opreg.config import Place
 from opreg.context import Context, Site
 from opreg.conversions import Conversion, Transform
 from opreg.errors import (
@@ -17,9 +17,10 @@ from opreg.errors import (
     unknown,
 )
 from opreg.kernel import Declined, Kernel, Placement
-from opreg.layouts import PLAIN, as_layout
+from opreg.layouts import PLAIN
 from opreg.op import Call, Op
 from opreg.operands import specs_of
+from opreg.rules import Rules
 from opreg.scope import Scope
 
 DECOMPOSITION = "decomposition"
@@ -51,7 +52,7 @@ class Candidate:
 
     kernel: Kernel
     site: Site
-    pinned: bool = False
+    pinned: Place | None = None  # by the rule there
     parts: list[Selection] = field(default_factory=list)  # those of a decomposition
     parts_backend: str | None = None
 
@@ -90,7 +91,7 @@ class Selection:
         self.notes: list[str] = []
         self.fallback: Fallback | None = None
         self._given_backend, self._given_kernel = backend, kernel
-        self._rules = list(scope.matching_rules(call))
+        self.rules = Rules(scope, call)
         self.requested = self._requested_backend()
         self.is_auto = scope.resolve(self.requested)[0] == AUTO
         self.home = (
@@ -113,6 +114,20 @@ class Selection:
         is_wanted = chosen.site.options.exhaustive_search and chosen.kernel.backend != REFERENCE
         return is_wanted and not (settled or self.call.is_empty)
 
+    def overlooked(self) -> list[Rejection]:
+        """Users' kernels that the search never came to, since they are on another backend."""
+        if self.chosen is None or self._given_kernel:
+            return []
+        met = [self.chosen.kernel, *(rejection.kernel for rejection in self.rejected)]
+        kernels = self.scope.kernels(self.call.op)
+        reason = f"is not on {self.requested}, the backend asked for"
+        if self.is_auto:
+            reason = (
+                f"auto finds a kernel on {self.chosen.kernel.backend} first; "
+                "name this one's backend, or on the same device give it a higher priority"
+            )
+        return [Rejection(k, reason) for k in kernels if self._is_users(k) and k not in met]
+
     def require(self) -> Candidate:
         if self.chosen is None:
             raise KernelNotFoundError(self._failure())
@@ -122,8 +137,8 @@ class Selection:
         for named in (self._given_backend, self.scope.used_backend):
             if named is not None:
                 return named
-        if self._rules and self._rules[0][0].backend:
-            return self._rules[0][0].backend
+        if self.rules.backend:
+            return self.rules.backend
         default = self.scope.config.settings.default_backend
         self.scope.config.place_of("default_backend").check(self.scope.resolve, default)
         return default
@@ -187,14 +202,11 @@ class Selection:
         """Under `auto`, a kernel that the user pinned or ranked up beats the order of backends."""
         if self._given_kernel:
             return None
-        if any(rule.kernel or rule.layout for rule, _ in self._rules):
-            for name in backends:
-                self._available(name)  # a pin may name a kernel that is not loaded yet
         favoured = [
             kernel
             for kernel in self.scope.kernels(self.call.op)
             if kernel.backend in backends
-            and (self._is_pinned(kernel) or (kernel.priority > 0 and self._is_users(kernel)))
+            and (self.rules.pinning(kernel) or (kernel.priority > 0 and self._is_users(kernel)))
         ]
         targets = {name: self._available(name) for name in {k.backend for k in favoured}}
         return self._best_of(
@@ -207,9 +219,8 @@ class Selection:
 
     def _best_kernel(self, target: Target) -> Candidate | None:
         kernels = [k for k in self.scope.kernels(self.call.op) if k.backend == target.name]
-        self._check_pin(target, kernels)
         if self._given_kernel:
-            kernels = [kernel for kernel in kernels if self._given_kernel in (kernel.name, kernel)]
+            kernels = [kernel for kernel in kernels if self._given_kernel in kernel.aliases]
         elif not kernels:
             self._note(f"{target.name} has no {self.call.op.name} kernel")
         judged = [rejection.kernel for rejection in self.rejected]
@@ -227,10 +238,12 @@ class Selection:
                 self.rejected.append(Rejection(kernel, str(reason)))
             else:
                 site = Site(self.call, placement, target.device, target.options)
-                candidates.append(Candidate(kernel, site, self._is_pinned(kernel)))
+                candidates.append(Candidate(kernel, site, self.rules.pinning(kernel)))
         best = None
         for candidate in sorted(candidates, key=lambda candidate: candidate.rank):
             objection = _outranked(candidate, best) if best else _objection(candidate)
+            if objection and candidate.pinned and not best:
+                self._note(f"{candidate.pinned} pins {candidate.kernel}, which declines")
             if objection:
                 self.rejected.append(Rejection(candidate.kernel, objection))
             else:
@@ -246,8 +259,7 @@ class Selection:
             return None
         if rival and (self._is_favoured(rival) or not self._is_customised()):
             return None
-        by_rule = self._given_backend is None and self._rules and self._rules[0][0].backend
-        backend = self.requested if by_rule else self._given_backend
+        backend = self.requested if self.rules.backend else self._given_backend
         if is_fallback:
             backend = target.name
         kernel = Kernel(
@@ -295,35 +307,13 @@ class Selection:
         op.decompose(dispatch, *op.regroup(self.call.inputs), **self.call.attrs)
         return parts
 
-    def _pin(self, backend: str) -> tuple[Rule, Place] | None:
-        for rule, place in self._rules:
-            if rule.backend is None or self.scope.resolve(rule.backend)[0] == backend:
-                return rule, place
-        return None
-
-    def _is_pinned(self, kernel: Kernel) -> bool:
-        rule, _ = self._pin(kernel.backend) or (None, None)
-        return bool(
-            rule
-            and (rule.kernel or rule.layout)
-            and rule.kernel in (None, kernel.name)
-            and (rule.layout is None or as_layout(rule.layout) == kernel.layout)
-        )
-
-    def _check_pin(self, target: Target, kernels: list[Kernel]) -> None:
-        if (pin := self._pin(target.name)) and pin[0].kernel:
-            rule, place = pin
-            pool = kernels if rule.backend else self.scope.all_kernels(self.call.op.name)
-            if rule.kernel not in (names := {kernel.name for kernel in pool}):
-                raise (place / "kernel").error(unknown(f"{rule.op} kernel", rule.kernel, names))
-
     def _is_users(self, kernel: Kernel) -> bool:
         return kernel.backend != REFERENCE and not self.scope.backends.ships(kernel)
 
     def _is_favoured(self, candidate: Candidate) -> bool:
         if candidate.kernel.name == DECOMPOSITION:
             return any(part._is_favoured(part.require()) for part in candidate.parts)
-        return candidate.pinned or self._is_users(candidate.kernel)
+        return bool(candidate.pinned) or self._is_users(candidate.kernel)
 
     def _is_customised(self) -> bool:
         config = self.scope.config
@@ -350,8 +340,11 @@ class Selection:
         lines += [f"  {kernel}: {reason}" for kernel, reason in self.rejected]
         lines += [f"  {note}" for note in self.notes]
         lines.append("The keys that exist:")
-        keys = (f"  ({k.op}, {k.backend}, {k.layout}, {' '.join(k.dtypes)})" for k in kernels)
-        return "\n".join((*lines, *dict.fromkeys(keys)))
+        named = [k for k in kernels if self._given_kernel in k.aliases] or kernels
+        lines += [
+            f"  ({k.op}, {k.backend}, {k.layout}, {' '.join(k.dtypes)}) {k.name}" for k in named
+        ]
+        return "\n".join(lines)
 
 
 def _objection(candidate: Candidate) -> str | None:
@@ -368,7 +361,7 @@ def _objection(candidate: Candidate) -> str | None:
 def _outranked(loser: Candidate, winner: Candidate) -> str:
     name = winner.kernel
     if winner.pinned and not loser.pinned:
-        return f"a rule pins {name}"
+        return f"{winner.pinned} pins {name}"
     if winner.kernel.priority > loser.kernel.priority:
         return f"has priority {loser.kernel.priority}, below the {name.priority} of {name}"
     if winner.rank < loser.rank:

@@ -12,6 +12,8 @@ MAX_DEPTH = 16
 MAX_ALIASES = 100
 MAX_VALUES = 100_000  # with aliases expanded
 
+_HINTS = {"'\\t'": "; indent with spaces, not tabs", "scanning an alias": '; write "*" in quotes'}
+
 Path = tuple[str | int, ...]
 
 
@@ -34,7 +36,7 @@ def read_yaml(path: str | os.PathLike[str]) -> tuple[Any, dict[Path, int]]:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        hint = "; indent with spaces, not tabs" if "'\\t'" in problem else ""
+        hint = "".join(advice for sign, advice in _HINTS.items() if sign in problem)
         raise ConfigError(f"{name}{line}: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(

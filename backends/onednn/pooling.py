@@ -6,8 +6,8 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.onednn.kernel import (
+    ARRANGED,
     DETOURS,
-    EVERY_LAYOUT,
     Fitted,
     Operand,
     Role,
@@ -23,7 +23,7 @@ from opreg.op import Attrs
 from opreg.ops.pooling import window_bounds
 
 
-@kernel("pool2d", EVERY_LAYOUT, follows_option=True)
+@kernel("pool2d", ARRANGED, follows_option=True)
 def pooling(ctx: Context, x: Spec, **attrs: Any) -> Run:
     if attrs["adaptive"]:
         raise Refused("has no adaptive pooling with cells of unequal size")

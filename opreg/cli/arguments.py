@@ -3,7 +3,6 @@
 import importlib
 import re
 import sys
-import traceback
 from ast import literal_eval
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from opreg.dtypes import ALL, as_dtype, is_inexact
-from opreg.errors import InvalidArgumentError, InvalidTypeError, OpregError, unknown
+from opreg.errors import InvalidArgumentError, InvalidTypeError, OpregError, raised, unknown
 from opreg.layouts import as_layout
 from opreg.op import Op
 from opreg.spec import Spec
@@ -33,10 +32,7 @@ def users_code(what: str) -> Iterator[None]:
     except OpregError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[2:]
-        places = [f" at {f.filename}:{f.lineno}" for f in frames if Path(f.filename).is_file()]
-        place = "".join(p for p in places[-1:] if "importlib" not in p)
-        raise OpregError(f"{what} raised {type(error).__name__}{place}: {error}") from None
+        raise OpregError(f"{what} {raised(error)}") from None
 
 
 def load_module(name: str) -> ModuleType:
@@ -45,6 +41,8 @@ def load_module(name: str) -> ModuleType:
         path = Path(name).resolve(strict=True)
         sys.path.insert(0, str(path.parent))
         name = path.stem
+    elif Path(f"{name}.py").is_file():
+        return load_module(f"{name}.py")
     with users_code(f"importing {name}"):
         return importlib.import_module(name)
 
@@ -101,7 +99,9 @@ def parse_call(
         if name not in op.attrs:
             raise InvalidTypeError(f"[{op.name}] {unknown('attribute', name, op.attrs)}")
     if op.list_input is None and len(inputs) > len(op.inputs):
-        raise InvalidTypeError(f"[{op.name}] expected the inputs {', '.join(op.inputs)} alone")
+        raise InvalidTypeError(
+            f"[{op.name}] expected the inputs {', '.join(op.inputs)} alone, then NAME=VALUE"
+        )
     try:
         op.signature.bind(*op.regroup(inputs), **attrs)
     except TypeError as error:

@@ -23,8 +23,14 @@ from opreg.cli.output import kernel_data, plot_timings, progress_bar, show, timi
 from opreg.dtypes import ALL
 from opreg.tables import render
 from opreg.testing import check_kernel
+from opreg.tuning.tune import HEADER
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 
 
 def _load_configs(paths: list[Path] | None) -> None:
@@ -37,13 +43,26 @@ def _load_modules(names: list[str] | None) -> None:
         load_module(name)
 
 
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"opreg {version('opreg')}")
+        raise typer.Exit
+
+
 Config = Annotated[
     list[Path] | None,
-    typer.Option("--config", callback=_load_configs, help="A file to lay over registry.yaml."),
+    typer.Option(
+        "--config", metavar="FILE", callback=_load_configs, help="A file to lay over registry.yaml."
+    ),
 ]
 Imports = Annotated[
     list[str] | None,
-    typer.Option("--import", callback=_load_modules, help="A file or module with your kernels."),
+    typer.Option(
+        "--import",
+        metavar="FILE.py|MODULE",
+        callback=_load_modules,
+        help="A file or module with your kernels.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Backend = Annotated[str | None, typer.Option(help="Only this backend.")]
@@ -51,7 +70,7 @@ KernelName = Annotated[str | None, typer.Option(help="Only the kernel of this na
 Words = Annotated[
     list[str],
     typer.Argument(
-        metavar="INPUT... [NAME=VALUE]...",
+        metavar="ARGUMENTS",
         help="Inputs such as 1x64x56x56, 64x64x3x3:const, 8x8:float16, 1x9x4x4:nChw16c or none; "
         "then attributes such as paddings=1 or strides=2,1.",
     ),
@@ -59,7 +78,11 @@ Words = Annotated[
 
 
 @app.callback()
-def _common(config: Config = None, imports: Imports = None) -> None:
+def _common(
+    config: Config = None,
+    imports: Imports = None,
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
     """See, check, time and tune the kernels of the operator registry."""
 
 
@@ -74,7 +97,7 @@ def list_kernels(
     """Show the dtypes of each op on each backend, or every kernel of OP."""
     kernels = opreg.kernels(op, backend)
     if op:
-        rows = [(k.name, k.backend, k.layout, _short(set(k.dtypes)), k.priority) for k in kernels]
+        rows = [(k.name, k.backend, k.layout, " ".join(k.dtypes), k.priority) for k in kernels]
         text = render(("kernel", "backend", "layout", "dtypes", "priority"), rows)
     else:
         cells: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -120,7 +143,7 @@ def explain(
 
 @app.command()
 def check(
-    ops: Annotated[list[str] | None, typer.Argument(metavar="[OP]...")] = None,
+    ops: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
     backend: Backend = None,
     kernel: KernelName = None,
     seed: Annotated[int, typer.Option(min=0, help="Another seed gives other samples.")] = 0,
@@ -133,24 +156,33 @@ def check(
     named = [k for k in found if kernel in (None, k.name) and (backend or k.backend != REFERENCE)]
     if not named:
         raise opreg.KernelNotFoundError("no kernel matches; `opreg list OP` shows those that exist")
-    reports = []
+    reports, rows = [], []
     with progress_bar() as bar:
-        pairs = dict.fromkeys((each.op, each.backend) for each in named)
+        pairs: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for each in named:
+            pairs[each.op, each.backend].add(each.name)
         task = bar.add_task("", total=len(pairs))
-        for op, name in pairs:
+        for (op, name), names in pairs.items():
             bar.update(task, description=f"{op} on {name}")
             try:
                 calls, failure = check_kernel(op, name, kernel, seed=seed), None
             except (AssertionError, opreg.InvalidArgumentError) as error:
                 calls, failure = 0, str(error)
-            reports.append({"op": op, "backend": name, "calls": calls, "failure": failure})
+            reports.append(
+                {
+                    "op": op,
+                    "backend": name,
+                    "kernels": sorted(names),
+                    "calls": calls,
+                    "failure": failure,
+                }
+            )
+            verdict = "FAILED" if failure else f"{calls} calls are right"
+            rows.append((op, name, ", ".join(sorted(names)), verdict))
             bar.advance(task)
     failures = [str(report["failure"]) for report in reports if report["failure"]]
-    rows = [
-        (r["op"], r["backend"], "FAILED" if r["failure"] else f"{r['calls']} calls are right")
-        for r in reports
-    ]
-    show(as_json, reports, "\n\n".join((render(("op", "backend", "result"), rows), *failures)))
+    table = render(("op", "backend", "kernels", "result"), rows)
+    show(as_json, reports, "\n\n".join((table, *failures)))
     raise typer.Exit(bool(failures))
 
 
@@ -186,6 +218,10 @@ def tune(
 ) -> None:
     """Find the fastest kernel for every call that a model makes, and save the winners."""
     save.parent.resolve(strict=True)  # before the long part
+    if save.exists() and not HEADER.encode().startswith(save.read_bytes()[: len(HEADER)]):
+        raise opreg.InvalidArgumentError(
+            f"{save} was not written by tune; remove it or name another"
+        )
     function = load_function(model)
     tensors = [random_tensor(parse_spec(word)) for word in inputs or ()]
     with progress_bar() as bar, users_code(model):
@@ -195,7 +231,7 @@ def tune(
         )
     tuning.save(save)
     times = {"untuned_time": tuning.untuned_time, "tuned_time": tuning.tuned_time}
-    show(as_json, tuning.overlay | times, tuning)
+    show(as_json, tuning.overlay | times, f"{tuning}\nSaved. Use it with OPREG_CONFIG={save}")
 
 
 @app.command()

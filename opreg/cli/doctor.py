@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from opreg import rules
-from opreg.config import Place, Rule
-from opreg.errors import ConfigError, OpregError, unknown
+from opreg.config import Place
+from opreg.errors import ConfigError, OpregError
 from opreg.scope import Scope
 
 
@@ -34,7 +34,7 @@ def configuration_problems(scope: Scope) -> Iterator[str]:
 
 def _checks(scope: Scope) -> Iterator[Callable[[], object]]:
     config, settings = scope.config, scope.config.settings
-    available = scope.available(scope.backend_names)
+    scope.available(scope.backend_names)  # they may define ops
 
     def backends(names: list[str], *path: str) -> list[Callable[[], object]]:
         return [partial(config.place_of(*path).check, scope.resolve, name) for name in names]
@@ -50,17 +50,8 @@ def _checks(scope: Scope) -> Iterator[Callable[[], object]]:
     for kernel, place in config.kernels:
         yield partial(_check_kernels, scope, kernel.op, place)
     for rule, place in config.rules:
-        yield partial(_check_rule, scope, rule, place, available)
+        yield partial(rules.check, scope, rule, place)
 
 
 def _check_kernels(scope: Scope, op: str, place: Place) -> None:
     scope.kernels((place / "op").check(scope.catalog.op, op))
-
-
-def _check_rule(scope: Scope, rule: Rule, place: Place, available: list[str]) -> None:
-    op = (place / "op").check(scope.catalog.op, rule.op)
-    rules.check(rule, place, op)
-    backend = rule.backend and (place / "backend").check(scope.resolve, rule.backend)[0]
-    names = {kernel.name for kernel in scope.kernels(op) if backend in (None, kernel.backend)}
-    if rule.kernel and rule.kernel not in names and backend in (None, *available):
-        raise (place / "kernel").error(unknown(f"{op.name} kernel", rule.kernel, names))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,10 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from opreg.errors import InvalidArgumentError, OpregError
 from opreg.kernel import Kernel
+from opreg.tables import duration
 from opreg.tuning.contest import Timing
+
+_LONGEST_BAR = 8  # times the fastest
 
 
 def show(as_json: bool, data: Any, text: object) -> None:
@@ -42,19 +46,25 @@ def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:
     except ImportError:
         raise OpregError("--plot needs matplotlib: run `pip install matplotlib`") from None
     timed = [timing for timing in reversed(timings) if math.isfinite(timing.time)]
-    figure = Figure(figsize=(8, 1.4 + 0.45 * len(timed)), layout="constrained")
+    figure = Figure(figsize=(8, 1.6 + 0.45 * len(timed)), layout="constrained")
     axes, rows = figure.subplots(), range(len(timed))
-    for offset, field in ((0.2, "time"), (-0.2, "time_with_conversions")):
-        times = [1e3 * getattr(timing, field) for timing in timed]
-        label = "kernel alone" if field == "time" else "with conversions"
-        bars = axes.barh([row + offset for row in rows], times, 0.4, label=label, log=True)
-        axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8)
-    names = [f"{timing.kernel}{' WRONG' if timing.problem else ''}" for timing in timed]
+    series = {
+        "kernel alone": [timing.time for timing in timed],
+        "with conversions": [timing.time_with_conversions for timing in timed],
+    }
+    # A reference can be a thousand times slower and would flatten every other bar.
+    limit = _LONGEST_BAR * min(series["with conversions"], default=1)
+    for offset, (label, times) in zip((0.2, -0.2), series.items(), strict=True):
+        lengths = [min(time, limit) for time in times]
+        bars = axes.barh([row + offset for row in rows], lengths, 0.4, label=label)
+        labels = [f"{duration(time)}{' (cut)' if time > limit else ''}" for time in times]
+        axes.bar_label(bars, labels, padding=3, fontsize=8)
+    names = [f"{timing.label}{' differs' if timing.problem else ''}" for timing in timed]
     axes.set_yticks(rows, names, parse_math=False)
-    axes.set_title(title, parse_math=False)
-    axes.set_xlabel("milliseconds per call")
-    axes.margins(x=0.12)
-    axes.legend(loc="upper right")
+    axes.set(xticks=[], xlabel="time per call; * is the kernel that is selected")
+    axes.margins(x=0.22)
+    figure.suptitle(textwrap.fill(title, 80), parse_math=False)
+    figure.legend(loc="outside lower right", ncols=2)
     try:
         figure.savefig(path, dpi=150)
     except ValueError as error:

@@ -11,7 +11,6 @@ import opreg
 from opreg.closeness import TOLERANCES, Tolerances, mismatch
 from opreg.dtypes import as_dtype
 from opreg.errors import KernelNotFoundError, unknown
-from opreg.kernel import Kernel
 from opreg.registry import Registry
 from opreg.testing.cases import Case, sample_calls
 
@@ -20,8 +19,8 @@ __all__ = ["TOLERANCES", "assert_close", "backend_test", "check_kernel"]
 
 def check_kernel(
     op: Any,
-    backend: str,
-    kernel: str | Kernel | None = None,
+    backend: str | None = None,
+    kernel: Any = None,
     *,
     dtypes: list[Any] | None = None,
     tolerances: Tolerances | None = None,
@@ -30,28 +29,33 @@ def check_kernel(
 ) -> int:
     """Run the op's samples through a backend's kernels, in every dtype and layout of their keys.
 
+    `op` may also be a kernel's own function, which stands for all three names.
+
     Beside the values it checks that outputs are fully written, that inputs are untouched, that
     spare lanes are zero, that a deterministic kernel repeats and that a gradient is the
     derivative. Returns the number of calls checked. An `AssertionError` shows the smallest failing
     case, or that every one was declined.
     """
     registry = registry or opreg._default
+    if own := [each for each in registry._catalog.kernels() if each.function is op]:
+        op, backend, kernel = own[0].op, backend or own[0].backend, op
     definition = registry._op(op)
     known = registry.kernels(definition.name, backend)
-    if not (kernels := [each for each in known if kernel in (None, each.name, each)]):
+    if not (kernels := [each for each in known if kernel in (None, *each.aliases)]):
         problem = unknown("kernel", kernel, {k.name for k in known}) if kernel else "no kernel"
-        raise KernelNotFoundError(f"[{definition.name}] on {backend}: {problem}")
+        raise KernelNotFoundError(f"[{definition.name}] on {backend or 'any backend'}: {problem}")
     wanted = dtypes and [as_dtype(dtype).name for dtype in dtypes]
     cases = [
-        Case(registry, definition, each, backend, sample, layout)
+        Case(registry, definition, each, backend or each.backend, sample, layout)
         for each in kernels
         for dtype in each.dtypes
         if not wanted or dtype in wanted
         for sample, layout in sample_calls(definition, each, np.dtype(dtype), seed)
     ]
     checked, reasons = dict.fromkeys((k.name for k in kernels), 0), dict[str, str]()
-    target = registry._scope().target(backend)
-    with registry.options(backends={target.name: {"options": dict(target.backend.exact_options)}}):
+    targets = map(registry._scope().target, {each.backend for each in kernels})
+    exact = {target.name: {"options": dict(target.backend.exact_options)} for target in targets}
+    with registry.options(backends=exact):
         for case in sorted(cases, key=lambda case: case.size):
             if reason := case.declined():
                 reasons[case.kernel.name] = reason
@@ -59,8 +63,7 @@ def check_kernel(
             try:
                 case.check(tolerances)
             except Exception as error:
-                problem = str(error) if isinstance(error, AssertionError) else f"raised {error!r}"
-                raise AssertionError(f"{case}\n{problem}") from error
+                raise AssertionError(case.report(error)) from error
             checked[case.kernel.name] += bool(case.size)
     # A backend may ship a kernel for rare calls; any other was written to be run.
     rare = {each.name for each in kernels if registry._backends.ships(each) and not kernel}
@@ -68,7 +71,7 @@ def check_kernel(
         if not checked[name] and (name not in rare or not any(checked.values())):
             raise AssertionError(f"[{definition.name}] {name} declined every sample: {reason}")
     if not any(checked.values()):
-        raise AssertionError(f"[{definition.name}] no sample suits the kernels on {backend}")
+        raise AssertionError(f"[{definition.name}] no sample suits the kernels")
     return sum(checked.values())
 
 

@@ -13,7 +13,7 @@ from opreg.backend_table import REFERENCE
 from opreg.closeness import Tolerances, mismatch
 from opreg.context import Context
 from opreg.devices import Array, Device
-from opreg.errors import InvalidArgumentError
+from opreg.errors import InvalidArgumentError, raised
 from opreg.kernel import Kernel
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
 from opreg.op import Op, Sample
@@ -61,9 +61,18 @@ class Case:
     sample: Sample
     layout: Layout
 
-    def __str__(self) -> str:
+    def report(self, error: Exception) -> str:
         arriving = "" if self.layout is PLAIN else f", arriving in {self.layout}"
-        return f"[{self.op.name}] the kernel {self.kernel} fails on {self.sample}{arriving}:"
+        lines = [f"[{self.op.name}] the kernel {self.kernel} fails on {self.sample}{arriving}:"]
+        lines.append(str(error) if isinstance(error, AssertionError) else raised(error))
+        call = self._select(as_tensor)[0].call
+        if call.attrs:
+            lines.append(f"It got {', '.join(f'{k}={v!r}' for k, v in call.attrs.items())}.")
+        if len(self.kernel.dtypes) > 1 and not isinstance(error, AssertionError):
+            lines.append(
+                f"It is registered for {', '.join(self.kernel.dtypes)}; dtypes= narrows that."
+            )
+        return "\n".join(lines)
 
     @property
     def size(self) -> int:
@@ -86,7 +95,9 @@ class Case:
         for index, expected in enumerate(want):
             for got in (first, second):
                 if problem := mismatch(got[index], as_tensor(expected), tolerances):
-                    raise AssertionError(f"{self.op.output_name(index)}: {problem}")
+                    unwritten = _holds(first[index], 0xFF) and _holds(second[index], 0x55)
+                    hint = ". Part of it is never written" if unwritten else ""
+                    raise AssertionError(f"{self.op.output_name(index)}: {problem}{hint}")
         if self.kernel.deterministic:
             again = self._run(0x55, _copy)
             if any(a.tobytes() != b.tobytes() for a, b in zip(first, again, strict=True)):
@@ -134,9 +145,17 @@ class Case:
                 continue
             lanes = spec.layout.spare_lanes(spec.shape)
             if lanes and any(spec.device.copy_out(array)[index].any() for index in lanes):
-                raise AssertionError("the spare lanes of its last channel block are not zero")
+                raise AssertionError(
+                    "the spare lanes of its last channel block are not zero; clear them, or if it "
+                    'works element by element, register it with layout="ELEMENTWISE"'
+                )
         result = plan.finish(returned, arrays)
         return [tensor.numpy() for tensor in outputs_of(result)]
+
+
+def _holds(array: np.ndarray, poison: int) -> bool:
+    elements = np.frombuffer(array.tobytes(), np.uint8).reshape(-1, array.itemsize)
+    return bool((elements == poison).all(axis=1).any())
 
 
 def _copy(values: Any) -> Tensor:

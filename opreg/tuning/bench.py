@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from opreg.layouts import PLAIN
-from opreg.plan import Plan, outputs_of
+from opreg.plan import Plan
+from opreg.spec import Spec
 from opreg.tables import duration, render
 from opreg.tuning.contest import Contest, Timing
 
@@ -14,25 +15,22 @@ class Timings(list[Timing]):
 
     def __repr__(self) -> str:
         rows = [
-            (
-                *(timing.kernel.name, timing.kernel.backend, timing.kernel.layout),
-                *(duration(timing.time), duration(timing.time_with_conversions)),
-                timing.problem or "right",
-            )
-            for timing in self
+            (t.label, duration(t.time), duration(t.time_with_conversions), t.problem or "matches")
+            for t in self
         ]
-        return render(("kernel", "backend", "layout", "alone", "with conversions", "result"), rows)
+        return render(("kernel (* is selected)", "alone", "with conversions", "result"), rows)
 
 
 def bench(usual: Plan, operands: Sequence[Any], backend: str | None, name: str | None) -> Timings:
     """Conversions take the inputs to the kernel, and the results to the first input's form."""
     contest = Contest(usual, operands)
     first = next(o._spec for o in contest.operands if hasattr(o, "_spec"))
+    _, results = contest.checks[0]
     forms = [
-        result._spec.in_layout(first.layout if first.layout.fits(result.ndim) else PLAIN)._replace(
-            device=first.device
+        Spec(result.shape, result.dtype, device=first.device).in_layout(
+            first.layout if first.layout.fits(result.ndim) else PLAIN
         )
-        for result in outputs_of(usual.run_on(contest.operands))
+        for result in results
     ]
     kernels = usual.registry.kernels(usual.call.op.name, backend)
     timings = contest.measure(

@@ -12,7 +12,7 @@ import numpy as np
 from opreg.backend_table import REFERENCE
 from opreg.closeness import mismatch
 from opreg.dtypes import is_inexact
-from opreg.errors import InvalidArgumentError, KernelNotFoundError
+from opreg.errors import InvalidArgumentError, KernelNotFoundError, raised
 from opreg.kernel import Kernel
 from opreg.observers import unobserved
 from opreg.operands import SCALARS
@@ -32,6 +32,11 @@ class Timing:
     time: float = np.inf
     time_with_conversions: float = np.inf
     problem: str | None = None
+    is_usual: bool = False  # the one that selection picks
+
+    @property
+    def label(self) -> str:
+        return f"{self.kernel}{' *' if self.is_usual else ''}"
 
 
 class Contest:
@@ -40,7 +45,7 @@ class Contest:
     def __init__(self, usual: Plan, operands: Sequence[Any]) -> None:
         self.usual = usual
         self.operands = [o if o is None or type(o) in SCALARS else as_tensor(o) for o in operands]
-        self._checks = list(self._expected_results())
+        self.checks = list(self._expected_results())
 
     def winner(self) -> tuple[Timing, Timing]:
         """The right kernel that is fastest on the same device, and the usual one.
@@ -67,7 +72,7 @@ class Contest:
         """Time those of `kernels` that accept the call, with their results converted to `forms`."""
         timings, timed, rivals, devices = [], [], [], []
         for kernel in kernels:
-            timing = Timing(kernel)
+            timing = Timing(kernel, is_usual=kernel == self.usual.kernel)
             try:
                 plan = self.usual.redone(self.operands, kernel.backend, kernel)
                 timing.problem = self._problem(plan)
@@ -78,7 +83,7 @@ class Contest:
             except KernelNotFoundError:
                 continue
             except Exception as error:  # one broken kernel must not end the contest
-                timing.problem = f"raised {error!r}"
+                timing.problem = raised(error)
             else:
                 timed.append(timing)
                 rivals += runs
@@ -91,7 +96,7 @@ class Contest:
         return timings
 
     def _problem(self, plan: Plan) -> str | None:
-        for operands, wants in self._checks:
+        for operands, wants in self.checks:
             for got, want in zip(outputs_of(plan.run_on(operands)), wants, strict=True):
                 if problem := mismatch(got, want):
                     return problem
@@ -140,6 +145,6 @@ def _scramble(operand: Any, rng: np.random.Generator, signed: bool) -> Any:
         return operand
     values = operand.numpy()
     signed = signed or bool((values.real < 0).any()) or not values.any()
-    fresh = rng.standard_normal(values.shape) if signed else rng.uniform(0.5, 1.5, values.shape)
+    fresh = 4 * rng.standard_normal(values.shape) if signed else rng.uniform(0.5, 1.5, values.shape)
     make = constant if operand._spec.constant else tensor
     return make(np.asarray(fresh, operand.dtype), operand.device, operand.layout)

@@ -26,7 +26,7 @@ from opreg.tuning.timing import best_times
 if TYPE_CHECKING:
     from opreg.registry import Registry
 
-_HEADER = "# Kernels chosen by measured time. Load with opreg.load_config or OPREG_CONFIG.\n"
+HEADER = "# Kernels chosen by measured time. Load with opreg.load_config or OPREG_CONFIG.\n"
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Winner:
     """`usual` is the kernel that would run untuned. The model makes the call `count` times."""
 
     op: str
+    inputs: str
     when: dict[str, Any]
     best: Timing
     usual: Timing
@@ -66,21 +67,24 @@ class Tuning:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         text = yaml.safe_dump(self.overlay, sort_keys=False, default_flow_style=None, width=200)
-        write_atomically(path, (_HEADER + text).encode())
+        write_atomically(path, (HEADER + text).encode())
 
     def __repr__(self) -> str:
         rows = [
             (
+                number,
                 winner.op,
-                " ".join(f"{key}={value}" for key, value in list(winner.when.items())[:2]),
-                winner.best.kernel,
-                duration(winner.best.time_with_conversions),
+                winner.inputs,
+                f"{winner.usual.kernel}{' WRONG' if winner.usual.problem else ''}",
                 duration(winner.usual.time_with_conversions),
+                "the same" if winner.best is winner.usual else winner.best.kernel,
+                duration(winner.best.time_with_conversions),
             )
-            for winner in self.winners
+            for number, winner in enumerate(self.winners)
         ]
         whole = f"in all: {duration(self.untuned_time)} untuned, {duration(self.tuned_time)} tuned"
-        return f"{render(('op', 'call', 'winner', 'time', 'untuned'), rows)}\n{whole}"
+        header = ("rule", "op", "inputs", "untuned", "time", "winner", "time")
+        return f"{render(header, rows)}\n{whole}"
 
 
 def tune(
@@ -135,10 +139,11 @@ class _Tuner(Observer):
         if known := self.winners.get(key := repr((op, when))):
             known.count += 1
             return
+        inputs = " ".join("x".join(map(str, spec.shape)) for spec in plan.call.present[:2])
         if self._progress:
-            self._progress(f"{op} {plan.call.present[0].outline}")
+            self._progress(f"{op} {inputs}")
         self.devices.add(plan.site.device)
-        self.winners[key] = Winner(op, when, *Contest(plan, operands).winner())
+        self.winners[key] = Winner(op, inputs, when, *Contest(plan, operands).winner())
 
 
 def _conditions(call: Call) -> Iterator[tuple[str, Any]]:

@@ -72,6 +72,7 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
         ("- a\n- b", "top level: Expected `object`"),
         ("fallback: warn\nfallback: error", r":2: duplicate key 'fallback', first on line 1"),
         ("backends:\n\tcpu: {}", r":2: .*not tabs"),
+        ("rules: [{op: relu, when: {x: [*, 3]}}]", "in quotes"),
         ("backends: {cpu: {}, CPU: {deny: []}}", "given twice"),
         ("backends:\n  cpu:\n    fallback: [mkldnn]", r":3: backends.cpu.fallback: .*cycle"),
         ("backends: {onednn: {options: {layout: nChw61c}}}", "did you mean 'nChw16c'"),

@@ -67,7 +67,9 @@ def test_order_within_a_backend(registry, configure):
 def test_a_rule_matches_shapes_dtypes_and_attributes_in_any_spelling(registry, configure):
     configure("""
         rules:
-          - {op: conv2d, when: {input: ["*", 3, 4, 4], strides: 2, dtype: FLOAT32}, backend: reference}
+          - op: conv2d
+            when: {input: ["*", 3, 4, 4], strides: 2, dtype: FLOAT32}
+            backend: reference
           - {op: conv2d, backend: cpu}
     """)
 
@@ -77,6 +79,20 @@ def test_a_rule_matches_shapes_dtypes_and_attributes_in_any_spelling(registry, c
     assert chosen(strides=[2, 2]) == chosen(np.ones((5, 3, 4, 4), "f"), strides=2) == "reference"
     assert chosen() == chosen(X[..., :3], strides=2) == "cpu"
     assert chosen(X.astype("d"), FILTER.astype("d"), strides=2) == "cpu"
+
+
+def test_explain_accounts_for_users_kernels_and_rules_that_were_not_used(registry, configure):
+    add_relu(registry, "elsewhere")
+    add_relu(registry, "picky", "xpu", supports=lambda ctx, x: "wants more")
+    configure("""\
+        rules:
+          - {op: relu, when: {x: [1, 4, 4, 4]}, backend: cpu}
+          - {op: relu, kernel: picky}
+    """)
+    text = str(registry.explain("relu", X, backend="xpu"))
+    assert "elsewhere" in text
+    assert "user.yaml:2: rules[0] does not match: x is [1, 3, 4, 4], not [1, 4, 4, 4]" in text
+    assert "user.yaml:3: rules[1] pins picky (xpu, PLAIN), which declines" in text
 
 
 def test_deterministic_passes_over_kernels_that_are_not(registry):

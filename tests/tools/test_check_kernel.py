@@ -47,7 +47,11 @@ def wobbles(ctx, x):
 @pytest.mark.parametrize(
     ("function", "key", "message"),
     [
-        (forgets_the_partial_block, {"layout": "nChw8c"}, r"float32\[2, 1, 3, 5\].*\n.*got nan"),
+        (
+            forgets_the_partial_block,
+            {"layout": "nChw8c"},
+            r"float32\[2, 1, 3, 5\].*\n.*never written",
+        ),
         (dirties_the_spare_lanes, {"layout": "nChw8c"}, "spare lanes"),
         (writes_to_its_input, {}, "wrote to its input x"),
         (wrong_in_one_dtype, {"dtypes": ["float32", "float64"]}, r"Sample\(float64"),
@@ -78,6 +82,8 @@ def test_tolerances_can_be_set(registry):
 
     with pytest.raises(AssertionError, match="values differ"):
         check(registry, "tanh", rough)
+    with pytest.raises(AssertionError, match="values differ"):
+        check_kernel(rough, registry=registry)
     assert check(registry, "tanh", rough, tolerances={np.float32: (2e-3, 1e-3)}) > 5
 
 

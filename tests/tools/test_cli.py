@@ -85,6 +85,7 @@ def test_bench_draws_a_chart(here, tmp_path):
         ("tune nofile.py:f --save out.yaml", "nofile.py"),
         ("tune os:nope --save out.yaml", "unknown function"),
         ("tune os:getcwd 3 --save out.yaml", "raised TypeError"),
+        ("tune os:getcwd --save pyproject.toml", "not written by tune"),
         ("doctor --config missing.yaml", "missing.yaml: No such file"),
         ("doctor --import no_such_module", "No module named"),
     ],
