@@ -13,6 +13,8 @@ from opreg.config import Config
 from opreg.devices import HOST, Device
 from opreg.errors import (
     BackendUnavailableError,
+    ConfigError,
+    InvalidArgumentError,
     InvalidTypeError,
     RegistrationError,
     UnknownNameError,
@@ -96,21 +98,24 @@ class BackendTable:
 
     def target(self, name: str, index: int | None, config: Config) -> Target:
         """Load a backend, or raise `BackendUnavailableError`."""
+        if name == AUTO:
+            raise InvalidArgumentError("expected the name of one backend here, got 'auto'")
         backend = self.backend(name, config)
-        options = Options(config.options(name, backend.options))
-        with _blaming(name):
+        with _blaming(name, excused=ConfigError):
+            options = Options(config.options(name, backend.options))
             if cause := backend.unavailable(options):
                 raise BackendUnavailableError(f"the backend {name} is unavailable: {cause}")
-            for module in backend.modules:
+            for module in _as_list(backend.modules):
                 self._catalog.load(module)
-        self._shipping[name] = (type(backend).__module__, *backend.modules)
-        device = backend.device(options, index)
+        self._shipping[name] = (type(backend).__module__, *_as_list(backend.modules))
+        with _blaming(name, excused=InvalidArgumentError):
+            device = backend.device(options, index)
         if device != HOST:
             known_devices[device] = device
             self._owners.setdefault(device, {})[name] = None
         fallback = config.entry(name).fallback
         chain = backend.fallback if fallback is None else fallback
-        return Target(name, backend, device, options, chain)
+        return Target(name, backend, device, options, _as_list(chain))
 
     def ships(self, kernel: Kernel) -> bool:
         """Whether a kernel came with its backend, and not from a user."""
@@ -131,17 +136,21 @@ class BackendTable:
 
 
 @contextmanager
-def _blaming(backend: str) -> Iterator[None]:
+def _blaming(backend: str, excused: type[Exception] = BackendUnavailableError) -> Iterator[None]:
     """A stranger's backend can fail in any way. That makes it unavailable, and breaks no other."""
     try:
         yield
-    except BackendUnavailableError:
+    except (BackendUnavailableError, excused):
         raise
     except Exception as error:
         raise BackendUnavailableError(
             f"the backend {backend} is unavailable: loading it {raised(error)}; "
             "repair or reinstall its package"
         ) from error
+
+
+def _as_list(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _backend_class(module: Any, attribute: str) -> type[Backend]:

@@ -38,7 +38,7 @@ def freeze(value: Any) -> Any:
     """A key for `value` that tells apart what `==` does not: 1, 1.0 and True; 0.0 and -0.0."""
     kind = type(value)
     if kind is tuple or kind is list:
-        return tuple([item if type(item) in _UNAMBIGUOUS else freeze(item) for item in value])
+        return kind, *[item if type(item) in _UNAMBIGUOUS else freeze(item) for item in value]
     if kind in _UNAMBIGUOUS:
         return value
     if kind is float:

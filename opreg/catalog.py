@@ -100,7 +100,7 @@ def make_kernels(
     **properties: Any,
 ) -> list[Kernel]:
     """Validate one registration, and make a kernel for each of its layouts."""
-    layouts = list(map(as_layout, [layout] if isinstance(layout, str) else layout))
+    layouts = list(map(as_layout, [layout] if isinstance(layout, str | None) else layout))
     if dtypes is not None and (isinstance(dtypes, str) or not isinstance(dtypes, Iterable)):
         dtypes = [dtypes]
     names = tuple(as_dtype(dtype).name for dtype in (op.dtypes if dtypes is None else dtypes))

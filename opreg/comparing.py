@@ -75,7 +75,7 @@ def compare(
     if isinstance(backends, str) or len(backends) != 2:
         raise InvalidArgumentError(f"[compare] expected two backends, got {backends!r}")
     for backend in backends:
-        registry._scope().resolve(backend)
+        registry._scope().require(backend)
     comparer = _Comparer(Comparison((backends[0], backends[1])), tolerances)
     with registry.use(backends[0]), registry.options(fallback="allow"), observing(comparer):
         as_function(model)(*args)

@@ -138,6 +138,7 @@ class Config:
                 values["backends"] = self._under_own_names(layer, merged.get("backends", {}))
             for key in {"rules", "kernels"} & values.keys():
                 values[key] = [*values[key], *merged.get(key, ())]
+            values["ops"] = [*merged.get("ops", ()), *values.get("ops", ())]
             merged = _merge(merged, values)
         self.settings = msgspec.convert(merged, Settings)
         self.rules = self._with_places("rules")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
 
 from opreg.backend import Options
+from opreg.cache import freeze
 from opreg.conversions import Transform
 from opreg.devices import Array, Device
 from opreg.errors import InvalidArgumentError, KernelResultError, unknown
@@ -108,21 +110,36 @@ class Context:
         if not spec.constant:
             return Transform("derive", spec, spec, name).apply(derive, array)
         constant: Tensor = self._operands[position]
-        recipe, captured = _recipe(derive) if type(derive) is FunctionType else (derive, [])
-        entry = constant._forms.get((spec, recipe))
+        captured: list[Any] = []
+        key = (self._site.call.inputs[position], spec, _recipe(derive, captured))
+        entry = constant._forms.get(key)
         if entry is None:
             value = Transform("derive", spec, spec, name).apply(derive, array)
             spec.device.synchronize()  # another stream may be the next to read it
-            entry = constant._forms.keep((spec, recipe), (value, captured))
+            entry = constant._forms.keep(key, (value, captured))
         return entry[0]
 
 
-def _recipe(derive: FunctionType) -> tuple[Hashable, list[Any]]:
-    """A key for `derive`, and the objects that must stay alive for the key to hold.
+def _recipe(derive: Any, captured: list[Any]) -> Hashable:
+    """A key for `derive`. It holds as long as the objects added to `captured` live.
 
     A lambda inside a kernel is a new object on every call, so a function is known by its code and
     by what it captured.
     """
-    captured = [cell.cell_contents for cell in derive.__closure__ or ()]
-    captured += [*(derive.__defaults__ or ()), *(derive.__kwdefaults__ or {}).values()]
-    return (derive.__code__, *map(id, captured)), captured
+    if type(derive) is FunctionType:
+        cells = [cell.cell_contents for cell in derive.__closure__ or ()]
+        defaults = (*(derive.__defaults__ or ()), *(derive.__kwdefaults__ or {}).values())
+        return derive.__code__, _ingredient((*cells, *defaults), captured)
+    if type(derive) is partial:
+        bound = _ingredient((*derive.args, *derive.keywords.items()), captured)
+        return _recipe(derive.func, captured), bound
+    return derive
+
+
+def _ingredient(value: Any, captured: list[Any]) -> Hashable:
+    if type(value) is tuple:
+        return tuple([_ingredient(item, captured) for item in value])
+    if isinstance(value, int | float | str | np.dtype | np.generic):
+        return freeze(value)
+    captured.append(value)
+    return Ellipsis, id(value)

@@ -38,6 +38,8 @@ class Transform:
 
     def prepare(self) -> Step:
         source, target = self.source, self.target
+        if self.kind == "copy" and source.device == target.device:
+            return target.device.prepare_copy(source)
         if self.kind == "copy":
             return target.device.copy_in if source.device == HOST else source.device.copy_out
         if not source.size:
@@ -61,11 +63,16 @@ class Transform:
 
 
 class Conversion:
-    """The transforms between two specs of one shape. Calling it converts an array."""
+    """The transforms between two specs of one shape. Calling it converts an array.
 
-    def __init__(self, source: Spec, target: Spec, argument: str) -> None:
+    With `copies`, the result is a new array even if nothing needs to change.
+    """
+
+    def __init__(self, source: Spec, target: Spec, argument: str, copies: bool = False) -> None:
         self.source, self.target = source, target
         self.transforms = tuple(_transforms(source, target, argument))
+        if copies and not self.transforms:
+            self.transforms = (Transform("copy", source, target, argument),)
         self._shape = target.physical_shape
 
     @cached_property

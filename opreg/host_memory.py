@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from opreg.errors import OutOfMemoryError
+
 ALIGNMENT = 64
 MIN_BYTES = 32 * 1024  # malloc is good at smaller ones
 MAX_IDLE_BLOCKS = 16
@@ -47,7 +49,10 @@ def _take(size: int) -> Block:
     for key, block in reversed(_idle.copy().items()):  # the newest is likeliest to be in cache
         if size <= block.capacity <= size * MAX_SLACK and _idle.pop(key, None) is not None:
             return block
-    block = Block(size + ALIGNMENT, np.uint8)
+    try:
+        block = Block(size + ALIGNMENT, np.uint8)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(f"the host has no room for an array of {size} bytes") from None
     block.start, block.capacity = -block.ctypes.data % ALIGNMENT, size
     return block
 

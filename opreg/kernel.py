@@ -98,7 +98,11 @@ class Kernel:
                     f"or **attrs for the attributes that it ignores: {error}"
                 ) from None
         arguments = (*op.inputs, *op.outputs)
-        for name in self.args if isinstance(self.args, Mapping) else ():
+        for name, arg in self.args.items() if isinstance(self.args, Mapping) else ():
+            if not isinstance(arg, Arg):
+                raise RegistrationError(
+                    f"[{op.name}] expected an opreg.Arg for {name}, got {arg!r}"
+                )
             if name not in arguments:
                 raise RegistrationError(f"[{op.name}] {unknown('argument', name, arguments)}")
 

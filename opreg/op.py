@@ -14,7 +14,13 @@ import numpy as np
 
 from opreg import dtypes as element_types
 from opreg.devices import HOST, Device
-from opreg.errors import InvalidArgumentError, OpregError, RegistrationError, unknown
+from opreg.errors import (
+    InvalidArgumentError,
+    InvalidTypeError,
+    OpregError,
+    RegistrationError,
+    unknown,
+)
 from opreg.layouts import Shape
 from opreg.origins import Origin
 from opreg.spec import Spec
@@ -155,7 +161,7 @@ class Op:
         choice = [inspect.Parameter(n, _KEYWORD, default=None) for n in Choice.__annotations__]
         signature = self.signature.replace(parameters=parameters + choice)
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters + choice]
-        name = self.function.__name__
+        name = getattr(self.function, "__name__", "op")
         name = name if name.isidentifier() and not keyword.iskeyword(name) else "op"
         inputs, attrs = ("".join(f"{n}, " for n in names) for names in (self.inputs, self.attrs))
         namespace: dict[str, Any] = {"__call": call, "__op": self}
@@ -170,9 +176,21 @@ class Op:
         function.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == _KEYWORD}
         function.__signature__ = signature
         for attribute in ("__doc__", "__module__", "__qualname__"):
-            setattr(function, attribute, getattr(self.function, attribute))
+            setattr(function, attribute, getattr(self.function, attribute, name))
         function.op = self
         return function
+
+    def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Raise our own error for a call that does not fit the signature."""
+        names = (*self.signature.parameters, *Choice.__annotations__)
+        for name in kwargs.keys() - names:
+            raise InvalidTypeError(f"[{self.name}] {unknown('argument', name, names)}")
+        try:
+            self.signature.bind(
+                *args, **{n: kwargs[n] for n in kwargs.keys() - Choice.__annotations__}
+            )
+        except TypeError as error:
+            raise InvalidTypeError(f"[{self.name}] {error}") from None
 
     def flatten(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """One entry per tensor: the members of a list input take its place."""
@@ -310,7 +328,7 @@ def _channels_first(rank: int, channel_axis: int) -> Shape:
 def snapshot(value: Any) -> Any:
     """A plan outlives its call, so it must not see the caller change a list or an array."""
     if type(value) in (list, tuple):
-        return tuple(map(snapshot, value))
+        return type(value)(map(snapshot, value))
     return copy.deepcopy(value) if isinstance(value, np.ndarray | dict) else value
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opreg.dtypes import scalar_dtype
+from opreg.dtypes import as_dtype, scalar_dtype
+from opreg.layouts import as_layout
 from opreg.spec import Spec
 from opreg.tensors import as_tensor
 
@@ -12,11 +13,13 @@ SCALARS = (bool, int, float, complex)
 
 def specs_of(operands: Sequence[Any]) -> list[Spec | None]:
     """The spec of each operand. A spec stands for itself, and None for an absent input."""
-    specs = [
-        value
-        if value is None or type(value) is Spec or type(value) in SCALARS
-        else as_tensor(value)._spec
-        for value in operands
-    ]
+    specs = [v if v is None or type(v) in SCALARS else _spec_of(v) for v in operands]
     beside = next((spec.dtype for spec in specs if type(spec) is Spec), None)
     return [Spec((), scalar_dtype(type(s), beside)) if type(s) in SCALARS else s for s in specs]
+
+
+def _spec_of(value: Any) -> Any:
+    if type(value) is not Spec:
+        return as_tensor(value)._spec
+    spec = value._replace(shape=tuple(value.shape), dtype=as_dtype(value.dtype))
+    return spec.in_layout(as_layout(value.layout))

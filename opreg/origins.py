@@ -13,7 +13,7 @@ class Origin(NamedTuple):
     identity: str  # equal for a function and its redefinition
     place: str
     importing: str  # the module whose body was running
-    code: object
+    run: object  # that body's code, which is new each time a cell runs or a module is reloaded
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Origin:
@@ -26,11 +26,13 @@ class Origin(NamedTuple):
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
-        return cls(identity, place, frame.f_globals.get("__name__", "") if frame else "", code)
+        if frame is None:
+            return cls(identity, place, "", None)
+        return cls(identity, place, frame.f_globals.get("__name__", ""), frame.f_code)
 
     def redefines(self, other: Origin) -> bool:
-        """As when a notebook cell runs again; not so for the closures of one factory."""
-        return self.identity == other.identity and self.code is not other.code
+        """As when a notebook cell runs again; not so for namesakes within one file."""
+        return self.identity == other.identity and self.run is not other.run
 
     def is_within(self, package: str) -> bool:
         return f"{self.importing}.".startswith(f"{package}.")

@@ -15,7 +15,7 @@ from opreg.context import Context
 from opreg.conversions import Conversion
 from opreg.devices import Array
 from opreg.dtypes import is_inexact
-from opreg.errors import InvalidArgumentError, NonFiniteError
+from opreg.errors import InvalidArgumentError, KernelResultError, NonFiniteError
 from opreg.kernel import Kernel
 from opreg.operands import SCALARS
 from opreg.results import Finish, Results
@@ -140,6 +140,11 @@ class Plan:
         if self.kernel.prepares:
             context = Context(self.site)
             function = function(context, *context.inputs, **call.attrs)
+            if not callable(function):
+                raise KernelResultError(
+                    f"[{call.op.name}] expected the preparing kernel {self.kernel} to return "
+                    f"run(ctx, *inputs), got {type(function).__name__}"
+                )
         elif call.attrs:
             function = partial(function, **call.attrs)
         if call.op.list_input is None:
@@ -160,6 +165,9 @@ class Plan:
 
     def _finish_decomposed(self, returned: Any, inputs: list[Any]) -> Any:
         outputs = [tensor.to(self.home) for tensor in outputs_of(returned)]
+        for at, tensor in enumerate(outputs):
+            if any(tensor._array is array for array in inputs):
+                outputs[at] = tensor._converted(tensor._spec._replace(constant=False), copies=True)
         views = [t._view(self.call.as_returned(at, t._spec)) for at, t in enumerate(outputs)]
         return tuple(views) if type(returned) is tuple else views[0]
 

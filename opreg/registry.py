@@ -25,7 +25,9 @@ from opreg.errors import (
     ConfigWarning,
     FallbackWarning,
     InvalidTypeError,
+    RegistrationError,
     UnknownNameError,
+    unknown,
 )
 from opreg.kernel import ArgRule, Kernel
 from opreg.layouts import NCHW, PLAIN, register_layout
@@ -56,8 +58,6 @@ class Registry:
     """Ops, kernels, backends and configuration. A new one starts with the built-in ones alone."""
 
     register_layout = staticmethod(register_layout)
-    tensor = staticmethod(tensor)
-    constant = staticmethod(constant)
     trace = staticmethod(tracing.trace)
 
     def __init__(self) -> None:
@@ -72,21 +72,23 @@ class Registry:
     def define_op(self, name: Callable[..., Any], /) -> Callable[..., Any]: ...
     @overload
     def define_op(
-        self, name: str | None = None, /, *, reference: Callable[..., Any], **_: Unpack[Definition]
+        self, name: str | None = None, *, reference: Callable[..., Any], **_: Unpack[Definition]
     ) -> Callable[[F], F]: ...
     @overload
     def define_op(
-        self, name: str | None = None, /, **_: Unpack[Definition]
+        self, name: str | None = None, **_: Unpack[Definition]
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
 
     def define_op(
-        self, name: Any = None, /, *, reference: Any = None, **definition: Unpack[Definition]
+        self, name: Any = None, *, reference: Any = None, **definition: Unpack[Definition]
     ) -> Any:
         """Decorate a NumPy function to make it an op, and get the function that dispatches it.
 
         Inputs stand before the `*` and attributes after it, unless `inputs` names the inputs. With
         `reference`, the decorated function gives only the signature and the documentation.
         """
+        for keyword in definition.keys() - Definition.__annotations__:
+            raise RegistrationError(unknown("keyword", keyword, Definition.__annotations__))
         if callable(name):
             return self.define_op(**definition)(name)
 
@@ -159,7 +161,19 @@ class Registry:
         if function is None:
             definition = self._op(op)
             function = self._functions[definition.name] = definition.bind(self._call)
-        return function(*inputs, **attrs)
+        try:
+            return function(*inputs, **attrs)
+        except TypeError:
+            self._op(op).check_arguments(inputs, attrs)
+            raise
+
+    def tensor(self, values: Any, device: str | None = None, *form: Any, **named: Any) -> Tensor:
+        """As `opreg.tensor`, with the devices of this registry's backends."""
+        return tensor(values, device and self._scope().find_device(device), *form, **named)
+
+    def constant(self, values: Any, device: str | None = None, *form: Any, **named: Any) -> Tensor:
+        """As `opreg.constant`, with the devices of this registry's backends."""
+        return constant(values, device and self._scope().find_device(device), *form, **named)
 
     def explain(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Explanation:
         """Say which kernel a call would run and why, without running it. Inputs may be specs."""
@@ -168,7 +182,7 @@ class Registry:
         return Explanation(self._op(op).bind(self._select)(*inputs, **attrs))
 
     def kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
-        """The kernels of every available backend. Each op's reference is under "reference"."""
+        """The registered kernels. A backend that cannot run here has loaded none of its own."""
         self._load_ops()
         return self._scope().all_kernels(op and self._op(op).name, backend)
 
@@ -341,11 +355,14 @@ class Registry:
 
     def _kernel_backend(self, backend: str, origin: Origin) -> str:
         try:
-            return self._scope().resolve(backend)[0]
+            name = self._scope().resolve(backend)[0]
         except UnknownNameError:
             if origin.importing in ("__main__", ""):
                 raise
             return backend.lower()  # a library may bring its kernels before its backend is named
+        if name == "auto":
+            raise RegistrationError("expected the backend of a kernel, such as 'cpu', got 'auto'")
+        return name
 
     def _scope(self) -> Scope:
         from opreg.scope import Scope

@@ -41,7 +41,11 @@ class Results:
         each = self._each or [self._discovering(at) for at in range(len(returned))]
         if not several or len(returned) != len(each):
             raise self._wrong(f"{len(returned) if several else 1} output(s)", f"{len(each)}")
-        return tuple([finish(array, inputs) for finish, array in zip(each, returned, strict=True)])
+        taken, outputs = list(inputs), []
+        for finish, array in zip(each, returned, strict=True):
+            outputs.append(finish(array, taken))
+            taken.append(outputs[-1]._array)
+        return tuple(outputs)
 
     def _finisher(self, index: int, left: Spec) -> Finish:
         call = self._site.call

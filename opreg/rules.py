@@ -7,7 +7,7 @@ from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, unknown
 from opreg.kernel import Kernel
 from opreg.layouts import as_layout
-from opreg.op import Call, Op, snapshot
+from opreg.op import Call, Op
 from opreg.scope import Scope
 
 
@@ -60,7 +60,9 @@ def _check_choice(scope: Scope, rule: Rule, place: Place, op: Op) -> None:
     backends = scope.available([rule.backend] if rule.backend else scope.backend_names)
     names = {kernel.name for kernel in scope.kernels(op) if kernel.backend in backends}
     if rule.kernel and backends and rule.kernel not in names:
-        raise (place / "kernel").error(unknown(f"{op.name} kernel", rule.kernel, names))
+        raise (place / "kernel").error(
+            f"{unknown(f'{op.name} kernel', rule.kernel, names)} (import your own first)"
+        )
 
 
 def _check_conditions(rule: Rule, place: Place, op: Op) -> None:
@@ -77,7 +79,9 @@ def _check_conditions(rule: Rule, place: Place, op: Op) -> None:
 
 def _mismatch(rule: Rule, call: Call) -> str | None:
     """None if the rule applies to the call; otherwise the first condition that fails."""
-    attrs = {key: snapshot(wanted) for key, wanted in rule.when.items() if key in call.attrs}
+    attrs = {
+        key: _spelt_like(call.attrs[key], w) for key, w in rule.when.items() if key in call.attrs
+    }
     for key, wanted in rule.when.items():
         found: Any
         if key in call.op.inputs:
@@ -97,6 +101,17 @@ def _mismatch(rule: Rule, call: Call) -> str | None:
         return None
     key = next((key for key in attrs if not _has_attrs(call, {key: attrs[key]})), next(iter(attrs)))
     return f"{key} is {call.attrs[key]!r}, not {attrs[key]!r}"
+
+
+def _spelt_like(found: Any, wanted: Any) -> Any:
+    """`wanted` as the kind of sequence that `found` is, with each "*" filled in from it."""
+    if not (isinstance(wanted, list | tuple) and isinstance(found, list | tuple)):
+        return wanted
+    if len(wanted) != len(found):
+        return type(found)(wanted)
+    return type(found)(
+        f if w == "*" else _spelt_like(f, w) for f, w in zip(found, wanted, strict=True)
+    )
 
 
 def _has_attrs(call: Call, wanted: dict[str, Any]) -> bool:

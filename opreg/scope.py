@@ -70,10 +70,19 @@ class Scope:
         return [*self.catalog.kernels(op.name), *self._declared[op]]
 
     def all_kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
-        """The kernels of the backends that are available here, or of the one named."""
-        names = [self.target(backend).name] if backend else self.available(self.backend_names)
+        """Those of one backend or of all. One that is unavailable has loaded none of its own."""
+        names = self.backend_names
+        if backend:
+            name = self.resolve(backend)[0]
+            names = self.auto_backends(HOST) if name == AUTO else [name]
+        self.available(names)
         ops = [self.catalog.op(op)] if op else list(self.catalog.ops.values())
         return [kernel for each in ops for kernel in self.kernels(each) if kernel.backend in names]
+
+    def require(self, backend: str | None) -> None:
+        """Raise if a backend is named that cannot run here."""
+        if backend and self.resolve(backend)[0] != AUTO:
+            self.target(backend)
 
     def available(self, backends: Iterable[str]) -> list[str]:
         """Those of `backends` that can run here, now loaded."""

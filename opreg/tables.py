@@ -1,20 +1,23 @@
 """Plain-text tables."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from io import StringIO
 
 
 def render(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    import shutil
+
     from rich import box
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Column, Table
 
-    table = Table(*header, box=box.MARKDOWN)
+    table = Table(*(Column(title, overflow="fold") for title in header), box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(str, row))
-    text = StringIO()
+    text, width = StringIO(), shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
     Console(
-        file=text, width=200, markup=False, emoji=False, color_system=None, force_jupyter=False
+        file=text, width=width, markup=False, emoji=False, color_system=None, force_jupyter=False
     ).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().strip().splitlines())
 

@@ -21,6 +21,7 @@ from opreg.spec import Spec
 TensorLike: TypeAlias = Any
 
 _FORMS_PER_CONSTANT = 8
+_OPERATORS = ("add", "subtract", "multiply", "divide", "matmul")
 _conversions: BoundedCache[Hashable, Conversion] = BoundedCache(256)
 
 
@@ -30,11 +31,18 @@ def _operator(op: str, *, reflected: bool = False) -> Callable[[Tensor, TensorLi
     return lambda self, other: opreg.dispatch(op, self, other)
 
 
+def _comparison(name: str) -> Callable[..., Any]:
+    def compare(self: Tensor, other: Any) -> Any:
+        is_numeric = hasattr(other, "__array__") or isinstance(other, int | float | complex | list)
+        return getattr(self.numpy(), name)(other) if is_numeric else NotImplemented
+
+    return compare
+
+
 class Tensor:
     """What ops return. It stays where and how its kernel left it until its values are read."""
 
     __slots__ = ("__weakref__", "_array", "_forms", "_spec")
-    __array_priority__ = 100  # so that `ndarray + tensor` dispatches too
 
     _forms: BoundedCache[Hashable, Any]  # only a constant has it
 
@@ -68,6 +76,10 @@ class Tensor:
 
     def to(self, device: str | None = None, layout: str | None = None, dtype: Any = None) -> Tensor:
         """This tensor on another device, or in another layout or dtype. A constant stays one."""
+        target = self._spec_in(device, layout, dtype)
+        return self if target == self._spec else self._converted(target)
+
+    def _spec_in(self, device: str | None, layout: str | None, dtype: Any) -> Spec:
         target = self._spec
         if device is not None and device != target.device:
             target = target._replace(device=find_device(device))
@@ -78,14 +90,7 @@ class Tensor:
             if wanted is ELEMENTWISE or not wanted.fits(self.ndim):
                 raise InvalidArgumentError(f"a tensor of shape {self.shape} cannot be {wanted}")
             target = target.in_layout(wanted)
-        if target == self._spec:
-            return self
-        conversion = self._conversion(target)
-        array = conversion(self._array)
-        result = _constant(array, target) if target.constant else Tensor(array, target)
-        for watcher in observers.active.get():
-            result = watcher.on_conversion(self, conversion, result)
-        return result
+        return target
 
     def numpy(self) -> np.ndarray:
         """The values, plain and on the host. Shares memory if they lie so, unless a constant."""
@@ -96,10 +101,17 @@ class Tensor:
         for watcher in observers.active.get():
             watcher.on_read(self)
         target = self._spec.in_layout(PLAIN)._replace(device=device)
-        array = self._array if target == self._spec else self._conversion(target)(self._array)
-        if target.constant and self._is_stored_as(target):
-            return device.prepare_copy(target)(array)
-        return array
+        if target == self._spec and not target.constant:
+            return self._array
+        return self._conversion(target, copies=target.constant)(self._array)
+
+    def _converted(self, target: Spec, *, copies: bool = False) -> Tensor:
+        conversion = self._conversion(target, copies)
+        array = conversion(self._array)
+        result = _constant(array, target) if target.constant else Tensor(array, target)
+        for watcher in observers.active.get():
+            result = watcher.on_conversion(self, conversion, result)
+        return result
 
     def _view(self, spec: Spec) -> Tensor:
         """The same bytes under another spec."""
@@ -108,19 +120,26 @@ class Tensor:
             view._forms = self._forms
         return view
 
-    def _is_stored_as(self, target: Spec) -> bool:
-        return self.device == target.device and self.layout.same_bytes(target.layout, self.shape)
-
-    def _conversion(self, target: Spec) -> Conversion:
-        key = (self._spec, target, id(self.device), id(target.device))
+    def _conversion(self, target: Spec, copies: bool) -> Conversion:
+        key = (self._spec, target, copies, id(self.device), id(target.device))
         known = _conversions.get(key)
-        return known or _conversions.keep(key, Conversion(self._spec, target, "tensor"))
+        return known or _conversions.keep(key, Conversion(self._spec, target, "tensor", copies))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        shared = self._is_stored_as(Spec(self.shape, self.dtype)) and not self._spec.constant
+        lies_plain = self.device == HOST and self.layout.same_bytes(PLAIN, self.shape)
+        shared = lies_plain and not self._spec.constant
         if copy is False and not shared:
             raise InvalidArgumentError(f"reading {self._spec} as a NumPy array needs a copy")
         return np.array(self.numpy(), dtype, copy=copy if shared else None)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """`ndarray + tensor` dispatches, as `tensor + ndarray` does. All else reads the values."""
+        if ufunc.__name__ in _OPERATORS and method == "__call__" and not options:
+            return opreg.dispatch(ufunc.__name__, *inputs)
+        if any(isinstance(out, Tensor) for out in options.get("out", ())):
+            return NotImplemented
+        arrays = [each.numpy() if isinstance(each, Tensor) else each for each in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.device.to_dlpack(self._read(self.device), **options)
@@ -166,6 +185,10 @@ class Tensor:
     def __int__(self) -> int:
         return int(self.numpy().item())
 
+    __hash__ = object.__hash__
+    __eq__, __ne__ = _comparison("__eq__"), _comparison("__ne__")
+    __lt__, __le__ = _comparison("__lt__"), _comparison("__le__")
+    __gt__, __ge__ = _comparison("__gt__"), _comparison("__ge__")
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
@@ -185,15 +208,12 @@ def constant(
 ) -> Tensor:
     """Make an immutable copy. Its packed, cast and device forms are cached on it."""
     source = as_tensor(values.detach() if _is_torch(values) else values)
-    result = source.to(device, layout, dtype)
-    if result._spec.constant:
-        return result
+    if source._spec.constant:
+        return source.to(device, layout, dtype)
     for watcher in observers.active.get():
         watcher.on_read(source)
-    array = result._array
-    if source.dtype == result.dtype and source._is_stored_as(result._spec):
-        array = result.device.prepare_copy(result._spec)(array)
-    return _constant(array, result._spec._replace(constant=True))
+    target = source._spec_in(device, layout, dtype)._replace(constant=True)
+    return _constant(source._conversion(target, copies=True)(source._array), target)
 
 
 def _constant(array: Array, spec: Spec) -> Tensor:

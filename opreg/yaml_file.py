@@ -1,6 +1,7 @@
 """Safe YAML within stated limits, with the line of every key."""
 
 import os
+import re
 from typing import Any
 
 import yaml
@@ -85,6 +86,12 @@ class _Loader(yaml.SafeLoader):
                 _require(not first, f"duplicate key {key.value!r}, first on line {first}", key)
                 self.lines[child] = key.start_mark.line + 1
                 self.survey(item, child)
+
+
+# PyYAML reads 1e-5 as a string, since YAML 1.1 wants a dot in it.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+[eE][-+]?\d+$"), None
+)
 
 
 def _require(condition: bool, problem: str, where: Any) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from opreg.capturing.closure import Lookup, bindings, follow
+from opreg.capturing.closure import Binding, Reach
 from opreg.conversions import Conversion
 from opreg.errors import CaptureError
 from opreg.observers import Observer, observing
@@ -43,16 +43,15 @@ class Step(NamedTuple):
 
 
 class Recording:
-    """The first values are the function's inputs. `outside` fetches those that it closes over."""
+    """The first values are the function's inputs. `outside` has those that it closes over."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.outside: list[tuple[Value, Lookup]] = []
+        self.outside: list[tuple[Value, Any]] = []
         self.value_count = 0
         self.result: Any = None
         self.obstacle: str | None = None
-        self._constants: list[Lookup] = []
-        self._bindings: list[tuple[Lookup, int]] = []
+        self._bindings: list[Binding] = []
         self._states: dict[Registry, Any] = {}
 
     def make(self, function: Callable[..., Any], inputs: list[Tensor], *arguments: Any) -> Any:
@@ -70,9 +69,8 @@ class Recording:
     def is_current(self) -> bool:
         return (
             all(registry._state() == state for registry, state in self._states.items())
-            and all(id(lookup()) == identity for lookup, identity in self._bindings)
-            and all(lookup() is not None for lookup in self._constants)
-            and all(_spec_now(lookup) == value.spec for value, lookup in self.outside)
+            and all(lookup() is bound for lookup, bound in self._bindings)
+            and all(as_tensor(operand)._spec == value.spec for value, operand in self.outside)
         )
 
     def new_value(self, spec: Spec) -> Value:
@@ -83,21 +81,27 @@ class Recording:
         """Note what must stay as it is for the steps to stay right."""
         plans = [step.action for step in self.steps if isinstance(step.action, Plan)]
         self._states = {plan.registry: plan.registry._state() for plan in plans}
+        outsiders = [operand for _, operand in self.outside]
+        if not (outsiders or recorder.fixed):
+            return
         flatten(arguments, leaves := list[Any]())
-        self._bindings = bindings(function, [leaf for leaf in leaves if not is_array(leaf)])
-        self._constants = [lookup for lookup in recorder.constants if lookup() is not None]
-        for value, lookup in self.outside:
-            if lookup() is None:
+        reach = Reach([function, *(leaf for leaf in leaves if not is_array(leaf))])
+        used = [owner for operand in (*outsiders, *recorder.fixed) for owner in reach.find(operand)]
+        self._bindings = reach.bindings(used)
+        if reach.has_changeable_array():  # a NumPy scalar may be an element or a sum of it
+            outsiders += [each for each in recorder.fixed if isinstance(each, np.generic)]
+        for operand in outsiders:
+            if not reach.find(operand):
                 self.obstacle = (
-                    f"it makes an array ({value.spec}) outside opreg, perhaps from one that "
-                    "changes. Pass that array in, make it beforehand, or compute it with ops."
+                    f"it makes an array ({as_tensor(operand)._spec}) outside opreg, perhaps from "
+                    "one that changes. Pass that array in, make it beforehand, or use ops."
                 )
 
 
 class Recorder(Observer):
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
-        self.constants: list[Lookup] = []
+        self.fixed: list[Any] = []  # the constants and NumPy scalars that were used
         self._in_kernel = False
 
     def trace(self, tensor: Tensor) -> Tensor:
@@ -112,6 +116,10 @@ class Recorder(Observer):
         return traced
 
     def describe_result(self, leaf: Any) -> Any:
+        if not (is_array(leaf) or leaf is None or type(leaf) in (*SCALARS, str)):
+            self.recording.obstacle = (
+                f"it returns a {type(leaf).__name__}. Return tuples, lists and dicts of tensors."
+            )
         return self._describe(leaf) if is_array(leaf) else leaf
 
     def on_call(self, plan: Plan, operands: Sequence[Any], proceed: Callable[[], Any]) -> Any:
@@ -128,7 +136,9 @@ class Recorder(Observer):
         return [self._traced_outsider(operand) for operand in operands]
 
     def on_read(self, tensor: Tensor) -> None:
-        if not self._in_kernel and (self._owns(tensor) or not tensor._spec.constant):
+        if not self._in_kernel and tensor._spec.constant and not self._owns(tensor):
+            self.fixed.append(tensor)
+        elif not self._in_kernel:
             raise CaptureError(
                 f"[capture] the function reads the values of a tensor ({tensor._spec}), which a "
                 "replay could not follow. Return the tensor and read it outside, and make "
@@ -136,7 +146,10 @@ class Recorder(Observer):
             )
 
     def on_conversion(self, tensor: Tensor, conversion: Conversion, result: Tensor) -> Tensor:
-        if self._in_kernel or (tensor._spec.constant and not self._owns(tensor)):
+        if self._in_kernel:
+            return result
+        if tensor._spec.constant and not self._owns(tensor):
+            self.fixed.append(tensor)
             return result
         if tensor._spec.constant:
             self.recording.obstacle = "it converts a constant that it was passed. Do so beforehand."
@@ -155,17 +168,17 @@ class Recorder(Observer):
             return operand
         tensor = as_tensor(operand)
         value = self.recording.new_value(tensor._spec)
-        self.recording.outside.append((value, follow(operand)))
+        self.recording.outside.append((value, operand))
         return _Traced(tensor, self, value.number)
 
     def _describe(self, operand: Any) -> Any:
         operand = self._traced_outsider(operand)
         if self._owns(operand):
             return Value(operand.number, operand._spec)
-        if isinstance(operand, Tensor):
-            self.constants.append(follow(operand))
-            return operand._view(operand._spec)  # a twin, so that the original is free to die
-        return as_tensor(operand) if isinstance(operand, np.generic) else operand
+        if isinstance(operand, Tensor | np.generic):
+            self.fixed.append(operand)
+            return as_tensor(operand)
+        return operand
 
 
 class _Traced(Tensor):
@@ -185,8 +198,3 @@ class _Traced(Tensor):
 
 def _untraced(leaf: Any) -> Any:
     return Tensor._view(leaf, leaf._spec) if type(leaf) is _Traced else leaf
-
-
-def _spec_now(lookup: Lookup) -> Spec | None:
-    operand = lookup()
-    return None if operand is None else as_tensor(operand)._spec

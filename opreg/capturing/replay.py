@@ -42,8 +42,8 @@ class Replayer:
     def __call__(self, inputs: list[Tensor]) -> Any:
         recording = self.recording
         values = dict(enumerate(inputs))
-        for value, lookup in recording.outside:
-            values[value.number] = as_tensor(lookup())
+        for value, operand in recording.outside:
+            values[value.number] = as_tensor(operand)
         if observers.active.get() or not self._is_plain:
             for step in recording.steps:
                 _run_in_full(step, values)

@@ -95,17 +95,11 @@ def parse_call(
     inputs = [make(parse_spec(word)) for word in words if "=" not in word]
     pairs = (word.partition("=") for word in words if "=" in word)
     attrs = {name: _parse_value(text) for name, _, text in pairs}
-    for name in attrs:
-        if name not in op.attrs:
-            raise InvalidTypeError(f"[{op.name}] {unknown('attribute', name, op.attrs)}")
     if op.list_input is None and len(inputs) > len(op.inputs):
         raise InvalidTypeError(
             f"[{op.name}] expected the inputs {', '.join(op.inputs)} alone, then NAME=VALUE"
         )
-    try:
-        op.signature.bind(*op.regroup(inputs), **attrs)
-    except TypeError as error:
-        raise InvalidTypeError(f"[{op.name}] {error}") from None
+    op.check_arguments(op.regroup(inputs), attrs)
     return op.regroup(inputs), attrs
 
 

@@ -95,6 +95,7 @@ def list_kernels(
     as_json: Json = False,
 ) -> None:
     """Show the dtypes of each op on each backend, or every kernel of OP."""
+    opreg._default._scope().require(backend)
     kernels = opreg.kernels(op, backend)
     if op:
         rows = [(k.name, k.backend, k.layout, " ".join(k.dtypes), k.priority) for k in kernels]
@@ -152,6 +153,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check kernels against their op's reference; by default, all of them."""
+    opreg._default._scope().require(backend)
     found = [each for op in ops or [""] for each in opreg.kernels(op, backend)]
     named = [k for k in found if kernel in (None, k.name) and (backend or k.backend != REFERENCE)]
     if not named:
@@ -177,7 +179,7 @@ def check(
                     "failure": failure,
                 }
             )
-            verdict = "FAILED" if failure else f"{calls} calls are right"
+            verdict = "FAILED" if failure else f"passed {calls}"
             rows.append((op, name, ", ".join(sorted(names)), verdict))
             bar.advance(task)
     failures = [str(report["failure"]) for report in reports if report["failure"]]

@@ -40,7 +40,10 @@ def check_kernel(
     if own := [each for each in registry._catalog.kernels() if each.function is op]:
         op, backend, kernel = own[0].op, backend or own[0].backend, op
     definition = registry._op(op)
+    registry._scope().require(backend)
     known = registry.kernels(definition.name, backend)
+    available = registry._scope().available({each.backend for each in known})
+    known = [each for each in known if each.backend in available]
     if not (kernels := [each for each in known if kernel in (None, *each.aliases)]):
         problem = unknown("kernel", kernel, {k.name for k in known}) if kernel else "no kernel"
         raise KernelNotFoundError(f"[{definition.name}] on {backend or 'any backend'}: {problem}")
@@ -88,7 +91,9 @@ def backend_test(backend: str, **settings: Any) -> Callable[..., None]:
     """
     import pytest
 
-    kernels = (settings.get("registry") or opreg).kernels(backend=backend)
+    registry = settings.get("registry") or opreg._default
+    registry._scope().require(backend)
+    kernels = registry.kernels(backend=backend)
 
     @pytest.mark.parametrize("op", list(dict.fromkeys(kernel.op for kernel in kernels)))
     def test(op: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
@@ -30,13 +31,26 @@ def sample_calls(
     """Each sample, with the layout in which its images arrive."""
     rng = np.random.default_rng(seed)
     if op.samples:
-        samples = [s if isinstance(s, Sample) else Sample(*s) for s in op.samples(rng, dtype)]
+        arguments = (rng, dtype) if inspect.signature(op.samples).parameters else ()
+        samples = list(map(_as_sample, op.samples(*arguments)))
     else:
         samples = list(_guessed_samples(op, rng, dtype))
     arriving = [NHWC, as_layout("nChw16c")] if kernel.layout is ELEMENTWISE else []
     for sample, layout in product(samples, [PLAIN, *arriving]):
         if layout is PLAIN or any(np.ndim(x) == 4 for x in op.flatten(sample.inputs)):
             yield sample, layout
+
+
+def _as_sample(call: Any) -> Sample:
+    """A sample may also be written as its inputs, or as a pair of those and the attributes."""
+    match call:
+        case Sample():
+            return call
+        case ([*inputs], dict() as attrs) | (*inputs, dict() as attrs):
+            return Sample(*inputs, **attrs)
+        case (*inputs,):
+            return Sample(*inputs)
+    return Sample(call)
 
 
 def _guessed_samples(op: Op, rng: np.random.Generator, dtype: np.dtype[Any]) -> Iterator[Sample]:
@@ -65,9 +79,14 @@ class Case:
         arriving = "" if self.layout is PLAIN else f", arriving in {self.layout}"
         lines = [f"[{self.op.name}] the kernel {self.kernel} fails on {self.sample}{arriving}:"]
         lines.append(str(error) if isinstance(error, AssertionError) else raised(error))
-        call = self._select(as_tensor)[0].call
-        if call.attrs:
-            lines.append(f"It got {', '.join(f'{k}={v!r}' for k, v in call.attrs.items())}.")
+        site = self._select(as_tensor)[0].require().site
+        call, placement = site.call, site.placement
+        got = [
+            f"{name}={spec.dtype}{list(spec.physical_shape)}"
+            for name, spec in zip(call.names, placement.inputs, strict=True)
+            if spec
+        ]
+        lines.append(f"It got {', '.join((*got, *(f'{k}={v!r}' for k, v in call.attrs.items())))}.")
         if len(self.kernel.dtypes) > 1 and not isinstance(error, AssertionError):
             lines.append(
                 f"It is registered for {', '.join(self.kernel.dtypes)}; dtypes= narrows that."

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opreg.layouts import PLAIN
+from opreg.operands import specs_of
 from opreg.plan import Plan
 from opreg.spec import Spec
 from opreg.tables import duration, render
@@ -15,16 +16,23 @@ class Timings(list[Timing]):
 
     def __repr__(self) -> str:
         rows = [
-            (t.label, duration(t.time), duration(t.time_with_conversions), t.problem or "matches")
+            (t.label, duration(t.time), duration(t.time_with_conversions), _verdict(t))
             for t in self
         ]
-        return render(("kernel (* is selected)", "alone", "with conversions", "result"), rows)
+        table = render(("kernel (* is selected)", "alone", "with conversions", "result"), rows)
+        return "\n".join((table, *(f"{t.kernel}: {t.problem}" for t in self if t.problem)))
+
+
+def _verdict(timing: Timing) -> str:
+    if not timing.problem:
+        return "matches"
+    return "failed" if timing.time == float("inf") else "differs"
 
 
 def bench(usual: Plan, operands: Sequence[Any], backend: str | None, name: str | None) -> Timings:
     """Conversions take the inputs to the kernel, and the results to the first input's form."""
     contest = Contest(usual, operands)
-    first = next(o._spec for o in contest.operands if hasattr(o, "_spec"))
+    first = next(filter(None, specs_of(contest.operands)))
     _, results = contest.checks[0]
     forms = [
         Spec(result.shape, result.dtype, device=first.device).in_layout(

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from opreg.backend_table import REFERENCE
-from opreg.closeness import mismatch
+from opreg.closeness import mismatch, relative_error
 from opreg.dtypes import is_inexact
-from opreg.errors import InvalidArgumentError, KernelNotFoundError, raised
+from opreg.errors import BackendUnavailableError, InvalidArgumentError, KernelNotFoundError, raised
 from opreg.kernel import Kernel
 from opreg.observers import unobserved
 from opreg.operands import SCALARS
@@ -80,7 +80,7 @@ class Contest:
                     partial(_run_and_convert, plan, self.operands, forms)
                 ]
                 runs += [self._without_conversions(plan)] if also_alone else []
-            except KernelNotFoundError:
+            except (KernelNotFoundError, BackendUnavailableError):
                 continue
             except Exception as error:  # one broken kernel must not end the contest
                 timing.problem = raised(error)
@@ -99,6 +99,9 @@ class Contest:
         for operands, wants in self.checks:
             for got, want in zip(outputs_of(plan.run_on(operands)), wants, strict=True):
                 if problem := mismatch(got, want):
+                    backend = plan.registry._scope().target(plan.kernel.backend).backend
+                    if backend.exact_options:
+                        return f"lowers the precision, by {relative_error(got, want):.0e} here"
                     return problem
         return None
 

@@ -161,7 +161,7 @@ def _conditions(call: Call) -> Iterator[tuple[str, Any]]:
 def _as_yaml(value: Any) -> Any:
     if isinstance(value, np.dtype):
         return value.name
-    if type(value) is tuple:
+    if type(value) in (tuple, list):
         return list(map(_as_yaml, value))
     if value is None or type(value) in (bool, int, float, str):
         return value

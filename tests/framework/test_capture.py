@@ -1,7 +1,9 @@
 """`capture` must give what calling the function would, only sooner."""
 
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -114,6 +116,34 @@ def test_views_and_rebound_variables_are_not_stale():
     assert captured(x).numpy().tolist() == [0, 0]
     bias = opreg.constant(np.ones(2, "f"))
     assert captured(x).numpy().tolist() == [1, 1]
+
+
+def test_weights_replaced_deep_in_objects_are_not_stale():
+    table = np.float32([[1], [2], [3]])
+    layers = [SimpleNamespace(weights=[table[0]])]
+    captured = opreg.capture(lambda x: ops.multiply(x, layers[0].weights[0]))
+    assert [float(captured(np.float32(1))) for _ in range(2)] == [1, 1]
+    layers[0].weights[0] = table[1]
+    assert float(captured(np.float32(1))) == 2
+    layers.insert(0, SimpleNamespace(weights=[table[2]]))
+    assert float(captured(np.float32(1))) == 3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, x: [ops.multiply(x, w[0])],
+        lambda w, x: [ops.multiply(x, v := w + 0), v],
+        lambda w, x: deque([ops.multiply(x, w)]),
+    ],
+)
+def test_what_a_replay_would_get_wrong_is_not_replayed(function):
+    weight = np.ones(1, "f")
+    captured = opreg.capture(partial(function, weight))
+    with pytest.warns(opreg.CaptureWarning):
+        kept = captured(np.ones(1, "f"))
+    weight[0] = 5
+    assert (float(kept[0]), float(captured(np.float32([2]))[0])) == (1, 10)
 
 
 def test_an_array_computed_outside_opreg_turns_replay_off():

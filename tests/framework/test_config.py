@@ -118,6 +118,18 @@ def test_a_name_that_may_come_later_is_checked_on_first_use(registry, configure,
         registry.dispatch("relu", X)
 
 
+def test_numbers_wildcards_and_modules_of_ops(registry, configure):
+    configure("""
+        ops: [config_kernels]
+        rules:
+          - {op: leaky_relu, when: {negative_slope: 1e-2}, backend: reference}
+          - {op: pool2d, when: {kernel_size: ["*", 1]}, backend: reference}
+    """)
+    assert registry.explain("leaky_relu", X).kernel.backend == "reference"
+    assert registry.explain("pool2d", X, (2, 1)).kernel.backend == "reference"
+    assert registry.explain("pool2d", X, (1, 2)).kernel.backend != "reference"
+
+
 def test_a_missing_file_and_a_bad_option(registry, tmp_path):
     for path in (tmp_path / "none.yaml", tmp_path):
         with pytest.raises(opreg.ConfigError, match=tmp_path.name):

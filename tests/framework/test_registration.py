@@ -1,6 +1,7 @@
 """Defining ops, registering kernels and backends, and what kernels are handed."""
 
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -107,7 +108,7 @@ def test_attributes_that_compare_equal_get_plans_of_their_own(registry):
     mutable = [1]
     describe(ONES, value=mutable)
     mutable.append(2)
-    assert int(describe(ONES, value=[1])) == len("(1,)")
+    assert int(describe(ONES, value=[1])) == len("[1]")
     with pytest.raises(TypeError, match="attribute cannot be a key"):
         describe(ONES, value={1})
 
@@ -129,15 +130,36 @@ def test_outputs_never_alias_inputs(registry, alias):
 
 def test_registering_again_replaces_and_a_namesake_is_refused(registry):
     for value, dtype in ((1, "float32"), (2, "float32"), (3, "float64")):
-        cell = {}
-        exec(compile(f"def cell(ctx, x): return x * {value}", "notebook", "exec"), cell)
-        registry.register_kernel("relu", "cpu", dtypes=[dtype], priority=9)(cell["cell"])
+        cell = f"@register(dtypes=[{dtype!r}])\ndef cell(ctx, x): return x * {value}"
+        register = partial(registry.register_kernel, "relu", "cpu", priority=9)
+        exec(compile(cell, "notebook", "exec"), {"register": register})
         assert float(registry.dispatch("relu", np.ones(1, dtype))) == value
     assert [kernel.name for kernel in registry.kernels("relu")].count("cell") == 1
     with pytest.raises(opreg.RegistrationError, match=r"notebook:1 .*test_registration.py:\d+"):
 
         @registry.register_kernel("relu", "cpu", name="cell")
         def other(ctx, x): ...
+
+
+def test_namesakes_with_other_keys_add_up(registry):
+    @registry.register_kernel("relu", "cpu", dtypes=["float32"])
+    def _(ctx, x): ...
+    @registry.register_kernel("relu", "cpu", dtypes=["float64"])
+    def _(ctx, x): ...
+
+    assert [kernel.name for kernel in registry.kernels("relu")].count("_") == 2
+
+
+def test_neither_twin_outputs_nor_an_idle_decomposition_alias(registry):
+    first, second = registry.define_op("twins")(lambda x: (y := x + 1, y))(ONES)
+    assert not np.shares_memory(first.numpy(), second.numpy())
+    same = registry.define_op("same", decompose=lambda call, x: x)(lambda x: x)
+    assert not np.shares_memory(same(ONES).numpy(), ONES)
+
+
+def test_a_misspelt_keyword():
+    with pytest.raises(opreg.InvalidTypeError, match="did you mean 'axis'"):
+        opreg.dispatch("softmax", ONES, axsi=0)
 
 
 def test_the_closures_of_one_factory_add_up(registry):

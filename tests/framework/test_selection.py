@@ -197,7 +197,7 @@ def test_an_unavailable_backend_says_why(registry):
     registry.register_backend(Absent, "npu")
     with pytest.raises(opreg.BackendUnavailableError, match="plug one in"):
         registry.dispatch("relu", X, backend="npu")
-    assert "npu" not in {kernel.backend for kernel in registry.kernels("relu")}
+    assert registry.kernels(backend="npu") == []
 
 
 @pytest.mark.parametrize("backend", ["", "cpu:x", "cpu:3", "nope", 3])

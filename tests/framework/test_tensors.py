@@ -125,6 +125,28 @@ def test_derived_forms_are_cached_on_constants_alone_and_die_with_them(registry)
     assert [reference() for reference in made] == [None] * 3
 
 
+def test_comparisons_and_other_ufuncs_read_the_values():
+    array = np.float32([1, 2])
+    t = opreg.tensor(array.copy())
+    assert (t == array).all() and (array == t).all() and (t > 1).tolist() == [False, True]
+    array += t
+    assert array.tolist() == np.abs(t + t).tolist() == [2, 4]
+
+
+def test_a_derived_form_belongs_to_one_data_format_and_any_equal_recipe(registry, rng):
+    @registry.register_kernel("pool2d", "cpu", priority=9)
+    def doubled(ctx, x, **attrs):
+        factor, shape = len(x) + 1.0, tuple(x.shape)
+        return ctx.derived("x", lambda x: factor * x.reshape(shape)).copy()
+
+    constant = opreg.constant(values(rng, "f", 1, 3, 3, 3))
+    with opreg.trace() as trace:
+        for data_format in ("NCHW", "NHWC") * 2:
+            out = registry.dispatch("pool2d", constant, 1, data_format=data_format)
+            np.testing.assert_array_equal(out, 2 * constant.numpy())
+    assert [step.kind for step in trace.transforms].count("derive") == 2
+
+
 def test_a_constants_forms_are_bounded(registry):
     @registry.register_kernel("leaky_relu", "cpu", priority=9)
     def scaled(ctx, x, *, negative_slope):

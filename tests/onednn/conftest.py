@@ -6,7 +6,7 @@ import opreg
 @pytest.fixture(autouse=True, scope="package")
 def _needs_the_library():
     try:
-        opreg.kernels(backend="onednn")
+        opreg.explain("relu", 1.0, backend="onednn")
     except opreg.BackendUnavailableError as error:
         if "no libdnnl was found" not in str(error):
             raise
