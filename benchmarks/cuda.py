@@ -145,16 +145,21 @@ def kernels() -> Iterator[Row]:
     yield geometric_mean("geometric mean of the kernels", rows, target=2.5)
 
 
-def host_time() -> Row:
+def host_times() -> Iterator[Row]:
     x = torch.ones(16, device="cuda")
     ours = opreg.tensor(x.cpu(), device="cuda")
-    timers = {"ours": lambda: ops.add(ours, ours), "theirs": lambda: torch.add(x, x)}
-    seconds = interleave({who: host_timer(call) for who, call in timers.items()})
-    return Row("host time of a small add", "torch", seconds["ours"], seconds["theirs"], 1 / 1.5)
+    calls = {
+        "ours": lambda: ops.add(ours, ours),
+        "borrowing": lambda: ops.add(x, x),
+        "theirs": lambda: torch.add(x, x),
+    }
+    seconds = interleave({who: host_timer(call) for who, call in calls.items()})
+    yield Row("host time of a small add", "torch", seconds["ours"], seconds["theirs"], 1 / 1.5)
+    yield Row("the same, given torch's tensors", "torch", seconds["borrowing"], seconds["theirs"])
 
 
 def measure() -> Iterator[Row]:
     with opreg.options(fallback="error"), opreg.use("cuda"), torch.inference_mode():
         yield from kernels()
-        yield host_time()
+        yield from host_times()
         yield from cuda_resnet.measure()

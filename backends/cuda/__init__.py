@@ -3,6 +3,7 @@
 import os
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.metadata import distribution, version
 from typing import Any
@@ -41,12 +42,7 @@ class CudaBackend(Backend):
     modules = tuple(f"{__name__}.{module}" for module in _KERNEL_MODULES)
 
     def unavailable(self, options: Options) -> str | None:
-        try:
-            distribution("numba-cuda")
-            from opreg.backends.cuda.runtime import driver
-        except ImportError:
-            return "numba-cuda is not installed; install it with `pip install 'opreg[cuda]'`"
-        return None if is_simulated() else driver.unavailable()
+        return _missing()
 
     def device(self, options: Options, index: int | None = None) -> Any:
         module = import_module(f"{__name__}.runtime.{'simulator' if is_simulated() else 'device'}")
@@ -54,6 +50,16 @@ class CudaBackend(Backend):
 
     def describe(self, options: Options) -> str:
         return f"numba-cuda {version('numba-cuda')} on {self.device(options).describe()}"
+
+
+@cache
+def _missing() -> str | None:
+    try:
+        distribution("numba-cuda")
+        from opreg.backends.cuda.runtime import driver
+    except ImportError:
+        return 'numba-cuda is not installed; run `pip install ".[cuda]"` in a clone of opreg'
+    return None if is_simulated() else driver.unavailable()
 
 
 def is_simulated() -> bool:

@@ -23,8 +23,6 @@ class Patches(NamedTuple):
     down: Divisor
     group_channels: Divisor
     taps_across: Divisor
-    row_stride: Divisor
-    column_stride: Divisor
 
 
 @inline
@@ -69,14 +67,7 @@ def prepare_convolution(
     (x, filter, *_), (out,), groups = operands, ctx.outputs, attrs["groups"]
     rows, columns = map(axis_of, convolution.sweeps(x.shape[2:], filter, attrs), out.shape[2:])
     group_channels, outputs = x.shape[1] // groups, out.shape[1] // groups
-    sizes = (
-        columns.windows,
-        rows.windows,
-        group_channels,
-        columns.kernel,
-        rows.stride,
-        columns.stride,
-    )
+    sizes = columns.windows, rows.windows, group_channels, columns.kernel
     patches = Patches(rows, columns, x.shape[1], *map(divisor, sizes))
     depth = rows.kernel * columns.kernel * group_channels
     product = Product(

@@ -40,7 +40,7 @@ from opreg.backends.cuda.launching import Run, kernel, prepare, runner
 from opreg.ops.corner_pooling import SCANS, Scan
 
 INDEX = np.dtype(np.int32)
-IN_FLIGHT = 4  # the rows that a thread loads before it looks at any
+IN_FLIGHT = 16  # the elements that a thread loads before it looks at any
 NOBODY = -1
 
 
@@ -65,7 +65,7 @@ def _first_column(item: int, lines: Lines) -> int:
 
 @inline
 def _fetch_rows(values: Pointer, column: Pointer, first: int, lines: Lines) -> None:
-    for ahead in unrolled(IN_FLIGHT):
+    for ahead in unrolled(IN_FLIGHT // lines.lanes):
         row = _place(first + ahead, lines.length, lines.backwards)
         is_real = inside(row, lines.length)
         fetch(values + ahead * lines.lanes, column + row * lines.width, lines.lanes, is_real, ONES)
@@ -77,9 +77,9 @@ def _pool_columns(item: int, x: Pointer, out: Pointer, max_map: Pointer, lines: 
     values, best, winners = registers(x), registers(x), registers(max_map)
     fill(best, lanes, 0)
     fill(winners, lanes, 0)
-    for first in range(0, lines.length, IN_FLIGHT):
+    for first in range(0, lines.length, IN_FLIGHT // lanes):
         _fetch_rows(values, x + start, first, lines)
-        for ahead in unrolled(IN_FLIGHT):
+        for ahead in unrolled(IN_FLIGHT // lines.lanes):
             row = _place(first + ahead, lines.length, lines.backwards)
             for lane in unrolled(lanes):
                 if (values[ahead * lanes + lane] > best[lane]) | (first + ahead == 0):
@@ -167,10 +167,10 @@ def _grad_columns(
     totals, awaited, is_broken = registers(out_grad), registers(max_map), False
     fill(totals, lanes, 0)
     fill(awaited, lanes, NOBODY)
-    for first in range(0, lines.length, IN_FLIGHT):
+    for first in range(0, lines.length, IN_FLIGHT // lanes):
         _fetch_rows(indices, max_map + start, first, lines)
         _fetch_rows(grads, out_grad + start, first, lines)
-        for ahead in unrolled(IN_FLIGHT):
+        for ahead in unrolled(IN_FLIGHT // lines.lanes):
             row = _place(first + ahead, lines.length, lines.backwards)
             if inside(row, lines.length):
                 grad, index = grads + ahead * lanes, indices + ahead * lanes

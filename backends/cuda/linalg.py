@@ -3,11 +3,13 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from opreg import Context, Spec
+from opreg import Context, Layout, Spec
+from opreg.backends.cuda import tensor_cores
 from opreg.backends.cuda.language import inline
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.products import Product, prepare_product
 from opreg.backends.cuda.striding import Dimension, broadcast_strides, merged
+from opreg.devices import Step
 from opreg.layouts import PLAIN
 
 
@@ -41,20 +43,30 @@ def _matrix_element(strides: tuple[int, int], row: int, k: int) -> tuple[int, bo
     return row * strides[0] + k * strides[1], True
 
 
+def _prepare_turn(ctx: Context, factor: Spec) -> Step:
+    """A function that swaps the last two axes of a factor."""
+    matrices = Spec((prod(factor.shape[:-2]), *factor.shape[-2:]), factor.dtype)
+    return ctx.device.prepare_reorder(matrices, Layout("acb", (0, 2, 1)))
+
+
 def _prepare(ctx: Context, x: Spec, y: Spec, bias: Spec | None, **flags: bool) -> Run:
-    rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(
-        x, y, ctx.outputs[0], **flags
-    )
-    left = _matrix_element, (1, rows) if transpose_x else (depth, 1)
-    right = (1, depth) if transpose_y else (columns, 1)
-    product = Product(
-        rows, columns, depth, *right, columns, rows * columns, 1 if transpose_x else depth
-    )
-    launch = prepare_product(ctx, (x, y, bias, None), left, product, batches)
+    factors = Factors.of(x, y, ctx.outputs[0], **flags)
+    rows, columns, depth, transpose_x, transpose_y, batches = factors
+    product = Product(rows, columns, depth, 1, depth, columns, rows * columns, depth)
+    left, turn_x, turn_y = (depth, 1), None, None
+    # Tensor cores read along the depth, and are well worth turning a factor for.
+    if tensor_cores.suits(ctx, x, product):
+        turn_x = _prepare_turn(ctx, x) if transpose_x else None
+        turn_y = None if transpose_y else _prepare_turn(ctx, y)
+    else:
+        left = (1, rows) if transpose_x else left
+        if not transpose_y:
+            product = product._replace(right_by_depth=columns, right_by_column=1)
+    launch = prepare_product(ctx, (x, y, bias, None), (_matrix_element, left), product, batches)
 
     def run(ctx: Context, x: Any, y: Any, bias: Any = None) -> Any:
         out = ctx.output()
-        launch(x, y, bias, None, out)
+        launch(turn_x(x) if turn_x else x, turn_y(y) if turn_y else y, bias, None, out)
         return out
 
     return run

@@ -14,6 +14,7 @@ from opreg.backends.cuda.language import (
     divisor,
     fetch,
     inline,
+    larger,
     like,
     put,
     registers,
@@ -24,6 +25,12 @@ from opreg.backends.cuda.language import (
 )
 from opreg.backends.cuda.launching import Run, dtypes_of, kernel, prepare, runner
 from opreg.dtypes import sum_dtype
+
+
+@inline
+def _fetch_statistic(values: Pointer, source: Pointer, count: int, vector: int) -> None:
+    for part in unrolled(count // vector):
+        fetch(values + part * vector, source + part * vector, vector, True, ZEROS)
 
 
 @inline
@@ -39,20 +46,29 @@ def _batch_norm(
     channels: Divisor,
     lanes: int,
     step: int,
+    vector: int,
     epsilon: Value,
 ) -> None:
     """A vector lies within one channel, or with a `step` of 1 runs over channels."""
     first = split(split(item * lanes, inner)[0], channels)[1]
     values = registers(x)
     fetch(values, x + item * lanes, lanes, True, ZEROS)
+    means, gains, others = registers(x), registers(x), registers(x)
+    count = lanes if step else 1
+    _fetch_statistic(means, mean + first, count, vector)
+    _fetch_statistic(gains, variance + first, count, vector)
+    for at in unrolled(count):
+        gains[at] = like(x, 1) / like(x, math.sqrt(gains[at] + epsilon))
+    if scale is not None:
+        _fetch_statistic(others, scale + first, count, vector)
+        for at in unrolled(count):
+            gains[at] *= others[at]
     for lane in unrolled(lanes):
-        channel = first + lane * step
-        gain = like(x, 1) / like(x, math.sqrt(variance[channel] + epsilon))
-        if scale is not None:
-            gain *= scale[channel]
-        values[lane] = (values[lane] - mean[channel]) * gain
-        if bias is not None:
-            values[lane] += bias[channel]
+        values[lane] = (values[lane] - means[lane * step]) * gains[lane * step]
+    if bias is not None:
+        _fetch_statistic(others, bias + first, count, vector)
+        for lane in unrolled(lanes):
+            values[lane] += others[lane * step]
     put(out + item * lanes, values, lanes)
 
 
@@ -60,14 +76,10 @@ def _batch_norm(
 def batch_norm(ctx: Context, x: Spec, *statistics: Spec | None, epsilon: float) -> Run:
     channels, inner = x.shape[1], math.prod(x.shape[2:]) if x.layout.is_plain else 1
     lanes = vector_lanes(x.dtype.itemsize, inner if inner > 1 else channels)
-    form = divisor(inner), divisor(channels), lanes, Fixed(inner == 1)
+    vector = vector_lanes(max(x.dtype.itemsize, 4), lanes if inner == 1 else 1)  # of a statistic
+    form = divisor(inner), divisor(channels), lanes, Fixed(inner == 1), vector
     arguments = (*dtypes_of(x, *statistics, x), *form, sum_dtype(x.dtype).type(epsilon))
     return runner(ctx, prepare(ctx, _batch_norm, x.size // lanes, *arguments))
-
-
-@inline
-def _larger(x: Value, y: Value) -> Value:
-    return x if x > y else y
 
 
 @inline
@@ -82,8 +94,8 @@ def _softmax(
     for at in range(rank * lanes, length, team.value * lanes):
         fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
         for lane in unrolled(lanes):
-            largest = _larger(values[lane], largest)
-    largest = across_team(_larger, largest, rank, team.value)
+            largest = larger(values[lane], largest)
+    largest = across_team(larger, largest, rank, team.value)
     for at in range(rank * lanes, length, team.value * lanes):
         fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
         part = -error  # Kahan's sum, as one thread may have a very long line to itself

@@ -42,6 +42,7 @@ from opreg.backends.cuda.tiles import (
 from opreg.ops import patches
 from opreg.ops.windows import Sweep
 
+MAX_TAPS = 49  # of a tile
 STAGED_BYTES = 176  # a thread's share of a block's shared memory
 
 
@@ -55,7 +56,7 @@ class ColStrides(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """The general kernels' divisors: the image or the windows, and the taps or the strides."""
+    """The general kernels' divisors: the image or the windows, and the taps or the dilations."""
 
     channels: Divisor
     across: Divisor
@@ -192,9 +193,10 @@ def _fold(
 ) -> None:
     plane, h, w, channel = _position(item, grid)
     start, total = plane * strides.plane + channel * strides.channel, like(col, 0)
-    for y in windows_on(h, rows):
+    (top, bottom), (left, right) = windows_on(h, rows), windows_on(w, columns)
+    for y in range(top, bottom):
         i, missed_row = split(h + rows.before - y * rows.stride, grid.of_rows)
-        for z in windows_on(w, columns):
+        for z in range(left, right):
             j, missed = split(w + columns.before - z * columns.stride, grid.of_columns)
             if missed_row == 0 and missed == 0:
                 total += col[start + i * strides.i + j * strides.j + y * strides.y + z * strides.z]
@@ -246,6 +248,8 @@ def _image_layout(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
 
 def _small_windows(ctx: Context, x: Spec, **attrs: Any) -> str | None:
     problem = Problem.of(ctx, attrs)
+    if problem.taps > MAX_TAPS:
+        return f"takes windows of up to {MAX_TAPS} taps"
     is_staged = problem.is_ocf and "kernel_sizes" in attrs
     if is_staged and problem.taps * x.dtype.itemsize > STAGED_BYTES:
         return f"takes patches of up to {STAGED_BYTES} bytes a channel"

@@ -13,7 +13,6 @@ from opreg.backends.cuda.language import (
     WARP,
     ZEROS,
     Pointer,
-    Value,
     across_team,
     add,
     bits,
@@ -21,10 +20,10 @@ from opreg.backends.cuda.language import (
     fill,
     inline,
     inside,
+    larger,
     like,
     put,
     registers,
-    shuffle,
     unrolled,
 )
 from opreg.backends.cuda.launching import IMAGE_LAYOUTS, Run, kernel, prepare, runner
@@ -43,6 +42,7 @@ from opreg.ops.pooling import window_bounds
 
 INDEX = np.dtype(np.int32)
 INDEX_LANES = 4  # the indices in one access
+NOWHERE = 2**62  # the winner of a window that holds only NaN
 TEAM_AREA = 256  # from this many pixels on, a warp shares a window
 
 
@@ -141,8 +141,9 @@ def _claim(
             b = (shift + window) * columns.stride + j - columns.before
             if 0 <= b < columns.tile * columns.stride:
                 for lane in unrolled(lanes):
-                    if index[window * lanes + lane] == like(index, position + b):
-                        totals[b * lanes + lane] += grad[window * lanes + lane]
+                    at, own = b * lanes + lane, window * lanes + lane
+                    is_named, more = index[own] == like(index, position + b), totals[at] + grad[own]
+                    totals[at] = more if is_named else totals[at]
 
 
 @inline
@@ -158,33 +159,28 @@ def _max_pool(
     start, y, z, at = locate_cell(item, cells)
     image, rank = x + start, item % cells.team
     rows, columns = row_bounds + 3 * y, column_bounds + 3 * z
+    top, bottom, left, right = rows[0], rows[1], columns[0], columns[1]
     values, best, winners = registers(x), registers(x), registers(0)
-    fill(best, cells.lanes, math.nan)
-    fill(winners, cells.lanes, rows[0] * cells.width + columns[0])
-    for h in range(rows[0], rows[1]):
-        for w in range(columns[0] + rank, columns[1], cells.team):
-            position = h * cells.width + w
+    fill(best, cells.lanes, -math.inf)
+    fill(winners, cells.lanes, NOWHERE)
+    for h in range(bottom - 1, top - 1, -1):  # backwards, as in a tile
+        position, first = h * cells.width + right - 1 - rank, h * cells.width + left
+        while position >= first:
             fetch(values, image + position * cells.channels, cells.lanes, True, ZEROS)
             for lane in unrolled(cells.lanes):
-                _keep_better(best + lane, winners + lane, values[lane], position)
+                wins = values[lane] >= best[lane]
+                best[lane] = values[lane] if wins else best[lane]
+                winners[lane] = position if wins else winners[lane]
+            position -= cells.team
     for lane in unrolled(cells.lanes):
-        distance = cells.team >> 1
-        while distance:
-            rival = shuffle(best[lane], rank ^ distance, cells.team)
-            position = shuffle(winners[lane], rank ^ distance, cells.team)
-            _keep_better(best + lane, winners + lane, rival, position)
-            distance >>= 1
+        largest = across_team(larger, best[lane], rank, cells.team)
+        own = winners[lane] if best[lane] == largest else NOWHERE
+        winner = -across_team(larger, -own, rank, cells.team)
+        winner = top * cells.width + left if winner == NOWHERE else winner
         if rank == 0:
-            bits(out)[at + lane] = bits(image)[winners[lane] * cells.channels + lane]
+            bits(out)[at + lane] = bits(image)[winner * cells.channels + lane]
             if saved_idx is not None:
-                saved_idx[at + lane] = winners[lane]
-
-
-@inline
-def _keep_better(best: Pointer, winner: Pointer, value: Value, position: int) -> None:
-    is_first_number = math.isnan(best[0]) and not math.isnan(value)
-    if value > best[0] or is_first_number or (value == best[0] and position < winner[0]):
-        best[0], winner[0] = value, position
+                saved_idx[at + lane] = winner
 
 
 @inline
@@ -223,10 +219,12 @@ def _max_pool_grad(
 ) -> None:
     start, h, w, at = locate_cell(item, cells)
     total = like(out_grad, 0)
-    for y in windows_on(h, rows):
-        for z in windows_on(w, columns):
+    (top, bottom), (left, right) = windows_on(h, rows), windows_on(w, columns)
+    position = like(saved_idx, h * columns.size + w)
+    for y in range(top, bottom):
+        for z in range(left, right):
             window = start + (y * columns.windows + z) * cells.channels
-            if saved_idx[window] == h * columns.size + w:
+            if saved_idx[window] == position:
                 total += out_grad[window]
     x_grad[at] = total
 

@@ -21,7 +21,7 @@ class Product(NamedTuple):
     right_by_column: int
     out_by_row: int
     out_by_batch: int
-    left_run: int  # how many steps along the depth are adjacent in the left factor
+    run: int  # how many steps along the depth lie side by side, for tensor cores
 
 
 class Work(NamedTuple):

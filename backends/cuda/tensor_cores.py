@@ -32,12 +32,13 @@ OWN_ROWS, OWN_COLUMNS = ROWS // 8, COLUMNS // 8  # those that a thread loads
 
 
 def suits(ctx: Context, x: Spec, product: Product) -> bool:
+    """Whether they take a product whose factors are both dense along the depth."""
     device: Any = ctx.device
     return (
         device.capability >= (8, 0)
         and x.dtype.itemsize == ctx.outputs[0].dtype.itemsize == 2
-        and product.right_by_depth == 1
-        and product.left_run % LANES == product.columns % LANES == 0
+        and product.depth > 0
+        and product.run % LANES == product.columns % LANES == 0
     )
 
 

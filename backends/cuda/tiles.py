@@ -19,6 +19,7 @@ from opreg.backends.cuda.language import (
     inline,
     inside,
     put,
+    quotient,
     split,
     unrolled,
     vector_lanes,
@@ -27,7 +28,7 @@ from opreg.ops import checks
 from opreg.ops.windows import Sweep
 
 # Beyond these, a tile would not fit in registers.
-MAX_TAPS, MAX_SPAN, MAX_STRIDE = 49, 13, 4
+MAX_SPAN, MAX_STRIDE = 13, 4
 
 
 class Axis(NamedTuple):
@@ -35,6 +36,7 @@ class Axis(NamedTuple):
 
     size: int
     windows: int
+    by_stride: Divisor
     kernel: int
     stride: int
     dilation: int
@@ -70,15 +72,14 @@ def planes_and_channels(image: Spec) -> tuple[int, int]:
 
 def axis_of(sweep: Sweep, count: int) -> Axis:
     checks.integer("an image's side on cuda", sweep.size)
-    return Axis(sweep.size, count, sweep.kernel, sweep.stride, sweep.dilation, sweep.before)
+    window = sweep.kernel, sweep.stride, sweep.dilation, sweep.before
+    return Axis(sweep.size, count, divisor(sweep.stride), *window)
 
 
 def too_large(sweeps: Sequence[Sweep]) -> str | None:
     """The reason why these windows cannot be tiled, if there is one."""
-    if sweeps[0].kernel * sweeps[1].kernel > MAX_TAPS or any(
-        max(sweep.span, sweep.before) > MAX_SPAN or sweep.stride > MAX_STRIDE for sweep in sweeps
-    ):
-        return f"takes {MAX_TAPS} taps within {MAX_SPAN} pixels, at strides up to {MAX_STRIDE}"
+    if any(max(each.span, each.before) > MAX_SPAN or each.stride > MAX_STRIDE for each in sweeps):
+        return f"takes windows within {MAX_SPAN} pixels, at strides up to {MAX_STRIDE}"
     return None
 
 
@@ -112,7 +113,7 @@ def tile(
     axes, tiles = [], []
     for sweep, count, size in zip(sweeps, counts, (rows, columns), strict=True):
         axis = axis_of(sweep, count)._replace(tile=size)
-        axes.append(Axis(*axis[:2], *map(Fixed, axis[2:])))
+        axes.append(Axis(*axis[:3], *map(Fixed, axis[3:])))
         tiles.append(-(-sweep.size // (size * sweep.stride) if over_pixels else -count // size))
     groups = channels if image.layout.is_plain else channels // lanes
     return planes * tiles[0] * tiles[1] * groups, Tiling(
@@ -154,10 +155,11 @@ def covering(axis: Axis) -> tuple[int, int]:
 
 
 @inline
-def windows_on(pixel: int, axis: Axis) -> range:
-    """The windows that span a pixel."""
-    first = (pixel + axis.before - (axis.kernel - 1) * axis.dilation - 1) // axis.stride + 1
-    return range(max(first, 0), min((pixel + axis.before) // axis.stride + 1, axis.windows))
+def windows_on(pixel: int, axis: Axis) -> tuple[int, int]:
+    """The first window that spans a pixel, and the end of those that do."""
+    place = pixel + axis.before
+    past = max(place - (axis.kernel - 1) * axis.dilation - 1 + axis.stride, 0)
+    return quotient(past, axis.by_stride), min(quotient(place, axis.by_stride) + 1, axis.windows)
 
 
 @inline

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from opreg import Arg, Context, Key, Spec
+from opreg import Arg, Context, Key, Layout, Spec
 from opreg.backends.cuda.convolution import Patches, patch_coordinates, prepare_convolution
-from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.language import inline, inside, split
 from opreg.backends.cuda.launching import Run, kernel
-from opreg.backends.cuda.striding import strides_of
 
 
 @inline
@@ -15,8 +13,8 @@ def _source_element(patches: Patches, row: int, k: int) -> tuple[int, bool]:
     rows, columns = patches.rows, patches.columns
     image, y, z, i, j, channel = patch_coordinates(patches, row, k)
     down, across = y + rows.before - i * rows.dilation, z + columns.before - j * columns.dilation
-    h, missed_row = split(max(down, 0), patches.row_stride)
-    w, missed_column = split(max(across, 0), patches.column_stride)
+    h, missed_row = split(max(down, 0), rows.by_stride)
+    w, missed_column = split(max(across, 0), columns.by_stride)
     at = ((image * rows.size + h) * columns.size + w) * patches.channels + channel
     is_real = inside(h, rows.size) & inside(w, columns.size)
     return at, is_real & ((down | across) >= 0) & ((missed_row | missed_column) == 0)
@@ -31,16 +29,13 @@ def rounded_inputs(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
 @kernel("conv2d_transpose", layout="NHWC", args=rounded_inputs)
 def implicit_gemm(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
     launch = prepare_convolution(ctx, (x, filter, bias, None), _source_element, attrs)
-    device, groups, (channels, outputs, height, width) = ctx.device, attrs["groups"], filter.shape
-    given = groups, channels // groups, height * width, outputs
-    wanted = tuple(given[axis] for axis in (0, 3, 2, 1))
-    walks = Walk(tuple(strides_of(given)[axis] for axis in (0, 3, 2, 1))), Walk(strides_of(wanted))
-    turn = prepare_walk(device, wanted, filter.dtype, *walks)
+    groups, (channels, outputs, height, width) = attrs["groups"], filter.shape
+    given = Spec((groups, channels // groups, height * width, outputs), filter.dtype)
+    turn = ctx.device.prepare_reorder(given, Layout("adcb", (0, 3, 2, 1)))
 
     def run(ctx: Context, x: Any, filter: Any, bias: Any) -> Any:
-        turned, out = ctx.empty(wanted, filter.dtype), ctx.output()
-        turn(filter, turned)
-        launch(x, turned, bias, None, out)
+        out = ctx.output()
+        launch(x, turn(filter), bias, None, out)
         return out
 
     return run

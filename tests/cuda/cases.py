@@ -48,6 +48,7 @@ def pooling(rng, scale):
     yield Case("pool2d", (values(rng, BFLOAT, scale, 3, 4 * scale, 8),), last)
     plane = contested(rng, SINGLE, 1, 2 * scale, 17, 16 * scale)
     yield Case("max_pool2d_v2", (plane,), {"kernel_size": 1, "global_pooling": True})
+    yield Case("max_pool2d_v2", (x,), window, "general")
     average = {"kernel_size": (1, 1), "pooling_type": "avg", "adaptive": True}
     yield Case("pool2d", (values(rng, HALF, *plane.shape),), average)
     x = values(rng, SINGLE, scale, 4, 5 * scale, 8 * scale)
@@ -93,7 +94,7 @@ def products(rng, scale):
     )
     yield Case("conv2d", (x[..., 1:], filter[:, 1:]), {"data_format": "NHWC"}, "implicit_gemm")
     x, y = values(rng, BFLOAT, 9 * scale, 40 * scale), values(rng, BFLOAT, 40 * scale, 40 * scale)
-    yield Case("matmul", (x, y), {"transpose_y": True}, "tiled")
+    yield Case("matmul", (x.T, y), {"transpose_x": True}, "tiled")
     x, filter = values(rng, SINGLE, 1, 4, 2 * scale, 3), values(rng, SINGLE, 4, 2, 3, 2)
     attrs = {"strides": 2, "groups": 2, "mkldnn_data_type": "bfloat16"}
     yield Case("conv2d_transpose", (x, filter, None), attrs, "implicit_gemm")
@@ -111,6 +112,7 @@ def pointwise(rng, scale):
         yield Case(name, (x.astype(BFLOAT), values(rng, BFLOAT, 8, 1, 1)))
     statistics = rng.uniform(0.5, 2, (4, 8)).astype(SINGLE)
     yield Case("batch_norm", (x.astype(HALF), *statistics))
+    yield Case("batch_norm", (channels_last(x).astype(HALF), *statistics), {"data_format": "NHWC"})
     yield Case("softmax", (values(rng, HALF, 2 * scale, 40 * scale),))
     yield Case("nearest_interp", (x,), {"size": (3 * scale, 5)})
     yield Case("bilinear_interp", (x.astype(HALF),), {"size": (3 * scale, 5)})

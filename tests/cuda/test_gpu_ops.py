@@ -11,7 +11,7 @@ from golden_cases import check_golden, each_golden_case
 import opreg
 from opreg import ops
 from opreg.dtypes import FLOATS
-from opreg.ops.sampling import values
+from opreg.ops.sampling import contested, values
 from opreg.testing import assert_close, check_kernel
 from tests.cuda.cases import FAMILIES, Case, cases, check_layouts
 
@@ -88,6 +88,24 @@ def test_an_old_gpu_is_declined_with_a_reason(device, monkeypatch):
     x = np.ones((2, 2), opreg.bfloat16)
     (rejection,) = opreg.explain("matmul", x, x).rejected
     assert "needs compute capability 8.0" in rejection.reason
+
+
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("size", "stride"), [(13, 1), (13, 4), (17, 2)])
+def test_large_windows(size, stride, data_format):
+    rng = np.random.default_rng(0)
+    attrs = {
+        "kernel_size": size,
+        "strides": stride,
+        "paddings": size // 2,
+        "data_format": data_format,
+    }
+    x = contested(rng, "float16", 2, 24, 32, 32)
+    Case("max_pool2d_v2", (x,), attrs).check()
+    out, saved_idx = (each.numpy() for each in ops.max_pool2d_v2(x, **attrs))
+    Case(
+        "max_pool2d_v2_grad", (x, out, saved_idx, values(rng, "float16", *out.shape)), attrs
+    ).check()
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -50,6 +50,11 @@ def add(x: Value, y: Value) -> Value:
 
 
 @inline
+def larger(x: Value, y: Value) -> Value:
+    return x if x > y else y
+
+
+@inline
 def across_team(combine: Formula, value: Value, rank: int, team: int) -> Value:
     """Combine the values of `team` adjacent threads of a warp. Each of them gets the result."""
     distance = team >> 1

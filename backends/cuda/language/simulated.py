@@ -5,6 +5,7 @@ They are stricter than a GPU: an access out of bounds or out of alignment raises
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ BLOCK = WARP = 4  # every simulated thread is a Python thread, so there are few
 
 unrolled = range
 _device_function = cuda.jit(device=True)
+_allocating = threading.Lock()  # or two threads may each get shared memory of their own
 
 
 def inline(function: Any) -> Any:
@@ -72,7 +74,8 @@ def pairs(pointer: Pointer) -> Pointer:
 def multiply_fragments(
     totals: Pointer, upper: Pointer, lower: Pointer, right: Pointer, example: Any
 ) -> None:
-    words = cuda.shared.array((3, 8, 4, 2), np.uint32)
+    with _allocating:
+        words = cuda.shared.array((3, 8, 4, 2), np.uint32)
     group, member = divmod(cuda.threadIdx.x, 4)
     words[:, group, member] = upper.run(2), lower.run(2), right.run(2)
     cuda.syncthreads()
@@ -87,7 +90,8 @@ def registers(example: Any) -> Pointer:
 
 @_device_function
 def shared(example: Any, count: int) -> Pointer:
-    return Pointer(cuda.shared.array(int(count), np.dtype(_value_type(example))))
+    with _allocating:
+        return Pointer(cuda.shared.array(int(count), np.dtype(_value_type(example))))
 
 
 def fetch(values: Pointer, source: Pointer, count: int, wanted: bool, blank: int) -> None:
@@ -112,7 +116,9 @@ def quotient(number: Any, by: Divisor) -> int:
 
 @_device_function
 def shuffle(value: Any, rank: int, team: int) -> Any:
-    values, lane = cuda.shared.array(WARP, np.dtype(object)), cuda.threadIdx.x
+    with _allocating:
+        values = cuda.shared.array(WARP, np.dtype(object))
+    lane = cuda.threadIdx.x
     values[lane] = value
     cuda.syncthreads()
     value = values[(lane & -team) | (rank & (team - 1))]

@@ -19,7 +19,6 @@ from opreg.backends.cuda.language.toolchain import cuda, from_dtype, types
 
 Capability = tuple[int, int]
 
-LAUNCH_BOUNDS = BLOCK, 2  # two blocks must fit a multiprocessor, which caps a thread's registers
 CACHE_FORMAT = 1
 CACHE_BYTES = 256 << 20
 
@@ -78,9 +77,7 @@ def item_ptx(kernel: Any, arguments: tuple[Any, ...], capability: Capability) ->
         namespace,
     )
     signature = (*map(type_of, arguments), types.int64)
-    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=LAUNCH_BOUNDS)[
-        0
-    ]
+    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=BLOCK)[0]
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:

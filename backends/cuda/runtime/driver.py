@@ -66,6 +66,7 @@ class Gpu:
         device = call(cu.cuDeviceGet, index)
         self.index, self.is_alone, self.capability = index, count == 1, _capability(device)
         self.name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        self.recordings: set[object] = set()  # the streams under capture
         self.context = call(cu.cuDevicePrimaryCtxRetain, device)
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -98,6 +99,9 @@ class Gpu:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call the driver from any thread, even one that is recording a graph on another stream."""
+        if self.is_alone and not self.recordings:
+            cu.cuCtxSetCurrent(self.context)
+            return call(function, *args)
         mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         call(cu.cuCtxPushCurrent, self.context)
         _, mode = cu.cuThreadExchangeStreamCaptureMode(mode)

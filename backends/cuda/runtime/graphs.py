@@ -60,14 +60,14 @@ def record(outer: Stream, launch: Callable[[], None]) -> Callable[[], None]:
     mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
     with gpu.entered():
         call(cu.cuStreamBeginCapture, recording.native, mode)
-        allocator.recordings.add(recording)
+        gpu.recordings.add(recording)
         allocator.current.stream = recording
         try:
             launch()
         finally:
             allocator.current.stream = outer
             status, graph = cu.cuStreamEndCapture(recording.native)
-            allocator.recordings.remove(recording)
+            gpu.recordings.remove(recording)
             cu.cuStreamDestroy(recording.native)
             if not status:
                 status, executable = cu.cuGraphInstantiate(graph, 0)

@@ -43,7 +43,6 @@ class Allocator:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.recordings: set[Stream] = set()
         self.exported: deque[int] = deque()  # ours, which others may still be reading
         self.borrowed: deque[tuple[Any, Any]] = deque()  # others', until an event of ours
         self.streams: weakref.WeakSet[Stream] = weakref.WeakSet()
@@ -58,7 +57,7 @@ class Allocator:
             return int(self.gpu.call(*request))
         for each in list(self.streams):
             each.free_spares()
-        if not self.recordings:
+        if not self.gpu.recordings:
             self.gpu.call(cu.cuCtxSynchronize)
         self.gpu.call(cu.cuMemPoolTrimTo, self.gpu.pool, 0)
         try:
@@ -73,7 +72,7 @@ class Allocator:
 
     def settle(self) -> None:
         """Let go of what no longer has to wait."""
-        if self.recordings:  # neither a query nor a wait is allowed during one
+        if self.gpu.recordings:  # neither a query nor a wait is allowed during one
             return
         for event, owner in _drained(self.borrowed, len(self.borrowed)):
             if cu.cuEventQuery(event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
