@@ -7,6 +7,9 @@ from torch.utils._pytree import tree_leaves
 
 import opreg
 
+# oneDNN comes only with Linux on x86-64.
+HOST = "onednn" if "onednn" in {kernel.backend for kernel in opreg.kernels("conv2d")} else "cpu"
+
 
 def compiled(model, dynamic=None, **options):
     return torch.compile(model, backend="opreg", dynamic=dynamic, options=options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -37,9 +38,18 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="opreg")` calls for each graph. `mode` has no effect."""
     try:
-        return CompiledGraph(Graph(module), _validated(options or {}))
+        chosen = _validated(options or {})
     except ConfigError as error:
         return partial(_raise, error)  # dynamo would wrap an error raised here, or swallow it
+    graph = Graph(module)
+    if chosen.freeze and graph.is_training:
+        warnings.warn(
+            "[torch.compile] this call computes gradients, so opreg ignores `freeze` and leaves "
+            "most of the model in torch; for inference, call it under torch.no_grad()",
+            stacklevel=1,
+        )
+    weights = graph.weights if chosen.freeze and not graph.is_training else []
+    return CompiledGraph(graph, chosen.backend, weights)
 
 
 def _validated(options: Mapping[str, Any]) -> CompileOptions:
@@ -74,9 +84,9 @@ def _constant(constants: dict[Source, Tensor], source: Source, env: Env) -> Tens
 class CompiledGraph:
     """Dynamo passes in the weights, and uses one graph for every module of the same build."""
 
-    def __init__(self, graph: Graph, options: CompileOptions) -> None:
-        self._graph, self._backend = graph, options.backend
-        self._weights = graph.weights if options.freeze and not graph.is_training else []
+    def __init__(self, graph: Graph, backend: str | None, weights: Sequence[int]) -> None:
+        self._graph, self._backend = graph, backend
+        self._weights = weights  # the positions of the arguments to freeze
         self._snapshots: dict[tuple[int, ...], Snapshot] = {}
 
     def __call__(self, *arguments: Any) -> Any:

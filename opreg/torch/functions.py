@@ -6,7 +6,7 @@ import contextvars
 import json
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
@@ -23,12 +23,17 @@ from opreg.torch.table import register_lowering
 from opreg.torch.tensors import from_torch, on_current_stream, to_torch
 from opreg.trees import flatten, map_leaves
 
+MAX_WRAPPED = 256
 _REAL = (torch.Tensor, torch.nn.Parameter)
 
 
 def wrap(op: str | Callable[..., Any]) -> Callable[..., Any]:
     """An op, as a function that takes and returns torch tensors and uses the op's `gradient`."""
-    definition = opreg._default._op(op)
+    return _wrapped(opreg._default._op(op))
+
+
+@lru_cache(MAX_WRAPPED)
+def _wrapped(definition: Op) -> Callable[..., Any]:
     name = definition.name
 
     @wraps(definition.function, updated=())

@@ -6,6 +6,7 @@ rest of the first call. So it holds views and in-place calls, and our ops only e
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -123,9 +124,12 @@ class Graph:
                             user.replace_input_with(given, node)
 
     def _find_aliases(self) -> dict[Node, set[Node]]:
-        memories = {node: list(map(_memory, tensors)) for node, tensors in self._tensors.items()}
-        holders = defaultdict(set)
-        for node in self.nodes:
+        memories: dict[Node, list[Any]] = {}
+        holders, real = defaultdict(set), dict[Any, Any]()
+        for node, tensors in self._tensors.items():
+            if _is_idle_dropout(node):
+                real[_memory(tensors[0])] = memories[node.all_input_nodes[0]][0]
+            memories[node] = [real.get(memory, memory) for memory in map(_memory, tensors)]
             for memory in memories[node]:
                 holders[memory].add(node)
         return {node: set().union(*(holders[each] for each in memories[node])) for node in memories}
@@ -180,6 +184,14 @@ def _holds_number(node: Node) -> bool:
 def _memory(tensor: torch.Tensor) -> Any:
     has_storage = type(tensor) is FakeTensor and tensor.layout == torch.strided
     return StorageWeakRef(tensor.untyped_storage()) if has_storage else id(tensor)
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    """It returns the very tensor that it got, though its example is a copy."""
+    if not re.fullmatch(r"\w*dropout(\dd)?", name_of(node)) or not tensors_of(node):
+        return False
+    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    return given.get("training", given.get("train")) is False or given.get("p") == 0
 
 
 def _reshapes_in_place(node: Node) -> bool:

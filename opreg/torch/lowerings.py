@@ -6,6 +6,7 @@ only what could differ in value.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from opreg.dtypes import as_dtype
 from opreg.torch.steps import Source, Value
 from opreg.torch.table import register_lowering
 
@@ -119,6 +121,7 @@ def _matmul(call: Call, input: Value, other: Value) -> Any:
 def _softmax(
     call: Call, input: Value, dim: Any = None, _stacklevel: Any = 0, dtype: Any = None
 ) -> Any:
+    _require(dim is not None, "it leaves torch to guess the axis")
     return call("softmax", input, dim)
 
 
@@ -291,6 +294,20 @@ def _flatten(call: Call, input: Value, start_dim: int = 0, end_dim: int = -1) ->
     return call("reshape", input, (*shape[:start], prod(shape[start:stop]), *shape[stop:]))
 
 
+@register_lowering(torch.squeeze, Tensor.squeeze)
+def _squeeze(call: Call, input: Value, dim: Any = None) -> Any:
+    axes = range(input.ndim) if dim is None else _pair(dim)
+    dropped = {axis % (input.ndim or 1) for axis in axes}
+    kept = [size for axis, size in enumerate(input.shape) if size != 1 or axis not in dropped]
+    return call("reshape", input, kept)
+
+
+@register_lowering(torch.unsqueeze, Tensor.unsqueeze)
+def _unsqueeze(call: Call, input: Value, dim: int) -> Any:
+    axis = dim % (input.ndim + 1)
+    return call("reshape", input, (*input.shape[:axis], 1, *input.shape[axis:]))
+
+
 @register_lowering(*_spellings("permute"))
 def _permute(call: Call, input: Value, *axes: Any, dims: Any = None) -> Any:
     return call("transpose", input, _unpacked(axes) if dims is None else dims)
@@ -317,13 +334,14 @@ def _dropout(
     return input
 
 
-def _register_cast(dtype: str, target: Any) -> None:
-    @register_lowering(target)
-    def lower(call: Call, input: Value) -> Any:
-        return input if input.dtype == dtype else call("cast", input, dtype)
+@register_lowering(Tensor.to)
+def _to(call: Call, input: Value, dtype: Any) -> Any:
+    _require(isinstance(dtype, torch.dtype) and dtype.is_floating_point, "it is no cast to a float")
+    _require(input.dtype.kind != "c", "opreg casts no complex number to a float")
+    return input if input.dtype == as_dtype(dtype) else call("cast", input, as_dtype(dtype))
 
 
-_register_cast("float16", Tensor.half)
-_register_cast("bfloat16", Tensor.bfloat16)
-_register_cast("float32", Tensor.float)
-_register_cast("float64", Tensor.double)
+register_lowering(Tensor.half)(partial(_to, dtype=torch.float16))
+register_lowering(Tensor.bfloat16)(partial(_to, dtype=torch.bfloat16))
+register_lowering(Tensor.float)(partial(_to, dtype=torch.float32))
+register_lowering(Tensor.double)(partial(_to, dtype=torch.float64))

@@ -1,6 +1,7 @@
 """Torch-facing ops under autograd, and compiled models in training."""
 
 import copy
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -143,7 +144,8 @@ def test_a_compiled_model_trains_as_it_does_in_eager_mode(freeze, device):
     model, x = Pooling().to(device), torch.randn(2, 2, 8, 8, device=device)
     with torch.backends.cudnn.flags(allow_tf32=False):
         expected = train(copy.deepcopy(model), x)
-        with opreg.trace() as trace:
+        warning = pytest.warns(UserWarning, match="torch.no_grad") if freeze else nullcontext()
+        with opreg.trace() as trace, warning:
             assert_same(train(compiled(model, freeze=freeze), x), expected)
     assert ops_in(trace).keys() == {
         *("fused_conv2d", "unfold", "fold"),

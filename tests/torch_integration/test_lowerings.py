@@ -1,5 +1,7 @@
 """The table, fusion, and what must stay in torch."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,11 +38,13 @@ def mapped(x, w, b):
         [F.interpolate(x, scale_factor=2), F.interpolate(x, (5, 11), mode="bilinear")],
         F.interpolate(x, scale_factor=1.5, mode="bilinear", align_corners=True),
         F.fold(F.unfold(x, (2, 3), 2, (1, 0), (1, 2)), x.shape[2:], (2, 3), 2, (1, 0), (1, 2)),
+        x.relu().unsqueeze(-2).unsqueeze(0).squeeze(0).to(torch.float64).squeeze().tanh(),
         [torch.cat([x, x.relu()], 1), torch.concatenate((x, x), axis=-1)],
         F.dropout(x.relu().permute(0, 2, 3, 1).contiguous(), training=False).view(2, -1).double(),
     ]
 
 
+@pytest.mark.filterwarnings("ignore:Using padding=.same.")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_each_entry_gives_what_torch_gives(dynamic):
     trace = run(mapped, (2, 4, 7, 9), (4, 4, 3, 3), (4,), dynamic=dynamic)
@@ -104,6 +108,30 @@ def test_writes_in_place_reach_every_alias():
     trace = run(function, (3, 4), (3, 4))
     assert "in place" in left_in_torch(trace)["iadd"]
     assert ops_in(trace)["relu"] == 1
+
+
+STATEMENTS = (
+    *("{a} + {b}", "{a} * 0.5", "{a}.tanh()", "{a} @ {b} / 4", "{a}.cos()", "{a}.clone()"),
+    *("{a}.relu_()", "{a}.add_({b} * 1)", "{a}.cos_()", "F.hardswish({a}, inplace=True)"),
+    *("{a}.transpose(0, 1)", "{a}.reshape(-1).view(4, 4)", "{a}[:]", "{a}.detach()", "{a}.data"),
+    *("{a}.contiguous()", "{a}.float()", "F.dropout({a}, training=False)"),
+    *("{a}; {a}[0] = 2", "{a}; {a} -= 1", "torch.mul({b} + 1, 2, out={a})"),
+)
+
+
+@pytest.mark.parametrize("seed", range(66, 78))
+def test_random_programs_of_views_and_writes(seed):
+    pick, names, lines = random.Random(seed), ["x", "y"], ["def function(x, y):"]
+    for index in range(14):
+        statement = pick.choice(STATEMENTS).format(a=pick.choice(names[-3:]), b=pick.choice(names))
+        names.append(f"v{index}")
+        lines.append(f"    {names[-1]} = {statement}")
+    lines.append(f"    results = {', '.join(pick.sample(names, 3))}")
+    lines.append("    torch._dynamo.graph_break()")
+    lines.append("    results[0].add_(1)")  # which shows what the results share
+    lines.append("    return results")
+    exec("\n".join(lines), namespace := {"torch": torch, "F": F})
+    run(namespace["function"], (4, 4), (4, 4))
 
 
 def test_results_alias_each_other_only_where_they_do_in_torch():

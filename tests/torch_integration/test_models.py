@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from compiling import assert_same, check, compiled, left_in_torch, ops_in
+from compiling import HOST, assert_same, check, compiled, left_in_torch, ops_in
 from torch import nn
 
 import opreg
@@ -44,7 +44,7 @@ def block(seed=0, breaks=False):
 @pytest.mark.parametrize(("name", "convolutions"), [("ResNet-18", 20), ("ResNet-50", 53)])
 def test_a_pretrained_resnet_is_one_fused_call_per_convolution(name, convolutions, strict):
     model = models.CNNS[name][0]()
-    trace = check(compiled(model, backend="onednn", freeze=True), model, torch.randn(1, 3, 64, 64))
+    trace = check(compiled(model, backend=HOST, freeze=True), model, torch.randn(1, 3, 64, 64))
     assert ops_in(trace) == {"fused_conv2d": convolutions, "pool2d": 2, "reshape": 1, "linear": 1}
     layouts = [step for step in trace.transforms if step.kind == "layout"]
     assert len(layouts) <= 2
@@ -55,7 +55,7 @@ def test_no_convolution_stays_in_torch_on_any_backend(name, lenient):
     make, shape = NETWORKS[name]
     model, x = models.randomised(make()), torch.randn(shape)
     fast = compiled(model, freeze=True)
-    for backend, share in (("onednn", 1e-5), ("cpu", 1e-5), ("xpu", 2e-3)):
+    for backend, share in ((HOST, 1e-5), ("cpu", 1e-5), ("xpu", 2e-3)):
         with opreg.use(backend):
             trace = check(fast, model, x, share=share)
         assert not left_in_torch(trace)
@@ -65,7 +65,7 @@ def test_no_convolution_stays_in_torch_on_any_backend(name, lenient):
 
 def test_a_transformer_runs_partly_in_torch(lenient):
     model = models.randomised(models.Transformer())
-    fast = compiled(model, dynamic=True, backend="onednn")
+    fast = compiled(model, dynamic=True, backend=HOST)
     for shape in ((2, 7), (3, 5)):
         trace = check(fast, model, torch.randint(100, shape))
         assert left_in_torch(trace).keys() == {"embedding", "layer_norm"}
@@ -76,7 +76,7 @@ def test_a_transformer_runs_partly_in_torch(lenient):
 @pytest.mark.parametrize("breaks", [False, True])
 def test_other_sizes_layouts_and_graph_breaks(freeze, breaks, strict):
     model = block(breaks=breaks)
-    fast = compiled(model, backend="onednn", freeze=freeze)
+    fast = compiled(model, backend=HOST, freeze=freeze)
     for shape in ((1, 3, 8, 8), (2, 3, 9, 7), (4, 3, 5, 6)):
         assert ops_in(check(fast, model, torch.randn(shape)))["fused_conv2d"] == 2
     x = torch.randn(2, 3, 9, 7).contiguous(memory_format=torch.channels_last)
@@ -85,7 +85,7 @@ def test_other_sizes_layouts_and_graph_breaks(freeze, breaks, strict):
 
 def test_without_freeze_every_change_of_the_weights_is_seen(strict):
     model, x = block(), torch.randn(2, 3, 8, 8)
-    fast = compiled(model, backend="onednn")
+    fast = compiled(model, backend=HOST)
     check(fast, model, x)
     model.load_state_dict(block(seed=1).state_dict())
     check(fast, model, x)
@@ -100,7 +100,7 @@ def test_without_freeze_every_change_of_the_weights_is_seen(strict):
 
 def test_freeze_takes_a_snapshot_and_packs_it_once(strict):
     model, x = block(), torch.randn(2, 3, 8, 8)
-    fast, before = compiled(model, backend="onednn", freeze=True), copy.deepcopy(model)
+    fast, before = compiled(model, backend=HOST, freeze=True), copy.deepcopy(model)
     fast(x)
     model.load_state_dict(block(seed=1).state_dict())
     assert {step.argument for step in check(fast, before, x).transforms} <= {"input", "x", "tensor"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from compiling import check, compiled, left_in_torch, ops_in
+from compiling import HOST, check, compiled, left_in_torch, ops_in
 from processes import run_python
 from torch import nn
 
@@ -34,11 +34,11 @@ def users_batch_norm(ctx, *inputs, epsilon):
 
 @pytest.mark.parametrize("kernel", [users_conv2d, users_batch_norm])
 def test_fusion_never_hides_a_users_kernel(kernel, model, x, monkeypatch):
-    fast, op = compiled(model, backend="onednn", freeze=True), kernel.__name__[len("users_") :]
+    fast, op = compiled(model, backend=HOST, freeze=True), kernel.__name__[len("users_") :]
     assert ops_in(check(fast, model, x)) == {"fused_conv2d": 1}
     catalog = opreg._default._catalog
     monkeypatch.setitem(catalog._kernels, op, catalog.kernels(op))
-    opreg.register_kernel(op, "onednn", priority=10)(kernel)
+    opreg.register_kernel(op, HOST, priority=10)(kernel)
     assert kernel.__name__ in {call.kernel for call in check(fast, model, x).calls}
     monkeypatch.undo()
     opreg._default._invalidate()

@@ -1,0 +1,100 @@
+"""Compiled models on a GPU. The tests of gradients take their device as a parameter."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from compiling import assert_same, check, compiled, left_in_torch, ops_in
+
+import opreg
+from benchmarks import torch_models as models
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.usefixtures("inference"),
+]
+
+NETWORKS = {
+    "ResNet-50": (lambda: models.ResNet(models.resnet50_weights()), (2, 3, 64, 64)),
+    "MobileNet": (lambda: models.randomised(models.MobileNet(depth=7)), (2, 3, 32, 32)),
+    "U-Net": (lambda: models.randomised(models.UNet((8, 16, 32))), (2, 3, 16, 24)),
+    "DCGAN": (lambda: models.randomised(models.Generator()), (2, 100, 1, 1)),
+}
+
+
+@pytest.fixture(autouse=True)
+def _full_precision(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def small():
+    return models.randomised(models.UNet((8, 16))).cuda()
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 2e-5), (torch.float16, 1e-2)])
+def test_networks(name, dtype, share, strict):
+    make, shape = NETWORKS[name]
+    model, x = make().to("cuda", dtype), torch.randn(shape).to("cuda", dtype)
+    trace = check(compiled(model, backend="cuda", freeze=True), model, x, share=share)
+    assert {call.backend for call in trace.calls} == {"cuda"}
+    assert "copy" not in {step.kind for step in trace.transforms}
+
+
+def test_a_transformer():
+    model = models.randomised(models.Transformer()).cuda()
+    trace = check(compiled(model), model, torch.randint(100, (2, 7), device="cuda"))
+    assert left_in_torch(trace).keys() == {"embedding", "layer_norm"}
+    assert ops_in(trace)["softmax"] == 2
+
+
+def test_new_weights_sizes_and_layouts(small, strict):
+    fast = compiled(small)
+    for seed, shape in enumerate(((1, 3, 8, 8), (1, 3, 8, 8), (3, 3, 12, 16))):
+        check(fast, models.randomised(small, seed), x := torch.randn(shape, device="cuda"))
+    check(fast, small, x.contiguous(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize(("device", "backend"), [("cpu", "cuda"), ("cuda", "reference")])
+def test_results_return_to_the_models_device(device, backend, small, strict):
+    model, x = small.to(device), torch.randn(2, 3, 8, 8, device=device)
+    trace = check(compiled(model, backend=backend, freeze=True), model, x)
+    assert {call.backend for call in trace.calls} == {backend}
+
+
+def test_a_replay_is_one_graph(small, strict, monkeypatch):
+    device, replays = opreg.tensor((), device="cuda").device, []
+    record = device.record
+
+    def record_and_count(launch):
+        replay = record(launch)
+        return lambda: replays.append(replay())
+
+    monkeypatch.setattr(device, "record", record_and_count)
+    check(compiled(small, freeze=True), small, torch.randn(2, 3, 8, 8, device="cuda"))
+    assert len(replays) == 2
+
+
+def test_threads_on_streams_of_their_own(small, strict):
+    fast, inputs = compiled(small, freeze=True), torch.randn(16, 2, 3, 8, 8, device="cuda").unbind()
+    expected = list(map(small, inputs))
+    fast(inputs[0])
+    torch.cuda.synchronize()
+
+    def on_a_side_stream(x):
+        with torch.no_grad(), torch.cuda.stream(streams[x.data_ptr() // x.nbytes % 3]):
+            late = torch.zeros_like(x)
+            torch.cuda._sleep(2_000_000)
+            return fast(late.copy_(x)).cpu()
+
+    streams = [torch.cuda.Stream() for _ in range(3)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(on_a_side_stream, inputs)), [y.cpu() for y in expected])
+
+
+def test_capture_takes_torch_tensors(strict):
+    captured = opreg.capture(lambda x: opreg.ops.relu(x) + x)
+    inputs = torch.randn(3, 2, 8, 4, 4, device="cuda").unbind()
+    results = [torch.from_dlpack(captured(x)) for x in inputs]
+    assert_same(results, [x.relu() + x for x in inputs])
