@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from opreg.backend import Backend, Options
 from opreg.catalog import Catalog
 from opreg.config import Config
-from opreg.devices import HOST, Device
+from opreg.devices import HOST, Device, known_devices
 from opreg.errors import (
     BackendUnavailableError,
     ConfigError,
@@ -25,9 +25,6 @@ from opreg.kernel import Kernel
 
 AUTO = "auto"
 REFERENCE = "reference"
-
-# Every accelerator met so far, so that a tensor can name one whichever registry brought it.
-known_devices: dict[str, Device] = {}
 
 
 class Target(NamedTuple):

@@ -11,10 +11,11 @@ V = TypeVar("V")
 
 _UNAMBIGUOUS = frozenset((int, str, type(None)))
 
-_writing = threading.RLock()
+# Held while a shared table changes, never while user code runs. A fork waits for it.
+writing = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+        before=writing.acquire, after_in_parent=writing.release, after_in_child=writing.release
     )
 
 
@@ -27,7 +28,7 @@ class BoundedCache(dict[K, V]):
         self.limit = limit
 
     def keep(self, key: K, value: V) -> V:
-        with _writing:
+        with writing:
             self[key] = value
             if len(self) > self.limit:
                 del self[next(iter(self))]
@@ -41,8 +42,10 @@ def freeze(value: Any) -> Any:
         return kind, *[item if type(item) in _UNAMBIGUOUS else freeze(item) for item in value]
     if kind in _UNAMBIGUOUS:
         return value
-    if kind is float:
-        return kind, value.hex()
+    if kind is float or kind is complex:
+        return kind, repr(value)
+    if isinstance(value, tuple | frozenset):
+        return kind, *map(freeze, value)
     if kind is dict:
         return kind, freeze(list(value.items()))
     if isinstance(value, np.ndarray | np.generic):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
+from opreg.cache import writing
 from opreg.dtypes import as_dtype
 from opreg.errors import RegistrationError, UnknownNameError, unknown
 from opreg.kernel import Kernel
@@ -46,19 +47,12 @@ class Catalog:
     def add_kernels(self, added: Sequence[Kernel]) -> None:
         """Add one registration. It takes the place of an earlier one of the same function."""
         new = added[0]
-        kernels = list(self.kernels(new.op))
-        replaced = []
-        for old in kernels:
-            if (old.backend, old.name) != (new.backend, new.name):
-                continue
-            if set(old.dtypes) & set(new.dtypes) and old.layout in [k.layout for k in added]:
-                _require_same_origin(f"the {new.op} kernel {old}", old.origin, new.origin)
-                replaced.append(old)
-            elif new.origin.redefines(old.origin):
-                replaced.append(old)  # its key was edited
-        at = kernels.index(replaced[0]) if replaced else len(kernels)
-        later = [kernel for kernel in kernels[at:] if kernel not in replaced]
-        self._kernels[new.op] = (*kernels[:at], *added, *later)
+        with writing:
+            kernels = list(self.kernels(new.op))
+            replaced = [old for old in kernels if _is_replaced(old, added)]
+            at = kernels.index(replaced[0]) if replaced else len(kernels)
+            later = [kernel for kernel in kernels[at:] if kernel not in replaced]
+            self._kernels[new.op] = (*kernels[:at], *added, *later)
 
     def forget(self, module: str) -> None:
         """Drop what a module registered before its import failed."""
@@ -77,14 +71,18 @@ class Catalog:
         finally:
             loading.reset(token)
         if self is not SHARED and name not in self._loaded:
-            for op in list(SHARED.ops.values()):
-                if op.origin.is_within(name):
-                    self.ops.setdefault(op.name, op)
-            for kernel in SHARED.kernels():
-                if kernel.origin.is_within(name) and kernel not in self.kernels(kernel.op):
-                    self._kernels[kernel.op] = (*self.kernels(kernel.op), kernel)
-            self._loaded.add(name)
+            with writing:
+                self._adopt(name)
         return module
+
+    def _adopt(self, module: str) -> None:
+        for op in list(SHARED.ops.values()):
+            if op.origin.is_within(module):
+                self.ops.setdefault(op.name, op)
+        for kernel in SHARED.kernels():
+            if kernel.origin.is_within(module) and kernel not in self.kernels(kernel.op):
+                self._kernels[kernel.op] = (*self.kernels(kernel.op), kernel)
+        self._loaded.add(module)
 
 
 SHARED = Catalog()
@@ -125,8 +123,20 @@ def make_kernels(
     return [replace(kernel, layout=layout) for layout in layouts]
 
 
+def _is_replaced(old: Kernel, added: Sequence[Kernel]) -> bool:
+    new = added[0]
+    if (old.backend, old.name) != (new.backend, new.name):
+        return False
+    if old.origin.is_built_in != new.origin.is_built_in:
+        return False  # users need not know our names, and a backend may load after their kernel
+    if set(old.dtypes) & set(new.dtypes) and old.layout in [kernel.layout for kernel in added]:
+        _require_same_origin(f"the {new.op} kernel {old}", old.origin, new.origin)
+        return True
+    return new.origin.redefines(old.origin)  # with another key
+
+
 def _require_same_origin(what: str, old: Origin, new: Origin) -> None:
-    if old.identity != new.identity:
+    if not new.is_same_function(old):
         raise RegistrationError(
             f"{what} is registered at {old.place} and again at {new.place}; give one another name"
         )

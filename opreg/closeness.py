@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opreg.dtypes import as_dtype, is_inexact
+from opreg.spec import outline
 
 Tolerances = Mapping[Any, tuple[float, float]]
 
@@ -26,7 +27,7 @@ def mismatch(got: Any, want: Any, tolerances: Tolerances | None = None) -> str |
     """None if shape and dtype are equal and the values are close; otherwise how they differ."""
     got, want = np.asarray(got), np.asarray(want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return f"expected {want.dtype}{list(want.shape)}, got {got.dtype}{list(got.shape)}"
+        return f"expected {outline(want)}, got {outline(got)}"
     given = {as_dtype(dtype).name: bounds for dtype, bounds in (tolerances or {}).items()}
     rtol, atol = {**TOLERANCES, **given}.get(want.dtype.name, (0, 0))
     if rtol or atol or is_inexact(want.dtype):

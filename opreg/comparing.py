@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opreg.closeness import Tolerances, mismatch, relative_error
-from opreg.errors import InvalidArgumentError, KernelNotFoundError
+from opreg.errors import InvalidArgumentError, KernelNotFoundError, raised
 from opreg.models import as_function
 from opreg.observers import Observer, observing, unobserved
 from opreg.plan import Plan, outputs_of
 from opreg.selection import Fallback
-from opreg.spec import Spec
+from opreg.spec import Spec, outline
 from opreg.tables import render
 from opreg.tensors import as_tensor
 
@@ -52,7 +52,7 @@ class Comparison:
             (
                 call.index,
                 call.op,
-                ", ".join(spec.outline for spec in call.inputs),
+                ", ".join(map(outline, call.inputs)),
                 *call.kernels,
                 f"{call.error:.1e}{' DIVERGES' if call.mismatch else ''}",
             )
@@ -109,6 +109,9 @@ class _Comparer(Observer):
         except KernelNotFoundError as error:
             reason = "; ".join(map(str.strip, str(error).partition("\nThe keys")[0].splitlines()))
             self.comparison.skipped.append(Skipped(call.op.name, reason))
+            return
+        except Exception as error:  # if it was the first backend's, the model is about to raise it
+            self.comparison.skipped.append(Skipped(call.op.name, raised(error)))
             return
         pairs = [
             (as_tensor(g).numpy(), as_tensor(w).numpy()) for g, w in zip(gots, wants, strict=True)

@@ -21,6 +21,7 @@ from typing import (
 import msgspec
 import msgspec.inspect as schema
 
+from opreg.dtypes import as_dtype
 from opreg.errors import ConfigError, InvalidArgumentError, RegistrationError, unknown
 from opreg.yaml_file import Path, read_yaml
 
@@ -212,6 +213,9 @@ class Config:
         for rule, place in self.rules:
             if not (rule.backend or rule.kernel or rule.layout):
                 raise place.error("expected a backend, a kernel or a layout to choose")
+        for kernel, place in self.kernels:
+            for dtype in kernel.dtypes or ():
+                (place / "dtypes").check(as_dtype, dtype)
         chains = {
             name: list(map(self.canonical, entry.fallback or ()))
             for name, entry in self.settings.backends.items()
@@ -277,7 +281,7 @@ def _fields(kind: Any) -> dict[str, Any] | None:
 
 def _choose(value: Any, choices: tuple[Any, ...], place: Place) -> Any:
     for choice in choices:
-        if type(value) is type(choice) and str(value).lower() == str(choice).lower():
+        if str(value).lower() == str(choice).lower():
             return choice
     raise place.error(unknown("value", value, map(str, choices)))
 

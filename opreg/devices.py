@@ -89,8 +89,12 @@ class Device(str):
         return self._through_host(clear)
 
     def adopt(self, result: Any, inputs: list[Any]) -> Array:
-        """Turn what a kernel returned into a native array that aliases none of `inputs`."""
-        return result
+        """Turn what a kernel returned into a native array that aliases none of `inputs`.
+
+        This default knows an input when it sees one, but not a view of it.
+        """
+        is_input = any(result is given for given in inputs if given is not None)
+        return self.copy_in(self.copy_out(result)) if is_input else result
 
     def borrow(self, foreign: Any) -> tuple[Array, Layout]:
         """Wrap another library's array that is on this device, sharing its memory if it suits."""
@@ -141,3 +145,6 @@ class HostDevice(Device):
 
 
 HOST = HostDevice()
+
+# Every accelerator met so far, so that a tensor can name one whichever registry brought it.
+known_devices: dict[str, Device] = {}

@@ -75,6 +75,10 @@ class Kernel:
     prepares: bool = field(default=False, repr=False)
     deterministic: bool = True
     capturable: bool = False
+    author: str = field(init=False, repr=False)  # tells a user's kernel from a built-in namesake
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "author", self.origin.identity)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.backend}, {self.layout})"

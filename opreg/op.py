@@ -23,7 +23,7 @@ from opreg.errors import (
 )
 from opreg.layouts import Shape
 from opreg.origins import Origin
-from opreg.spec import Spec
+from opreg.spec import Spec, outline
 
 if TYPE_CHECKING:
     from opreg.kernel import Kernel
@@ -48,13 +48,7 @@ class Sample:
 
     def __repr__(self) -> str:
         attrs = (f"{name}={value!r}" for name, value in self.attrs.items())
-        return f"Sample({', '.join((*map(_outline, self.inputs), *attrs))})"
-
-
-def _outline(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_outline, value))}]"
-    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+        return f"Sample({', '.join((*map(outline, self.inputs), *attrs))})"
 
 
 class Definition(TypedDict, total=False):
@@ -300,8 +294,8 @@ class Call:
     @property
     def given_attrs(self) -> Attrs:
         """The attributes with which a caller would make this call again."""
-        attrs = self.attrs | {"data_format": "NHWC" if self.channels_last else "NCHW"}
-        return {name: self.attrs.get(name, attrs[name]) for name in self.op.attrs}
+        attrs = {"data_format": "NHWC" if self.channels_last else "NCHW"} | self.attrs
+        return {name: attrs[name] for name in self.op.attrs}
 
     @cached_property
     def is_empty(self) -> bool:

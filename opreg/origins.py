@@ -22,13 +22,23 @@ class Origin(NamedTuple):
         name = getattr(inner, "__qualname__", repr(inner))
         place = f"{code.co_filename}:{code.co_firstlineno}" if code else name
         module = getattr(inner, "__module__", None)
-        identity = place if name.endswith("<lambda>") else f"{module}:{name}"
+        identity = f"{module}:{name}"
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         if frame is None:
             return cls(identity, place, "", None)
         return cls(identity, place, frame.f_globals.get("__name__", ""), frame.f_code)
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.identity.startswith("opreg.")
+
+    def is_same_function(self, other: Origin) -> bool:
+        """Lambdas share one name, so two of them in one file are told apart by their lines."""
+        if self.identity.endswith("<lambda>") and self.run is other.run:
+            return self.place == other.place
+        return self.identity == other.identity
 
     def redefines(self, other: Origin) -> bool:
         """As when a notebook cell runs again; not so for namesakes within one file."""

@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 import numpy as np
@@ -357,7 +359,8 @@ class Registry:
         try:
             name = self._scope().resolve(backend)[0]
         except UnknownNameError:
-            if origin.importing in ("__main__", ""):
+            names = self._scope().backend_names
+            if origin.importing in ("__main__", "") or get_close_matches(backend, names, 1, 0.87):
                 raise
             return backend.lower()  # a library may bring its kernels before its backend is named
         if name == "auto":
@@ -399,7 +402,7 @@ class Registry:
     def _backends(self) -> BackendTable:
         from opreg.backend_table import BackendTable
 
-        return BackendTable(self._catalog)
+        return vars(self).setdefault("_backends", BackendTable(self._catalog))  # threads may race
 
     @cached_property
     def _config(self) -> Config:
@@ -414,16 +417,19 @@ class DefaultRegistry(Registry):
     def __init__(self) -> None:
         super().__init__()
         self._catalog = SHARED
-        self.plugins: dict[str, str | None] | None = None  # by name, what is wrong with each
+        self._plugins: dict[str, str | None] | None = None  # by name, what is wrong with each
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return resolve_name, ("opreg:_default",)  # so `opreg.dispatch` can go to a worker
 
     def _load_ops(self) -> None:
         super()._load_ops()
-        if self.plugins is None:
+        if self._plugins is None:
             from opreg.plugins import load_plugins
 
-            self.plugins = {}
-            load_plugins(self._catalog, self.plugins)
-            if self.plugins:
+            self._plugins = {}
+            load_plugins(self._catalog, self._plugins)
+            if self._plugins:
                 self._invalidate()  # another thread may have planned without them
 
     @cached_property

@@ -13,7 +13,7 @@ from opreg.dtypes import SUPPORTED
 from opreg.errors import KernelResultError
 from opreg.kernel import Kernel
 from opreg.layouts import PLAIN, Shape
-from opreg.spec import Spec
+from opreg.spec import Spec, outline
 from opreg.tensors import Tensor
 
 Finish = Callable[[Any, list[Any]], Any]
@@ -64,7 +64,7 @@ class Results:
         def finish(returned: Any, inputs: list[Any]) -> Tensor:
             array = adopt(returned, inputs)
             if getattr(array, "shape", None) != shape or array.dtype != dtype:
-                raise self._wrong(_outline(returned), f"{dtype}{list(shape)}")
+                raise self._wrong(outline(returned), f"{dtype}{list(shape)}")
             for step in steps:
                 array = step(array)
             return Tensor(array, spec)
@@ -78,7 +78,7 @@ class Results:
         """Finish an output whose shape only the kernel knew."""
         array = self._site.device.adopt(returned, inputs)
         if getattr(array, "dtype", None) not in SUPPORTED:
-            raise self._wrong(_outline(returned), "an array of numbers")
+            raise self._wrong(outline(returned), "an array of numbers")
         key = (index, array.shape, array.dtype)
         finish = self._met.get(key) or self._met.keep(
             key, self._finisher(index, self._spec_of(index, array))
@@ -93,7 +93,7 @@ class Results:
             if len(shape) != expected.ndim or any(
                 size not in (None, found) for size, found in zip(expected.shape, shape, strict=True)
             ):
-                raise self._wrong(_outline(array), f"{expected.dtype}{list(expected.shape)}")
+                raise self._wrong(outline(array), outline(expected))
             return expected._replace(shape=shape)
         layout = self._kernel.output_layout(self._site.call, index) or placement.layout
         if len(array.shape) != len(layout.order or ()) + len(layout.blocks):
@@ -110,7 +110,7 @@ class Results:
                 return spec.shape
         if layout.blocks or not layout.order or len(array.shape) != len(layout.order):
             raise self._wrong(
-                f"{_outline(array)} in {layout}",
+                f"{outline(array)} in {layout}",
                 "the shape of an input, or a shape rule for the op",
             )
         return tuple(array.shape[layout.order.index(axis)] for axis in range(len(layout.order)))
@@ -121,7 +121,3 @@ class Results:
             f"[{kernel.op}] the kernel {kernel} at {kernel.origin.place} returned {got}, "
             f"expected {expected}"
         )
-
-
-def _outline(value: Any) -> str:
-    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__

@@ -8,14 +8,16 @@ from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
-from opreg.backend_table import AUTO, REFERENCE, BackendTable, Target, known_devices
+from opreg.backend_table import AUTO, REFERENCE, BackendTable, Target
 from opreg.catalog import Catalog, make_kernels
 from opreg.config import Config, KernelEntry, Layer, Place
-from opreg.devices import HOST, Device
+from opreg.devices import HOST, Device, known_devices
 from opreg.errors import BackendUnavailableError, InvalidArgumentError, UnknownNameError
 from opreg.kernel import Kernel
 from opreg.layouts import PLAIN
 from opreg.op import Op
+from opreg.tensors import read_only
+from opreg.trees import map_leaves
 
 
 @dataclass
@@ -122,6 +124,11 @@ def _reference_kernel(op: Op) -> Kernel:
     fixed = {"data_format": "NCHW"} if names_format else {}
 
     def reference(ctx: Any, /, *inputs: Any, **attrs: Any) -> Any:
-        return op.reference(*inputs, **attrs, **fixed)
+        return op.reference(*map_leaves(_guarded, inputs), **attrs, **fixed)
 
     return Kernel(op.name, REFERENCE, PLAIN, tuple(op.dtypes), REFERENCE, reference, op.origin)
+
+
+def _guarded(array: Any) -> Any:
+    """A reference that writes to its input must fail, and not change the caller's array."""
+    return None if array is None else read_only(array.view())

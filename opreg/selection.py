@@ -149,7 +149,7 @@ class Selection:
             return candidate
         for target, is_fallback in self._chain(leading):
             reasons = self._reasons()
-            candidate = self._best_kernel(target)
+            candidate = self._best_kernel(target) if self._allows(target) else None
             if candidate := self._decomposition(target, candidate, is_fallback) or candidate:
                 if is_fallback:
                     asked = self.scope.resolve(self.requested)[0]
@@ -182,8 +182,7 @@ class Selection:
             for following in target.fallback:
                 place.check(self.scope.resolve, following)
                 pending.insert(-1, (following, True))
-            if self._allows(target):
-                yield target, is_fallback
+            yield target, is_fallback
 
     def _available(self, backend: str) -> Target | None:
         try:
@@ -224,7 +223,9 @@ class Selection:
         elif not kernels:
             self._note(f"{target.name} has no {self.call.op.name} kernel")
         judged = [rejection.kernel for rejection in self.rejected]
-        kernels.sort(key=self._is_users)  # so a tie goes to the backend's own, whenever it loaded
+        # A tie goes to the backend's own kernel, unless the user's has taken its name.
+        shipped = {kernel.name for kernel in kernels if not self._is_users(kernel)}
+        kernels.sort(key=lambda kernel: (kernel.name not in shipped, not self._is_users(kernel)))
         return self._best_of([(kernel, target) for kernel in kernels if kernel not in judged])
 
     def _best_of(self, entrants: Sequence[tuple[Kernel, Target]]) -> Candidate | None:

@@ -40,10 +40,6 @@ class Spec(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.physical_shape) * self.dtype.itemsize
 
-    @property
-    def outline(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
-
     def in_layout(self, layout: Layout) -> Spec:
         return self._replace(layout=plain(self.ndim) if layout.is_plain else layout)
 
@@ -53,4 +49,11 @@ class Spec(NamedTuple):
         return self._replace(shape=shape, layout=self.layout.transposed(perm))
 
     def __str__(self) -> str:
-        return f"{self.outline} {self.layout} on {self.device}"
+        return f"{outline(self)} {self.layout} on {self.device}"
+
+
+def outline(value: Any) -> str:
+    """A spec or an array as `float32[2, 3]`, for messages."""
+    if isinstance(value, list | tuple) and not isinstance(value, Spec):
+        return f"[{', '.join(map(outline, value))}]"
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else repr(value)

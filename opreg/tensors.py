@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ import opreg
 from opreg import dlpack, dtypes, observers
 from opreg.cache import BoundedCache
 from opreg.conversions import Conversion
-from opreg.devices import HOST, Array, Device
+from opreg.devices import HOST, Array, Device, known_devices
 from opreg.errors import InvalidArgumentError, InvalidTypeError
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, Shape, as_layout, plain
 from opreg.spec import Spec
@@ -239,21 +240,26 @@ def as_tensor(values: TensorLike) -> Tensor:
         return _from_numpy(values)
     if _is_torch(values):
         values = _without_autograd(values)
-    place = None
-    if hasattr(values, "__dlpack__"):
-        place = dlpack.device_name(values)
-    elif hasattr(values, "__cuda_array_interface__"):
+    with _reading(values):
+        place = dlpack.device_name(values) if hasattr(values, "__dlpack__") else None
+    if place is None and hasattr(values, "__cuda_array_interface__"):
         place = "cuda"
     if place is not None and place != HOST:
-        device = find_device(place)
+        device = known_devices.get(place) or find_device(place)
         array, layout = device.borrow(values)
         shape = tuple(values.shape)
         return Tensor(array, Spec(shape, array.dtype, device=device).in_layout(layout))
-    try:
+    with _reading(values):
         host = dlpack.borrow(values) if place else np.asarray(values)
+    return _from_numpy(host)
+
+
+@contextmanager
+def _reading(values: TensorLike) -> Iterator[None]:
+    try:
+        yield
     except (BufferError, RuntimeError, ValueError) as error:
         raise InvalidArgumentError(f"cannot read this {type(values).__name__}: {error}") from error
-    return _from_numpy(host)
 
 
 def like(example: TensorLike, result: Tensor) -> Any:

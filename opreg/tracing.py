@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from opreg.conversions import Transform
 from opreg.layouts import Layout
 from opreg.observers import Observer, observing
-from opreg.spec import Spec
+from opreg.spec import Spec, outline
 from opreg.tables import duration, render
 from opreg.tensors import Tensor
 
@@ -121,4 +121,4 @@ def _kind(event: CallRecord | TransformRecord) -> str:
 def _data(event: CallRecord | TransformRecord) -> str:
     if isinstance(event, TransformRecord):
         return f"{event.bytes} bytes"
-    return ", ".join(spec.outline for spec in event.inputs)
+    return ", ".join(map(outline, event.inputs))

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from opreg import InvalidArgumentError, Sample, Spec, Tensor, define_op
+from opreg import InvalidArgumentError, Sample, Spec, Tensor, bfloat16, define_op
 from opreg.dtypes import FLOATS
 from opreg.op import Choice, F
 from opreg.ops.sampling import AWKWARD_CHANNELS, DType, Rng, values
@@ -16,8 +16,10 @@ _WITH_INTEGERS = (*FLOATS, "int32", "int64")
 
 def promoted(*dtypes: DType) -> DType:
     """NumPy's promotion. `np.result_type` does not know bfloat16, but the ufuncs do."""
-    result = dtypes[0]
-    for dtype in dtypes[1:]:
+    if bfloat16 not in dtypes:
+        return np.result_type(*dtypes)
+    result = bfloat16
+    for dtype in dtypes:
         result = np.add.resolve_dtypes((result, dtype, None))[-1]
     return result
 

@@ -35,7 +35,7 @@ def items(value: Any) -> tuple[Any, ...]:
 
 def integers(name: str, value: Any, lengths: Collection[int], least: int) -> tuple[int, ...]:
     """A list of one of `lengths`. A single int stands for a pair."""
-    values = items(value) * 2 if isinstance(value, int | np.integer) else items(value)
+    values = items(value) * (1 if isinstance(value, Sequence) or np.ndim(value) else 2)
     expect(len(values) in lengths, f"{' or '.join(map(str, lengths))} values for {name}", value)
     return tuple(integer(name, member, least) for member in values)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from opreg import HostDevice, Layout, Spec
+from opreg.backends.onednn.kernel import DTYPES
 from opreg.backends.onednn.library import Refused
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import reorder
@@ -12,8 +13,10 @@ from opreg.devices import Step
 class OneDnnHost(HostDevice):
     def prepare_reorder(self, spec: Spec, layout: Layout) -> Step:
         target = spec.in_layout(layout)
+        if spec.dtype not in DTYPES:
+            return super().prepare_reorder(spec, layout)
         try:
-            copy = reorder(Memory.of(spec), Memory.of(target)).into
+            copy = reorder(Memory.for_moving(spec), Memory.for_moving(target)).into
         except Refused:
             return super().prepare_reorder(spec, layout)
         shape, dtype = target.physical_shape, target.dtype

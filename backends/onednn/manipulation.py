@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.onednn.kernel import EVERY_LAYOUT, Run, kernel
+from opreg.backends.onednn.kernel import DTYPES, EVERY_LAYOUT, Run, kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory, flat
 from opreg.backends.onednn.primitive import Primitive, reorder
@@ -19,8 +19,8 @@ def concat(ctx: Context, x: list[Spec], *, axis: int) -> Run:
     if len(filled) > _MAX_PARTS:
         raise Refused(f"joins up to {_MAX_PARTS} tensors")
     slots = [*range(Slot.FIRST_OF_MANY, Slot.FIRST_OF_MANY + len(filled)), Slot.DST]
-    parts = [Memory.of(x[at]) for at in filled]
-    join = Primitive("concat", slots, Memory.of(ctx.outputs[0]), len(parts), axis, parts)
+    parts = [Memory.for_moving(x[at]) for at in filled]
+    join = Primitive("concat", slots, Memory.for_moving(ctx.outputs[0]), len(parts), axis, parts)
 
     def run(ctx: Context, x: list[np.ndarray]) -> np.ndarray:
         join(*(x[at] for at in filled), out := ctx.output())
@@ -29,8 +29,8 @@ def concat(ctx: Context, x: list[Spec], *, axis: int) -> Run:
     return run
 
 
-def _reordering(source: Spec, target: Spec) -> Run:
-    copy = reorder(Memory.of(source), Memory.of(target)).into
+def _reordering(source: Memory, target: Memory) -> Run:
+    copy = reorder(source, target).into
 
     def run(ctx: Context, x: np.ndarray) -> np.ndarray:
         copy(x, out := ctx.output())
@@ -41,14 +41,17 @@ def _reordering(source: Spec, target: Spec) -> Run:
 
 @kernel("reshape", ["PLAIN"])
 def reshape(ctx: Context, x: Spec, *, shape: tuple[int, ...]) -> Run:
-    return _reordering(flat(x), flat(x))
+    return _reordering(Memory.for_moving(flat(x)), Memory.for_moving(flat(x)))
 
 
 @kernel("transpose", ["PLAIN"])
 def transpose(ctx: Context, x: Spec, *, perm: tuple[int, ...]) -> Run:
-    return _reordering(x.transposed(perm), ctx.outputs[0])
+    return _reordering(Memory.for_moving(x.transposed(perm)), Memory.for_moving(ctx.outputs[0]))
 
 
 @kernel("cast", ["ELEMENTWISE"])
 def cast(ctx: Context, x: Spec, *, dtype: np.dtype[Any]) -> Run:
-    return _reordering(flat(x), flat(ctx.outputs[0]))
+    if dtype.name not in DTYPES:
+        raise Refused(f"casts to {' and '.join(DTYPES)}, not {dtype}")
+    describe = Memory.for_moving if dtype == x.dtype else Memory.of
+    return _reordering(describe(flat(x)), describe(flat(ctx.outputs[0])))

@@ -11,7 +11,7 @@ from opreg import Spec, bfloat16
 from opreg.backends.onednn.library import Refused, dnnl
 
 _MAX_RANK = 12
-_TYPES = {bfloat16: 2, np.dtype(np.float32): 3}
+_TYPES = {bfloat16: 2, np.dtype(np.float32): 3, np.dtype(np.uint8): 6}
 _ANY_TAG = 1
 _BLOCKED_TAGS = {"nChw8c": 102, "nChw16c": 78}
 
@@ -30,6 +30,16 @@ class Memory:
                 raise Refused(f"has no layout {spec.layout}")
             return cls._create("tag", spec.shape, spec.dtype, _BLOCKED_TAGS[spec.layout])
         return cls.strided(spec.shape or (1,), spec.dtype, strides_of(spec) or [1])
+
+    @classmethod
+    def for_moving(cls, spec: Spec) -> Memory:
+        """For copies. bfloat16 goes as pairs of bytes, or it would lose its subnormals and -0."""
+        if spec.dtype != bfloat16:
+            return cls.of(spec)
+        if spec.layout.blocks:
+            raise Refused("cannot copy blocked bfloat16 exactly")
+        strides = [2 * stride for stride in strides_of(spec)]
+        return cls.strided((*spec.shape, 2), np.dtype(np.uint8), [*strides, 1])
 
     @classmethod
     def strided(cls, shape: Sequence[int], dtype: np.dtype[Any], strides: Sequence[int]) -> Memory:

@@ -81,6 +81,9 @@ class Recording:
         """Note what must stay as it is for the steps to stay right."""
         plans = [step.action for step in self.steps if isinstance(step.action, Plan)]
         self._states = {plan.registry: plan.registry._state() for plan in plans}
+        flatten([plan.call.attrs for plan in plans], attrs := list[Any]())
+        if any(isinstance(value, np.ndarray) for value in attrs):
+            self.obstacle = "it gives an op an array as an attribute, which a plan keeps a copy of."
         outsiders = [operand for _, operand in self.outside]
         if not (outsiders or recorder.fixed):
             return

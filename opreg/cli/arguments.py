@@ -6,6 +6,9 @@ import sys
 from ast import literal_eval
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,7 +19,7 @@ from opreg.dtypes import ALL, as_dtype, is_inexact
 from opreg.errors import InvalidArgumentError, InvalidTypeError, OpregError, raised, unknown
 from opreg.layouts import as_layout
 from opreg.op import Op
-from opreg.spec import Spec
+from opreg.spec import Spec, outline
 from opreg.tensors import Tensor, constant, tensor
 
 _SHAPE = re.compile(r"\d+([x,]\d+)*")
@@ -38,13 +41,24 @@ def users_code(what: str) -> Iterator[None]:
 def load_module(name: str) -> ModuleType:
     """Import a module by its name, or a Python file by its path."""
     if name.endswith(".py"):
-        path = Path(name).resolve(strict=True)
-        sys.path.insert(0, str(path.parent))
-        name = path.stem
-    elif Path(f"{name}.py").is_file():
+        return _load_file(Path(name).resolve(strict=True))
+    if Path(f"{name}.py").is_file():
         return load_module(f"{name}.py")
     with users_code(f"importing {name}"):
         return importlib.import_module(name)
+
+
+@cache
+def _load_file(path: Path) -> ModuleType:
+    """Under its own name, unless that is taken, and able to import its neighbours."""
+    name = path.stem if path.stem not in sys.modules and path.stem.isidentifier() else str(path)
+    loader = SourceFileLoader(name, str(path))
+    sys.path.append(str(path.parent))
+    sys.modules[name] = module = module_from_spec(ModuleSpec(name, loader, origin=str(path)))
+    module.__file__ = str(path)
+    with users_code(f"importing {path.name}"):
+        loader.exec_module(module)
+    return module
 
 
 def load_function(target: str) -> Callable[..., Any]:
@@ -84,7 +98,7 @@ def random_tensor(spec: Spec | None) -> Tensor | None:
     if spec is None:
         return None
     if spec.nbytes > _MAX_BYTES:
-        raise InvalidArgumentError(f"expected an input of at most 8 GiB, got {spec.outline}")
+        raise InvalidArgumentError(f"expected an input of at most 8 GiB, got {outline(spec)}")
     values = np.random.default_rng(0).random(spec.shape, np.float32) * is_inexact(spec.dtype)
     return (constant if spec.constant else tensor)(values, layout=spec.layout, dtype=spec.dtype)
 

@@ -246,7 +246,7 @@ def doctor(config: Config = None, imports: Imports = None, as_json: Json = False
     versions["python"] = platform.python_version()
     backends = list(diagnosis.backend_reports(scope))
     problems = list(diagnosis.configuration_problems(scope))
-    problems += [f"plug-in {name}: {why}" for name, why in (registry.plugins or {}).items() if why]
+    problems += [f"plug-in {name}: {why}" for name, why in (registry._plugins or {}).items() if why]
     rows = [(b["name"], "yes" if b["available"] else "no", b["detail"]) for b in backends]
     lines = [
         ", ".join(f"{name} {number}" for name, number in versions.items()),

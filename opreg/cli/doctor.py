@@ -6,7 +6,7 @@ from typing import Any
 
 from opreg import rules
 from opreg.config import Place
-from opreg.errors import ConfigError, OpregError
+from opreg.errors import ConfigError, OpregError, unknown
 from opreg.scope import Scope
 
 
@@ -30,6 +30,10 @@ def configuration_problems(scope: Scope) -> Iterator[str]:
             check()
         except ConfigError as error:
             yield str(error)
+    names = scope.backend_names
+    for kernel in scope.catalog.kernels():
+        if kernel.backend not in names:
+            yield f"{kernel.origin.place}: {unknown('backend', kernel.backend, names)}"
 
 
 def _checks(scope: Scope) -> Iterator[Callable[[], object]]:

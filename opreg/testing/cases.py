@@ -54,7 +54,7 @@ def _as_sample(call: Any) -> Sample:
 
 
 def _guessed_samples(op: Op, rng: np.random.Generator, dtype: np.dtype[Any]) -> Iterator[Sample]:
-    """For an op that has none: inputs of one shape, wherever the reference takes them."""
+    """For an op that has none: inputs of one shape, and each float or flag off its default."""
     for shape in ((1,), (67,), (5, 5), (3, 17), (2, 3, 5), (2, 16, 3, 3), (2, 17, 3, 5)):
         inputs = [(4 * rng.standard_normal(shape)).astype(dtype) for _ in op.inputs]
         try:
@@ -64,6 +64,13 @@ def _guessed_samples(op: Op, rng: np.random.Generator, dtype: np.dtype[Any]) -> 
         except (ValueError, IndexError):
             continue
         yield Sample(*inputs)
+        for name in op.attrs:
+            default = op.signature.parameters[name].default
+            if type(default) in (bool, float):
+                yield Sample(
+                    *inputs,
+                    **{name: 0.75 * default + 0.5 if type(default) is float else not default},
+                )
 
 
 @dataclass

@@ -11,8 +11,9 @@ import numpy as np
 
 from opreg.backend_table import REFERENCE
 from opreg.closeness import mismatch, relative_error
+from opreg.devices import HOST
 from opreg.dtypes import is_inexact
-from opreg.errors import BackendUnavailableError, InvalidArgumentError, KernelNotFoundError, raised
+from opreg.errors import BackendUnavailableError, KernelNotFoundError, raised
 from opreg.kernel import Kernel
 from opreg.observers import unobserved
 from opreg.operands import SCALARS
@@ -45,7 +46,8 @@ class Contest:
     def __init__(self, usual: Plan, operands: Sequence[Any]) -> None:
         self.usual = usual
         self.operands = [o if o is None or type(o) in SCALARS else as_tensor(o) for o in operands]
-        self.checks = list(self._expected_results())
+        with np.errstate(all="ignore"):
+            self.checks = list(self._expected_results())
 
     def winner(self) -> tuple[Timing, Timing]:
         """The right kernel that is fastest on the same device, and the usual one.
@@ -62,6 +64,8 @@ class Contest:
         forms = [result._spec for result in outputs_of(usual.run_on(self.operands))]
         incumbent, *_ = timings = self.measure(kernels, forms)
         right = [timing for timing in timings if not timing.problem]
+        if not right and not usual.names_backend and usual.site.device == HOST:
+            right = self.measure(scope.all_kernels(usual.call.op.name, REFERENCE), forms)
         best = min(right, key=lambda timing: timing.time_with_conversions, default=incumbent)
         is_clear = best.time_with_conversions * MARGIN < incumbent.time_with_conversions
         return best if is_clear or incumbent.problem else incumbent, incumbent
@@ -95,6 +99,7 @@ class Contest:
             timing.time = next(times) if also_alone else np.inf
         return timings
 
+    @np.errstate(all="ignore")
     def _problem(self, plan: Plan) -> str | None:
         for operands, wants in self.checks:
             for got, want in zip(outputs_of(plan.run_on(operands)), wants, strict=True):
@@ -116,7 +121,7 @@ class Contest:
         scrambled = [_scramble(o, rng, signed=not at) for at, o in enumerate(self.operands)]
         try:
             wants = [t.numpy() for t in outputs_of(oracle.run_on(scrambled))]
-        except InvalidArgumentError:  # the op is particular about its values
+        except Exception:  # the op is particular about its values
             return
         yield scrambled, wants
 

@@ -38,6 +38,7 @@ class Winner:
     when: dict[str, Any]
     best: Timing
     usual: Timing
+    was_sent: bool  # by its caller, to another device than that of its inputs
     count: int = 1
 
     @property
@@ -47,6 +48,8 @@ class Winner:
     def rule(self) -> dict[str, Any]:
         kernel = self.best.kernel
         choice = {"backend": kernel.backend, "kernel": kernel.name, "layout": str(kernel.layout)}
+        if self.was_sent:
+            del choice["backend"]  # or calls that stay where they are would be sent there too
         return {"op": self.op, "when": self.when, **choice}
 
 
@@ -62,7 +65,7 @@ class Tuning:
     @property
     def overlay(self) -> dict[str, Any]:
         """The configuration to save, or to use at once as `opreg.options(**overlay)`."""
-        rules = [winner.rule() for winner in self.winners]
+        rules = _rules(self.winners)
         return {"version": 1, "hardware": self.hardware, "rules": rules}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -72,18 +75,17 @@ class Tuning:
     def __repr__(self) -> str:
         rows = [
             (
-                number,
                 winner.op,
                 winner.inputs,
-                f"{winner.usual.kernel}{' WRONG' if winner.usual.problem else ''}",
+                f"{winner.usual.kernel}{' differs' if winner.usual.problem else ''}",
                 duration(winner.usual.time_with_conversions),
                 "the same" if winner.best is winner.usual else winner.best.kernel,
                 duration(winner.best.time_with_conversions),
             )
-            for number, winner in enumerate(self.winners)
+            for winner in self.winners
         ]
         whole = f"in all: {duration(self.untuned_time)} untuned, {duration(self.tuned_time)} tuned"
-        header = ("rule", "op", "inputs", "untuned", "time", "winner", "time")
+        header = ("op", "inputs", "untuned", "time", "winner", "time")
         return f"{render(header, rows)}\n{whole}"
 
 
@@ -110,7 +112,7 @@ def tune(
 
     # A winner can slow its neighbours down, so the least gains are given up until the whole gains.
     while True:
-        rivals = [run_tuned([]), run_tuned([winner.rule() for winner in winners])]
+        rivals = [run_tuned([]), run_tuned(_rules(winners))]
         untuned, tuned = best_times(rivals, tuner.devices)
         changed = [w for w in winners if w.best is not w.usual and not w.usual.problem]
         if tuned <= untuned or not changed:
@@ -118,7 +120,11 @@ def tune(
         for winner in sorted(changed, key=lambda w: w.saving)[: (len(changed) + 1) // 2]:
             winner.best = winner.usual
     hardware = {str(device): device.describe() for device in sorted(tuner.devices)}
-    return Tuning([w for w in winners if not w.best.problem], hardware, untuned, tuned)
+    return Tuning(winners, hardware, untuned, tuned)
+
+
+def _rules(winners: Sequence[Winner]) -> list[dict[str, Any]]:
+    return [winner.rule() for winner in winners if not winner.best.problem]
 
 
 class _Tuner(Observer):
@@ -142,8 +148,9 @@ class _Tuner(Observer):
         inputs = " ".join("x".join(map(str, spec.shape)) for spec in plan.call.present[:2])
         if self._progress:
             self._progress(f"{op} {inputs}")
+        was_sent = plan.names_backend and plan.site.device != plan.call.device
         self.devices.add(plan.site.device)
-        self.winners[key] = Winner(op, inputs, when, *Contest(plan, operands).winner())
+        self.winners[key] = Winner(op, inputs, when, *Contest(plan, operands).winner(), was_sent)
 
 
 def _conditions(call: Call) -> Iterator[tuple[str, Any]]:

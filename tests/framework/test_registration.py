@@ -1,6 +1,8 @@
 """Defining ops, registering kernels and backends, and what kernels are handed."""
 
 import inspect
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -155,6 +157,34 @@ def test_neither_twin_outputs_nor_an_idle_decomposition_alias(registry):
     assert not np.shares_memory(first.numpy(), second.numpy())
     same = registry.define_op("same", decompose=lambda call, x: x)(lambda x: x)
     assert not np.shares_memory(same(ONES).numpy(), ONES)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_kernel_may_have_the_name_of_a_built_in(registry, loaded):
+    if loaded:
+        registry.kernels(backend="xpu")
+    (name,) = {kernel.name for kernel in opreg.kernels("relu", "xpu")}
+    key = {"layout": "ELEMENTWISE", "dtypes": ["float32"], "name": name}
+    mine = registry.register_kernel("relu", "xpu", **key)(lambda ctx, x: x)
+    assert registry.explain("relu", ONES, backend="xpu").kernel.function is mine
+    assert registry.explain("relu", ONES.astype("e"), backend="xpu").kernel.backend == "xpu"
+
+
+def test_threads_that_load_backends_at_once_lose_no_kernel():
+    want, interval = sorted(map(repr, opreg.Registry().kernels())), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for registry in [opreg.Registry() for _ in range(3)]:
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(partial(registry.kernels, None), ["onednn", "cpu", "xpu", "cpu"]))
+            assert sorted(map(repr, registry.kernels())) == want
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_reference_cannot_write_to_the_callers_array(registry):
+    with pytest.raises(ValueError, match="read-only"):
+        registry.define_op("bump")(lambda x: np.add(x, 1, out=x))(ONES)
 
 
 def test_a_misspelt_keyword():

@@ -139,6 +139,12 @@ def test_a_decomposition_comes_before_the_fallback(registry):
     assert [call[:2] for call in calls] == [("matmul", "toy"), ("add", "toy")]
 
 
+def test_denying_a_fused_op_leaves_its_decomposition(registry):
+    with registry.options(backends={"cpu": {"deny": ["fused_conv2d"]}}):
+        calls = ran(registry, "fused_conv2d", X, FILTER, activation="relu", backend="cpu")
+    assert [call[:2] for call in calls] == [("conv2d", "cpu"), ("relu", "cpu")]
+
+
 def test_a_fallback_warns_once_is_always_traced_and_returns_to_the_device(registry):
     add_toy_backend(registry)
     with warnings.catch_warnings(record=True, action="always") as caught, opreg.trace() as trace:

@@ -108,6 +108,15 @@ def test_wide_layers_whose_channels_the_library_takes_in_chunks(layout, inputs, 
     assert_close(got, 2 * want)
 
 
+@pytest.mark.parametrize("arriving", ["NCHW", "NHWC", "nChw16c"])
+def test_moves_keep_every_bit_of_bfloat16(arriving):
+    bits = np.arange(2**16, dtype="u2").reshape(1, 32, 32, 64)
+    x = opreg.tensor(bits.view(opreg.bfloat16), layout=arriving)
+    with opreg.use("onednn"):
+        moved = ops.transpose(ops.reshape(ops.concat([x, x], 1), (2, 32, 32, 64)), (0, 2, 3, 1))
+    np.testing.assert_array_equal(moved.numpy().view("u2")[1:], bits.transpose(0, 2, 3, 1))
+
+
 def test_relu_turns_nan_into_zero_as_documented():
     assert ops.relu(np.float32([np.nan, -1, 2]), backend="onednn").numpy().tolist() == [0, 0, 2]
 

@@ -79,6 +79,19 @@ def test_a_winner_that_slows_the_whole_model_is_given_up(registry, costs):
     assert [winner.best.kernel.name for winner in tuning.winners] == ["usual"]
 
 
+def test_the_reference_wins_if_no_kernel_is_right_even_for_an_op_that_is_particular(registry):
+    factor = registry.define_op("factor")(lambda x: np.linalg.cholesky(x))
+    registry.register_kernel("factor", "cpu")(lambda ctx, x: 2 * x)
+    with registry.options(exhaustive_search=True):
+        np.testing.assert_array_equal(factor(np.eye(4)), np.eye(4))
+
+
+def test_tuning_a_call_to_an_accelerator_sends_no_other_call_there(registry):
+    overlay = registry.tune(lambda: registry.dispatch("relu", SMALL, backend="xpu")).overlay
+    with registry.options(**overlay):
+        assert (len(overlay["rules"]), registry.dispatch("relu", SMALL).device) == (1, "cpu")
+
+
 def test_exhaustive_search(registry, costs):
     with registry.options(exhaustive_search=True):
         assert kernel_for(registry, SMALL) + kernel_for(registry, LARGE) == ["scaling", "usual"]
