@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -153,12 +154,11 @@ class CudaDevice(KernelDevice):
             return self.empty(shape, dtype), PLAIN
         if view.device_id != self.gpu.index:
             raise InvalidArgumentError(f"expected an array on {self}, got cuda:{view.device_id}")
-        strides, lead = view.strides or strides_of(shape), view.ptr % VECTOR_BYTES
+        strides, lead = view.strides, view.ptr % VECTOR_BYTES
         memory = Borrowed(stream, view.ptr - lead, (view, foreign))
-        for layout in () if lead else (PLAIN, NHWC):
-            if layout.fits(len(shape)) and _is_dense(shape, strides, layout):
-                return DeviceArray(memory, layout.physical_shape(shape), dtype), layout
-        walks = Walk(strides, byte_offset=lead), Walk(strides_of(shape))
+        if not lead and (layout := _dense_layout(shape, strides)):
+            return DeviceArray(memory, layout.physical_shape(shape), dtype), layout
+        walks = Walk(strides or strides_of(shape), byte_offset=lead), Walk(strides_of(shape))
         dense = self.empty(shape, dtype)
         prepare_walk(self, shape, dtype, *walks)(DeviceArray(memory, shape, dtype), dense)
         return dense, PLAIN
@@ -176,9 +176,16 @@ class CudaDevice(KernelDevice):
         return (self._duplicate(array) if copy else array).__dlpack__(stream=consumer, **options)
 
 
-def _is_dense(shape: Shape, strides: Shape, layout: Layout) -> bool:
-    dense = strides_of(shape, layout)
-    return all(size == 1 or a == b for size, a, b in zip(shape, strides, dense, strict=True))
+@lru_cache(1024)
+def _dense_layout(shape: Shape, strides: Shape | None) -> Layout | None:
+    """The layout in which an array with these strides lies without gaps, if there is one."""
+    if strides is None:
+        return PLAIN
+    for layout in (PLAIN, NHWC) if len(shape) == 4 else (PLAIN,):
+        steps = zip(shape, strides, strides_of(shape, layout), strict=True)
+        if all(size == 1 or given == dense for size, given, dense in steps):
+            return layout
+    return None
 
 
 _devices: dict[int, CudaDevice] = {}

@@ -3,8 +3,8 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -17,7 +17,7 @@ from opreg.backends.cuda.language.toolchain import from_dtype, types
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.driver import check
-from opreg.backends.cuda.runtime.memory import Allocator
+from opreg.backends.cuda.runtime.memory import Allocator, Stream
 from opreg.cache import BoundedCache
 from opreg.layouts import Shape
 
@@ -34,14 +34,18 @@ class Function:
         weakref.finalize(self, cu.cuModuleUnload, module).atexit = False
         (self.handle,) = gpu.call(cu.cuModuleEnumerateFunctions, 1, module)
         gpu.call(cu.cuFuncLoad, self.handle)
-        self.current, self.launch = allocator.current, gpu.bound(cu.cuLaunchKernel)
+        self.current, self._launch = allocator.current, gpu.bound(cu.cuLaunchKernel)
+
+    def configured(self, sizes: Sequence[int]) -> Callable[..., Any]:
+        return partial(self._launch, self.handle, *sizes, 0)
 
 
 class Launch:
     """A function with its parameters laid out, eight bytes for each."""
 
     def __init__(self, function: Function, words: Sequence[int], blocks: int = 1) -> None:
-        self._function, self._blocks = function, blocks
+        self._function, self._current = function, function.current
+        self._launch = function.configured((blocks, 1, 1, BLOCK, 1, 1))
         self._words: Any = (ctypes.c_uint64 * len(words))(*words)
         start = ctypes.addressof(self._words)
         self._table = (ctypes.c_uint64 * len(words))(*range(start, start + 8 * len(words), 8))
@@ -50,16 +54,19 @@ class Launch:
 
     def __call__(self, *arrays: DeviceArray | None) -> None:
         """Launch a built-in kernel, whose leading parameters are the addresses of `arrays`."""
-        stream = self._function.current.stream
-        self.start(stream, stream.claim(self, arrays), (self._blocks, 1, 1, BLOCK, 1, 1))
-
-    def start(self, stream: Any, leading: list[int], sizes: Sequence[int]) -> None:
-        function = self._function
+        stream = self._current.stream
+        addresses = stream.claim(self, arrays)
         with self._writing:
-            self._words[: len(leading)] = leading
-            (status,) = function.launch(
-                function.handle, *sizes, 0, stream.native, self._table_address, 0
-            )
+            self._words[: len(addresses)] = addresses
+            (status,) = self._launch(stream.native, self._table_address, 0)
+        if status:
+            check(status, "cuLaunchKernel")
+
+    def start(self, stream: Stream, words: list[int], sizes: Sequence[int]) -> None:
+        """Launch with other parameters, on a grid and blocks of other `sizes`."""
+        with self._writing:
+            self._words[:] = words
+            (status,) = self._function.configured(sizes)(stream.native, self._table_address, 0)
         if status:
             check(status, f"launching a grid of {sizes[:3]} blocks of {sizes[3:]} threads")
 

@@ -119,10 +119,11 @@ class Stream:
         return self.allocator.allocate(size, self)
 
     def give_back(self, address: int, size: int) -> None:
-        if size > self.allocator.spare_limit // 2:
-            self.gpu.call(cu.cuMemFreeAsync, address, self.native)
-            return
-        if self.spare_bytes + size > self.allocator.spare_limit or len(self.spares) > SPARE_SIZES:
+        limit = self.allocator.spare_limit
+        if self.spare_bytes + size > limit or len(self.spares) > SPARE_SIZES:
+            if size > limit // 2:
+                self.gpu.call(cu.cuMemFreeAsync, address, self.native)
+                return
             self.free_spares()
         self.spares.setdefault(size, []).append(address)
         self.spare_bytes += size
