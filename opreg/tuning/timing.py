@@ -6,8 +6,9 @@ from time import perf_counter
 
 from opreg.devices import Device
 
-ROUNDS = 7
+ROUNDS = 5
 ROUND_SECONDS = 0.003
+WARM_UP_SECONDS = 0.01  # outlasts the spinning of the last rival's OpenMP threads
 HOPELESS = 5  # times the best, after which a rival is not timed again
 
 
@@ -27,6 +28,6 @@ def best_times(rivals: Sequence[Callable[[], object]], devices: Iterable[Device]
     for _ in range(ROUNDS):
         for at, rival in enumerate(rivals):
             if times[at] < max(HOPELESS * min(times), ROUND_SECONDS):
-                run(rival, 1)  # wakes its threads and refills the caches
+                run(rival, ceil(WARM_UP_SECONDS / times[at]))
                 times[at] = min(times[at], run(rival, ceil(ROUND_SECONDS / times[at])))
     return times
