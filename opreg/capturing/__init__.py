@@ -22,9 +22,13 @@ MAX_SIGNATURES = 16
 
 
 class Captured:
-    def __init__(self, registry: Registry, function: Callable[..., Any]) -> None:
+    """`is_sealed` promises that nothing which the function closes over is ever replaced."""
+
+    def __init__(
+        self, registry: Registry, function: Callable[..., Any], *, is_sealed: bool = False
+    ) -> None:
         update_wrapper(self, function, updated=())
-        self._registry, self._function = registry, function
+        self._registry, self._function, self._is_sealed = registry, function, is_sealed
         # None for a signature with which the function cannot be replayed.
         self._replayers: BoundedCache[Hashable, Replayer | None] = BoundedCache(MAX_SIGNATURES)
 
@@ -59,7 +63,7 @@ class Captured:
             return self._function(*args, **kwargs)
 
     def _record(self, signature: Hashable, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
-        recording = Recording()
+        recording = Recording(self._is_sealed)
         result = recording.make(self._function, inputs, args, kwargs)
         if recording.obstacle:
             self._give_up(signature, recording.obstacle)

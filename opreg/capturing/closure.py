@@ -15,7 +15,6 @@ from opreg.trees import is_array
 MAX_OBJECTS = 50_000
 
 Lookup = Callable[[], Any]  # reads one variable, attribute or item
-Binding = tuple[Lookup, Any]
 
 
 class Reach:
@@ -43,14 +42,14 @@ class Reach:
         arrays = filter(is_array, self._objects.values())
         return any(not (isinstance(each, Tensor) and each._spec.constant) for each in arrays)
 
-    def bindings(self, targets: Iterable[Any]) -> list[Binding]:
+    def bindings(self, targets: Iterable[Any]) -> dict[Lookup, Any]:
         """Every look-up on a way to one of `targets`, with what it gives now."""
         pending = [id(target) for target in targets]
-        seen, bindings = set(pending), []
+        seen, bindings = set(pending), {}
         while pending:
             key = pending.pop()
             for holder, lookup in self._holders[key]:
-                bindings.append((lookup, self._objects[key]))
+                bindings[lookup] = self._objects[key]
                 if holder not in seen:
                     seen.add(holder)
                     pending.append(holder)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import call, is_
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from opreg.capturing.closure import Binding, Reach
+from opreg.capturing.closure import Lookup, Reach
 from opreg.conversions import Conversion
 from opreg.errors import CaptureError
 from opreg.observers import Observer, observing
@@ -45,13 +46,14 @@ class Step(NamedTuple):
 class Recording:
     """The first values are the function's inputs. `outside` has those that it closes over."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_sealed: bool) -> None:
+        self._is_sealed = is_sealed
         self.steps: list[Step] = []
         self.outside: list[tuple[Value, Any]] = []
         self.value_count = 0
         self.result: Any = None
         self.obstacle: str | None = None
-        self._bindings: list[Binding] = []
+        self._bindings: dict[Lookup, Any] = {}
         self._states: dict[Registry, Any] = {}
 
     def make(self, function: Callable[..., Any], inputs: list[Tensor], *arguments: Any) -> Any:
@@ -69,7 +71,7 @@ class Recording:
     def is_current(self) -> bool:
         return (
             all(registry._state() == state for registry, state in self._states.items())
-            and all(lookup() is bound for lookup, bound in self._bindings)
+            and all(map(is_, map(call, self._bindings), self._bindings.values()))
             and all(as_tensor(operand)._spec == value.spec for value, operand in self.outside)
         )
 
@@ -85,7 +87,7 @@ class Recording:
         if any(isinstance(value, np.ndarray) for value in attrs):
             self.obstacle = "it gives an op an array as an attribute, which a plan keeps a copy of."
         outsiders = [operand for _, operand in self.outside]
-        if not (outsiders or recorder.fixed):
+        if self._is_sealed or not (outsiders or recorder.fixed):
             return
         flatten(arguments, leaves := list[Any]())
         reach = Reach([function, *(leaf for leaf in leaves if not is_array(leaf))])
