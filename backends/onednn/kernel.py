@@ -25,7 +25,7 @@ Step = Callable[[np.ndarray], np.ndarray]
 DTYPES = ("float32", "bfloat16")
 ARRANGED = ("NHWC", "nChw8c", "nChw16c")
 EVERY_LAYOUT = ("PLAIN", *ARRANGED)
-DETOURS = (NHWC, as_layout("nChw8c"))
+DETOURS = (as_layout("nChw8c"), NHWC)
 
 _FLOAT32 = np.dtype(np.float32)
 _MAX_WINDOW_NUMBER = 2**15
