@@ -47,14 +47,14 @@ def timer(call: Callable[[], object], round_seconds: float = 0.05) -> Timer:
     return run_round
 
 
-def interleave(timers: Mapping[str, Timer], rounds: int = 7) -> dict[str, float]:
-    """Each contender's median round."""
+def interleave(timers: Mapping[str, Timer], rounds: int = 15) -> dict[str, float]:
+    """Each contender's best round: a shared machine only ever adds time."""
     times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
         for name, run_round in timers.items():
             time.sleep(SETTLE_SECONDS)
             times[name].append(run_round())
-    return {name: statistics.median(each) for name, each in times.items()}
+    return {name: min(each) for name, each in times.items()}
 
 
 def race(

@@ -78,13 +78,14 @@ def measure_batch(batch: int, folder: Path) -> Iterator[Row]:
         "torch channels_last": (torch_eager, batch, True),
         "ONNX Runtime": (onnx_runtime, batch, path),
     }
+    rounds = 25 if batch == 1 else 7
     with ExitStack() as stack:
         workers = {name: stack.enter_context(Worker(*maker)) for name, maker in makers.items()}
         logits = workers["torch eager"].result
         for name, worker in workers.items():
             share = 5e-2 if name == "bfloat16" else 1e-4
             np.testing.assert_allclose(worker.result, logits, 0, share * abs(logits).max(), name)
-        times = interleave({name: worker.run_round for name, worker in workers.items()})
+        times = interleave({name: worker.run_round for name, worker in workers.items()}, rounds)
         memory = [workers[name].peak_bytes() / 2**20 for name in ("ours", "torch eager")]
 
     case = f"ResNet-50, batch {batch}"

@@ -44,7 +44,7 @@ class Worker:
 def _start(make: Callable[..., Callable[[], Any]], arguments: tuple[Any, ...]) -> Any:
     global _round
     call = make(*arguments)
-    _round = timer(call, round_seconds=0.3)
+    _round = timer(call, round_seconds=0.2)
     return call()
 
 
