@@ -1,7 +1,8 @@
 """ResNet-50 in float16 through `torch.compile` on a GPU, against inductor in a CUDA graph.
 
 The peer is frozen, picks its convolutions by timing them, and is replayed by hand, so it pays for
-no guard of dynamo's. Like ours, it copies its input in and its result out.
+no guard of dynamo's; with mode="reduce-overhead" it does, as we do. Like ours, both copy their
+input in and their result out.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from benchmarks.torch_models import ResNet, resnet50_weights
 
 Model = Callable[[], torch.Tensor]
 EAGER, INDUCTOR = "torch eager", "inductor, frozen, in a CUDA graph"
+GUARDED = "inductor, frozen, reduce-overhead"
 CALLS = 30
 
 
@@ -36,6 +38,13 @@ def inductor_in_a_graph(model: torch.nn.Module, x: torch.Tensor) -> Model:
     return replay
 
 
+def inductor_with_guards(model: torch.nn.Module, x: torch.Tensor) -> Model:
+    with torch._inductor.config.patch(freezing=True):
+        compiled = torch.compile(model, dynamic=False, mode="reduce-overhead")
+        compiled(x)
+    return lambda: compiled(x).clone()
+
+
 def contenders(batch: int) -> dict[str, Model]:
     """Each is warm, and its result is checked."""
     torch.backends.cudnn.benchmark = True
@@ -48,7 +57,8 @@ def contenders(batch: int) -> dict[str, Model]:
         return partial(torch.compile(model, backend="opreg", dynamic=False, options=options), x)
 
     calls = {"ours": ours(True), "unfrozen": ours(False)}
-    calls |= {INDUCTOR: inductor_in_a_graph(model, x), EAGER: partial(model, x)}
+    calls |= {INDUCTOR: inductor_in_a_graph(model, x), GUARDED: inductor_with_guards(model, x)}
+    calls[EAGER] = partial(model, x)
     expected = model(x)
     for call in [*calls.values()] * 2:  # the second call is the first replay
         torch.testing.assert_close(
@@ -61,7 +71,8 @@ def race(batch: int, calls: dict[str, Model]) -> Iterator[Row]:
     times = interleave({name: host_timer(call, CALLS) for name, call in calls.items()})
     case = f"ResNet-50 float16, batch {batch}"
     yield Row(case, INDUCTOR, times["ours"], times[INDUCTOR], 1 / 1.1)
-    yield Row(case, EAGER, times["ours"], times[EAGER])
+    for peer in (GUARDED, EAGER):
+        yield Row(case, peer, times["ours"], times[peer])
     yield Row(f"{case}, without freeze", EAGER, times["unfrozen"], times[EAGER])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -69,10 +70,13 @@ def _raise(error: Exception, *_: Any) -> None:
 class Snapshot:
     """The constants and the programs for one set of weights. It goes with the first of them."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], forget: Callable[[Any], Any]) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor], forget: Callable[[Snapshot], Any]) -> None:
         self.programs: BoundedCache[Hashable, Program] = BoundedCache(MAX_PROGRAMS)
         self.constants: dict[Source, Tensor] = {}
-        self._watches = [weakref.ref(weight, forget) for weight in weights]
+        self._weights = [weakref.ref(weight, lambda _: forget(self)) for weight in weights]
+
+    def is_of(self, weights: Sequence[torch.Tensor]) -> bool:
+        return all(map(operator.is_, map(operator.call, self._weights), weights))
 
 
 def _constant(constants: dict[Source, Tensor], source: Source, env: Env) -> Tensor:
@@ -87,15 +91,13 @@ class CompiledGraph:
     def __init__(self, graph: Graph, backend: str | None, weights: Sequence[int]) -> None:
         self._graph, self._backend = graph, backend
         self._weights = weights  # the positions of the arguments to freeze
-        self._snapshots: dict[tuple[int, ...], Snapshot] = {}
+        self._snapshots: set[Snapshot] = set()
 
     def __call__(self, *arguments: Any) -> Any:
-        identity = tuple([id(arguments[at]) for at in self._weights])
-        snapshot = self._snapshots.get(identity)
+        weights = [arguments[at] for at in self._weights]
+        snapshot = next((known for known in self._snapshots.copy() if known.is_of(weights)), None)
         if snapshot is None:
-            weights = [arguments[at] for at in self._weights]
-            forget = partial(self._snapshots.pop, identity)
-            snapshot = self._snapshots[identity] = Snapshot(weights, forget)
+            self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))
         key = (opreg._default._state(), *[float(arguments[at]) for at in self._graph.numbers])
         program = snapshot.programs.get(key)
         if program is None:

@@ -15,7 +15,7 @@ from opreg.errors import InvalidArgumentError
 from opreg.selection import Fallback
 from opreg.torch.fusion import fuse
 from opreg.torch.graph import Example, Graph, Symbols, example_of, is_number, name_of, tensors_of
-from opreg.torch.program import Differentiated, Freeze, Program, Replayed, Result, TorchCall
+from opreg.torch.program import Differentiated, Freeze, Part, Program, Replayed, Result, TorchCall
 from opreg.torch.steps import Source, Step, Value, Writer, values_in
 from opreg.torch.table import find_lowering
 
@@ -39,7 +39,9 @@ class Partition:
     ) -> None:
         self._graph, self._symbols, self._backend, self._asked = graph, symbols, backend, asked
         self._frozen, self._freeze = set(weights), freeze
-        self.program = Program(graph.inputs, graph.nodes[-1])
+        self._parts: list[Part] = []
+        self._numbers: dict[Node, Any] = {}  # those that the sizes decide
+        self._fallbacks: list[Fallback] = []
         # The stretch that is being written: its steps, what its nodes gave and what it was given.
         self._steps: list[Step] = []
         self._made: dict[Node, Any] = {}
@@ -48,7 +50,7 @@ class Partition:
         for node in graph.nodes:
             if node.op != "placeholder" and node not in self._unpacked:
                 self._add(node)
-        self.program.finish()
+        self.program = Program(graph, self._parts, self._numbers, self._fallbacks)
 
     def _add(self, node: Node) -> None:
         graph, inputs = self._graph, node.all_input_nodes
@@ -57,9 +59,9 @@ class Partition:
         if node.op == "output":
             self._keep(node)
         elif (number := self._answer(node)) is not None:
-            self.program.numbers[node] = number
+            self._numbers[node] = number
         elif node.op == "get_attr" or is_arithmetic or (graph.is_view(node) and not is_waiting):
-            self.program.parts.append(TorchCall(node, graph.module))
+            self._parts.append(TorchCall(node, graph.module))
             if inputs and self._frozen.issuperset(inputs):
                 self._frozen.add(node)
         elif graph.is_view(node) and not self._leads_to_work(node):
@@ -132,7 +134,7 @@ class Partition:
 
     def _keep(self, node: Node) -> None:
         self._end_stretch()
-        self.program.parts.append(TorchCall(node, self._graph.module))
+        self._parts.append(TorchCall(node, self._graph.module))
 
     def _report(self, node: Node, reason: str) -> None:
         """What returns no tensor, such as a change of grad mode, is no work that we could do."""
@@ -140,22 +142,20 @@ class Partition:
         if tensors and not self._graph.is_view(node):
             dtype = str(tensors[0].dtype).removeprefix("torch.")
             fallback = Fallback(name_of(node), self._asked, dtype, "torch", reason)
-            self.program.fallbacks.append(fallback)
+            self._fallbacks.append(fallback)
 
     def _end_stretch(self, needs_grad: bool = False) -> None:
         results = [
             Result(node, value, self._graph.describe(node, example_of(node), self._symbols))
             for node, value in self._made.items()
             if type(value) is Value
-            and any(
-                user not in self._made and user not in self.program.numbers for user in node.users
-            )
+            and any(user not in self._made and user not in self._numbers for user in node.users)
         ]
         if results and needs_grad:
-            self.program.parts.append(Differentiated(self._steps, results))
+            self._parts.append(Differentiated(self._steps, results))
         elif results:
             steps = fuse(self._steps, [result.value for result in results])
-            self.program.parts.append(Replayed(steps, results, self._frozen, self._freeze))
+            self._parts.append(Replayed(steps, results, self._frozen, self._freeze))
         self._steps, self._made, self._given = [], {}, {}
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -13,14 +12,25 @@ from torch.fx.node import map_arg
 
 import opreg
 from opreg import observers
+from opreg.capturing import Captured
 from opreg.selection import Fallback
 from opreg.tensors import Tensor
 from opreg.torch import functions
-from opreg.torch.graph import Example
+from opreg.torch.graph import Example, Graph
 from opreg.torch.steps import Source, Step, Value
 from opreg.torch.tensors import from_torch, on_current_stream, to_torch
 
-Env = dict[Node, Any]
+
+class Env(dict[Node, Any]):
+    """The values of one call. Inputs are looked up when needed, as frozen weights never are."""
+
+    def __init__(self, positions: Mapping[Node, int], arguments: Sequence[Any]) -> None:
+        self._positions, self._arguments = positions, arguments
+
+    def __missing__(self, node: Node) -> Any:
+        return self._arguments[self._positions[node]]
+
+
 Freeze = Callable[[Source, Env], Tensor]
 
 
@@ -121,36 +131,36 @@ class Replayed(Stretch):
                 opreg.dispatch, dict([*constants, *zip(self._live, inputs, strict=True)])
             )
 
-        self._replay = opreg.capture(compiled_model)
+        self._replay = Captured(opreg._default, compiled_model, is_sealed=True)
         return self._replay
 
 
-@dataclass
+Part = TorchCall | Differentiated | Replayed
+
+
 class Program:
     """A graph, for one set of sizes and weights and one state of the registry."""
 
-    inputs: Sequence[Node]
-    output: Node
-    numbers: Env = field(default_factory=dict)  # those that the sizes decide
-    parts: list[Any] = field(default_factory=list)
-    fallbacks: list[Fallback] = field(default_factory=list)
-
-    def finish(self) -> None:
-        """Note after which part each value can be let go of."""
-        last_reader = {node: part for part in self.parts for node in part.reads}
-        self._frees: dict[Any, list[Node]] = {part: [] for part in self.parts}
+    def __init__(
+        self, graph: Graph, parts: list[Part], numbers: dict[Node, Any], fallbacks: list[Fallback]
+    ) -> None:
+        self._positions = {node: at for at, node in enumerate(graph.inputs)}
+        self._numbers, self._output, self.fallbacks = numbers, graph.nodes[-1], fallbacks
+        # Each part in order, with the values that can be let go of after it.
+        self._frees: dict[Part, list[Node]] = {part: [] for part in parts}
+        last_reader = {node: part for part in parts for node in part.reads}
         for node, part in last_reader.items():
-            if node.op != "placeholder":
+            if node not in self._positions:
                 self._frees[part].append(node)
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         for watcher in observers.active.get():
             for fallback in self.fallbacks:
                 watcher.on_fallback(fallback)
-        env = dict(zip(self.inputs, arguments, strict=True))
-        env.update(self.numbers)
+        env = Env(self._positions, arguments)
+        env.update(self._numbers)
         for part, frees in self._frees.items():
             part(env)
             for node in frees:
                 del env[node]
-        return env[self.output]
+        return env[self._output]

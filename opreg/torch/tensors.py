@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
-from opreg.devices import HOST
+from opreg import dlpack
+from opreg.devices import HOST, known_devices
 from opreg.dtypes import bfloat16
 from opreg.layouts import NHWC, PLAIN
+from opreg.spec import Spec
 from opreg.tensors import Tensor, as_tensor, find_device
 
+_DEFAULT_STREAM = 1  # DLPack's number for it
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
@@ -17,6 +21,12 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
     """The caller takes care of autograd."""
     if tensor.is_cpu and tensor.dtype != torch.bfloat16:
         return as_tensor(tensor.numpy(force=True))  # several times quicker than DLPack
+    if tensor.is_cuda and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg()):
+        device = _gpu(tensor.get_device())
+        array, layout = device.borrow(tensor)
+        return Tensor(
+            array, Spec(tuple(tensor.shape), array.dtype, device=device).in_layout(layout)
+        )
     return as_tensor(tensor.detach())
 
 
@@ -41,11 +51,23 @@ def to_torch(tensor: Tensor, device: torch.device, strides: Sequence[int]) -> to
 def _shared(tensor: Tensor) -> torch.Tensor:
     if tensor.device == HOST and tensor.dtype != bfloat16:
         return torch.from_numpy(tensor.numpy())
-    return torch.from_dlpack(tensor)
+    kind, index = tensor.__dlpack_device__()
+    if kind == dlpack.CPU:
+        return torch.from_dlpack(tensor)
+    # Given a capsule, torch skips a negotiation that takes longer than a small model's layer.
+    return torch.from_dlpack(tensor.__dlpack__(stream=_stream(index) or _DEFAULT_STREAM))
 
 
 def on_current_stream(device: torch.device) -> AbstractContextManager[None]:
     """Have our kernels queue where torch's do."""
-    if device.type != "cuda" or not (stream := torch.cuda.current_stream(device)).cuda_stream:
+    if device.type != "cuda" or not (stream := _stream(device.index)):
         return nullcontext()
-    return find_device(str(device)).use_stream(stream)  # type: ignore[attr-defined]
+    return _gpu(device.index).use_stream(stream)
+
+
+def _stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def _gpu(index: int) -> Any:
+    return known_devices.get(name := f"cuda:{index}") or find_device(name)

@@ -39,7 +39,7 @@ def test_networks(name, dtype, share, strict):
     model, x = make().to("cuda", dtype), torch.randn(shape).to("cuda", dtype)
     trace = check(compiled(model, backend="cuda", freeze=True), model, x, share=share)
     assert {call.backend for call in trace.calls} == {"cuda"}
-    assert "copy" not in {step.kind for step in trace.transforms}
+    assert all(step.source.device == step.target.device for step in trace.transforms)
 
 
 def test_a_transformer():

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +11,7 @@ from torch import nn
 
 import opreg
 from benchmarks import torch_models as models
+from opreg.torch.compiler import Snapshot
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -108,13 +108,19 @@ def test_freeze_takes_a_snapshot_and_packs_it_once(strict):
     check(fast, model, x)
 
 
+def count_snapshots():
+    for _ in range(2):  # the weights go in the first pass, and their snapshot in the second
+        gc.collect()
+    return sum(type(each) is Snapshot for each in gc.get_objects())
+
+
 def test_frozen_twins_share_a_graph_and_not_their_weights(strict):
     twins, x = [block(seed) for seed in range(3)], torch.randn(2, 3, 8, 8)
     for model in twins * 2:
         check(compiled(model, freeze=True), model, x)
-    weight = weakref.ref(twins.pop(1).head.weight)
-    gc.collect()
-    assert weight() is None
+    before = count_snapshots()
+    del twins[1]
+    assert count_snapshots() == before - 1
 
 
 def test_a_buffer_that_the_model_writes_is_not_frozen(lenient):
