@@ -12,12 +12,12 @@ import numpy as np
 
 from opreg.backend import Options
 from opreg.cache import freeze
+from opreg.call import Call
 from opreg.conversions import Transform
 from opreg.devices import Array, Device
 from opreg.errors import InvalidArgumentError, KernelResultError, unknown
 from opreg.kernel import Placement
 from opreg.layouts import Shape
-from opreg.op import Call
 from opreg.spec import Spec
 from opreg.tensors import Tensor
 

@@ -1,8 +1,9 @@
 """What `explain` returns."""
 
+from opreg.candidates import Rejection
 from opreg.conversions import Transform
 from opreg.kernel import Kernel
-from opreg.selection import Fallback, Rejection, Selection
+from opreg.selection import Fallback, Selection
 from opreg.tables import render
 
 _MOST_RULES = 5  # a tuning file has hundreds

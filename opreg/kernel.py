@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opreg.call import Call
 from opreg.devices import HOST, Device
 from opreg.dtypes import as_dtype
 from opreg.errors import RegistrationError, unknown
 from opreg.layouts import ELEMENTWISE, PLAIN, Layout, as_layout
-from opreg.op import Attrs, Call, Op
+from opreg.op import Attrs, Op
 from opreg.origins import Origin
 from opreg.spec import Spec
 

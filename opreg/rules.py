@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from opreg.config import Place, Rule
+from opreg.call import Call
+from opreg.config import Rule
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, unknown
 from opreg.kernel import Kernel
 from opreg.layouts import as_layout
-from opreg.op import Call, Op
+from opreg.op import Op
 from opreg.scope import Scope
+from opreg.validation import Place
 
 
 class Rules:

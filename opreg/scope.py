@@ -10,7 +10,7 @@ from typing import Any
 
 from opreg.backend_table import AUTO, REFERENCE, BackendTable, Target
 from opreg.catalog import Catalog, make_kernels
-from opreg.config import Config, KernelEntry, Layer, Place
+from opreg.config import Config, KernelEntry, Layer
 from opreg.devices import HOST, Device, known_devices
 from opreg.errors import BackendUnavailableError, InvalidArgumentError, UnknownNameError
 from opreg.kernel import Kernel
@@ -18,6 +18,7 @@ from opreg.layouts import PLAIN
 from opreg.op import Op
 from opreg.tensors import read_only
 from opreg.trees import map_leaves
+from opreg.validation import Place
 
 
 @dataclass

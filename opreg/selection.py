@@ -3,32 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from opreg.backend_table import AUTO, REFERENCE, Target
-from opreg.config import Place
-from opreg.context import Context, Site
-from opreg.conversions import Conversion, Transform
+from opreg.call import Call
+from opreg.candidates import Candidate, Rejection, rank
+from opreg.context import Site
 from opreg.errors import (
     BackendUnavailableError,
     KernelNotFoundError,
     unknown,
 )
-from opreg.kernel import Declined, Kernel, Placement
+from opreg.kernel import Kernel, Placement
 from opreg.layouts import PLAIN
-from opreg.op import Call, Op
+from opreg.op import Op
 from opreg.operands import specs_of
 from opreg.rules import Rules
 from opreg.scope import Scope
 
 DECOMPOSITION = "decomposition"
-
-
-class Rejection(NamedTuple):
-    kernel: Kernel
-    reason: str
 
 
 class Fallback(NamedTuple):
@@ -44,40 +37,6 @@ class Fallback(NamedTuple):
         return (
             f"{self.op} ({self.dtype}) fell back from {self.backend} to {self.used}: {self.reason}"
         )
-
-
-@dataclass
-class Candidate:
-    """A kernel that has a form for every argument of the call."""
-
-    kernel: Kernel
-    site: Site
-    pinned: Place | None = None  # by the rule there
-    parts: list[Selection] = field(default_factory=list)  # those of a decomposition
-    parts_backend: str | None = None
-
-    @cached_property
-    def conversions(self) -> dict[int, Conversion]:
-        """By position, for the inputs that are not yet as the kernel takes them."""
-        call = self.site.call
-        pairs = enumerate(zip(call.inputs, self.site.placement.inputs, strict=True))
-        return {
-            at: Conversion(given, taken, call.names[at])
-            for at, (given, taken) in pairs
-            if given and taken and given != taken
-        }
-
-    @property
-    def transforms(self) -> list[Transform]:
-        own = [step for conversion in self.conversions.values() for step in conversion.transforms]
-        return own + [step for part in self.parts for step in part.require().transforms]
-
-    @property
-    def rank(self) -> tuple[bool, float, int, int]:
-        """Lower is better. A constant is converted only once, so it does not count."""
-        repeated = [each for each in self.conversions.values() if not each.source.constant]
-        steps = sum(len(each.transforms) for each in repeated)
-        return not self.pinned, -self.kernel.priority, steps, len(repeated)
 
 
 class Selection:
@@ -229,26 +188,11 @@ class Selection:
         return self._best_of([(kernel, target) for kernel in kernels if kernel not in judged])
 
     def _best_of(self, entrants: Sequence[tuple[Kernel, Target]]) -> Candidate | None:
-        candidates = []
-        for kernel, target in entrants:
-            try:
-                if target.options.deterministic and not kernel.deterministic:
-                    raise Declined("is not deterministic")
-                placement = kernel.place(self.call, target.device)
-            except Declined as reason:
-                self.rejected.append(Rejection(kernel, str(reason)))
-            else:
-                site = Site(self.call, placement, target.device, target.options)
-                candidates.append(Candidate(kernel, site, self.rules.pinning(kernel)))
-        best = None
-        for candidate in sorted(candidates, key=lambda candidate: candidate.rank):
-            objection = _outranked(candidate, best) if best else _objection(candidate)
-            if objection and candidate.pinned and not best:
-                self._note(f"{candidate.pinned} pins {candidate.kernel}, which declines")
-            if objection:
-                self.rejected.append(Rejection(candidate.kernel, objection))
-            else:
-                best = candidate
+        best, rejected = rank(self.call, entrants, self.rules)
+        self.rejected += rejected
+        for kernel, _ in rejected:
+            if not (best and best.pinned) and (place := self.rules.pinning(kernel)):
+                self._note(f"{place} pins {kernel}, which declines")
         return best
 
     def _decomposition(
@@ -346,25 +290,3 @@ class Selection:
             f"  ({k.op}, {k.backend}, {k.layout}, {' '.join(k.dtypes)}) {k.name}" for k in named
         ]
         return "\n".join(lines)
-
-
-def _objection(candidate: Candidate) -> str | None:
-    site, supports = candidate.site, candidate.kernel.supports
-    if supports is None or site.call.is_empty:
-        return None
-    context = Context(site)
-    reason: Any = supports(context, *context.inputs, **site.call.attrs)
-    if isinstance(reason, bool):  # a predicate reads the other way round
-        return None if reason else "declined the call"
-    return None if reason is None else str(reason)
-
-
-def _outranked(loser: Candidate, winner: Candidate) -> str:
-    name = winner.kernel
-    if winner.pinned and not loser.pinned:
-        return f"{winner.pinned} pins {name}"
-    if winner.kernel.priority > loser.kernel.priority:
-        return f"has priority {loser.kernel.priority}, below the {name.priority} of {name}"
-    if winner.rank < loser.rank:
-        return f"needs more conversions than {name}"
-    return f"ties with {name}, which comes first; give it a higher priority"

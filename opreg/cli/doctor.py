@@ -5,9 +5,9 @@ from functools import partial
 from typing import Any
 
 from opreg import rules
-from opreg.config import Place
 from opreg.errors import ConfigError, OpregError, unknown
 from opreg.scope import Scope
+from opreg.validation import Place
 
 
 def backend_reports(scope: Scope) -> Iterator[dict[str, Any]]:

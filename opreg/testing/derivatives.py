@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from opreg.backend_table import REFERENCE
+from opreg.call import Call
 from opreg.gradients import input_gradients
-from opreg.op import Call, Sample
+from opreg.op import Sample
 from opreg.plan import outputs_of
 from opreg.registry import Registry
 

@@ -13,10 +13,11 @@ import torch
 from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for
 
 import opreg
+from opreg.call import Call
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, InvalidTypeError, KernelNotFoundError
 from opreg.gradients import input_gradients, needed_names
-from opreg.op import Attrs, Call, Op
+from opreg.op import Attrs, Op
 from opreg.operands import specs_of
 from opreg.spec import Spec
 from opreg.torch.table import register_lowering

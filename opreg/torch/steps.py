@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 import opreg
+from opreg.call import Call
 from opreg.dtypes import is_inexact
 from opreg.layouts import Shape
-from opreg.op import Call, Op
+from opreg.op import Op
 from opreg.operands import specs_of
 from opreg.spec import Spec
 from opreg.trees import flatten, map_leaves

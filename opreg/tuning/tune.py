@@ -13,11 +13,11 @@ import numpy as np
 import yaml
 
 from opreg.backend_table import REFERENCE
+from opreg.call import Call
 from opreg.devices import HOST, Device
 from opreg.files import write_atomically
 from opreg.models import as_function
 from opreg.observers import Observer, observing, unobserved
-from opreg.op import Call
 from opreg.plan import Plan
 from opreg.tables import duration, render
 from opreg.tuning.contest import Contest, Timing
