@@ -42,7 +42,7 @@ def draw(rows: list[Row], path: Path) -> None:
     axes.scatter([row.target for row in rows], labels, marker="|", s=200, c="k", label="target")
     axes.set_xlabel("the peer's cost over ours: longer is better")
     axes.invert_yaxis()
-    axes.legend(loc="center right")
+    figure.legend(loc="outside lower left")
     figure.savefig(path, dpi=110)
 
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opreg.errors import RegistrationError
+from opreg.plan import outputs_of
 
 if TYPE_CHECKING:
     from opreg.op import Op
@@ -57,5 +58,5 @@ def input_gradients(
         receivers = named if set(named) <= set(op.inputs) else receivers
     else:
         result = op.gradient(call, **given)
-    results = result if isinstance(result, tuple) else [result]
+    results = outputs_of(result)
     return {name: grad for name, grad in zip(receivers, results, strict=False) if grad is not None}

@@ -19,6 +19,7 @@ from opreg.errors import InvalidArgumentError, InvalidTypeError, KernelNotFoundE
 from opreg.gradients import input_gradients, needed_names
 from opreg.op import Attrs, Op
 from opreg.operands import specs_of
+from opreg.plan import outputs_of
 from opreg.spec import Spec
 from opreg.torch.table import register_lowering
 from opreg.torch.tensors import from_torch, on_current_stream, to_torch
@@ -135,7 +136,7 @@ def _compute(name: str, arguments: Attrs, tensors: Sequence[torch.Tensor]) -> li
     device = _device(tensors)
     with on_current_stream(device):
         result = opreg.dispatch(name, **_filled(arguments, list(map(from_torch, tensors))))
-        outputs = result if isinstance(result, tuple) else [result]
+        outputs = outputs_of(result)
         return [to_torch(out, device, _strides(out.shape, tensors[0])) for out in outputs]
 
 

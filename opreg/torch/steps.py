@@ -15,6 +15,7 @@ from opreg.dtypes import is_inexact
 from opreg.layouts import Shape
 from opreg.op import Op
 from opreg.operands import specs_of
+from opreg.plan import outputs_of
 from opreg.spec import Spec
 from opreg.trees import flatten, map_leaves
 
@@ -62,7 +63,7 @@ class Step:
     def run(self, dispatch: Callable[..., Any], tensors: dict[Value, Any]) -> None:
         arguments = substitute(self.arguments, tensors.__getitem__)
         result = dispatch(self.op.name, **arguments, **self.choice)
-        results = result if isinstance(result, tuple) else [result]
+        results = outputs_of(result)
         tensors.update(zip(self.outputs, results, strict=True))
 
 

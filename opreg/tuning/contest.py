@@ -67,8 +67,11 @@ class Contest:
         if not right and not usual.names_backend and usual.site.device == HOST:
             right = self.measure(scope.all_kernels(usual.call.op.name, REFERENCE), forms)
         best = min(right, key=lambda timing: timing.time_with_conversions, default=incumbent)
-        is_clear = best.time_with_conversions * MARGIN < incumbent.time_with_conversions
-        return best if is_clear or incumbent.problem else incumbent, incumbent
+        # Among many rivals one is often lucky, so it must win a rematch too.
+        wins = incumbent.problem or (
+            _beats(best, incumbent) and _beats(*self.measure([best.kernel, usual.kernel], forms))
+        )
+        return best if wins else incumbent, incumbent
 
     def measure(
         self, kernels: Sequence[Kernel], forms: Sequence[Spec], *, also_alone: bool = False
@@ -132,6 +135,10 @@ class Contest:
             if isinstance(given, Tensor) and not given._spec.constant:
                 placed[at] = Tensor(conversion(given._array), conversion.target)
         return partial(plan.without_conversions().run_on, placed)
+
+
+def _beats(rival: Timing, incumbent: Timing) -> bool:
+    return rival.time_with_conversions * MARGIN < incumbent.time_with_conversions
 
 
 def searched(usual: Plan, operands: Sequence[Any]) -> Plan:

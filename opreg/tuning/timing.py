@@ -6,13 +6,14 @@ from time import perf_counter
 
 from opreg.devices import Device
 
-ROUNDS = 5
 ROUND_SECONDS = 0.003
 WARM_UP_SECONDS = 0.01  # outlasts the spinning of the last rival's OpenMP threads
 HOPELESS = 5  # times the best, after which a rival is not timed again
 
 
-def best_times(rivals: Sequence[Callable[[], object]], devices: Iterable[Device]) -> list[float]:
+def best_times(
+    rivals: Sequence[Callable[[], object]], devices: Iterable[Device], rounds: int = 5
+) -> list[float]:
     """Each rival's seconds per call, in its best round."""
     devices = set(devices)
 
@@ -25,7 +26,7 @@ def best_times(rivals: Sequence[Callable[[], object]], devices: Iterable[Device]
         return (perf_counter() - start) / calls
 
     times = [min(run(rival, 1), run(rival, 1)) for rival in rivals]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for at, rival in enumerate(rivals):
             if times[at] < max(HOPELESS * min(times), ROUND_SECONDS):
                 run(rival, ceil(WARM_UP_SECONDS / times[at]))

@@ -26,6 +26,9 @@ from opreg.tuning.timing import best_times
 if TYPE_CHECKING:
     from opreg.registry import Registry
 
+_MODEL_ROUNDS = 10
+_LEAST_GAIN = 1.02  # on the whole model
+
 HEADER = "# Kernels chosen by measured time. Load with opreg.load_config or OPREG_CONFIG.\n"
 
 
@@ -113,9 +116,9 @@ def tune(
     # A winner can slow its neighbours down, so the least gains are given up until the whole gains.
     while True:
         rivals = [run_tuned([]), run_tuned(_rules(winners))]
-        untuned, tuned = best_times(rivals, tuner.devices)
+        untuned, tuned = best_times(rivals, tuner.devices, _MODEL_ROUNDS)
         changed = [w for w in winners if w.best is not w.usual and not w.usual.problem]
-        if tuned <= untuned or not changed:
+        if tuned * _LEAST_GAIN <= untuned or not changed:
             break
         for winner in sorted(changed, key=lambda w: w.saving)[: (len(changed) + 1) // 2]:
             winner.best = winner.usual
