@@ -9,7 +9,10 @@ from opreg.tensors import Tensor
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, Tensor | np.ndarray | np.generic) or (
+    """A NumPy integer or bool is not one: like Python's, it is apt to be an axis or a flag."""
+    if isinstance(value, np.generic):
+        return not isinstance(value, np.integer | np.bool_)
+    return isinstance(value, Tensor | np.ndarray) or (
         hasattr(type(value), "__dlpack__") or hasattr(type(value), "__cuda_array_interface__")
     )
 

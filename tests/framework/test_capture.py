@@ -60,6 +60,11 @@ def test_records_once_per_signature():
     assert seen == [((2,), "float32", 2), ((3,), "float32", 3), ((2,), "int32", 2.5)]
 
 
+def test_a_numpy_integer_is_part_of_the_signature():
+    captured, x = opreg.capture(lambda x, n: ops.softmax(x, n) + n), np.ones((1, 4))
+    assert [captured(x, n).numpy()[0, 0] for n in np.int64([0, 1, 0, 1])] == [1, 1.25] * 2
+
+
 def test_buffers_are_reused_between_replays_and_layers(registry):
     addresses = []
 
