@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 import torch
+from torch.autograd import forward_ad
 
 import opreg
 from opreg.backend_table import AUTO
@@ -94,11 +95,13 @@ class CompiledGraph:
         self._snapshots: set[Snapshot] = set()
 
     def __call__(self, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:  # our ops have no tangents, and would drop them
+            return self._graph.module(*arguments)
         weights = [arguments[at] for at in self._weights]
         snapshot = next((known for known in self._snapshots.copy() if known.is_of(weights)), None)
         if snapshot is None:
             self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))
-        key = (opreg._default._state(), *[float(arguments[at]) for at in self._graph.numbers])
+        key = (opreg._default._state(), *[float(arguments[at]).hex() for at in self._graph.numbers])
         program = snapshot.programs.get(key)
         if program is None:
             program = snapshot.programs.keep(key, self._program(arguments, snapshot))

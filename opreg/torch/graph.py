@@ -136,7 +136,9 @@ class Graph:
 
     def _is_written(self, node: Node) -> bool:
         tensors = [tensor for alias in self._aliases[node] for tensor in self._tensors[alias]]
-        return any(tensor.is_inference() or tensor._version for tensor in tensors)
+        users = (user for alias in self._aliases[node] for user in alias.users)
+        is_counted = any(tensor.is_inference() or tensor._version for tensor in tensors)
+        return is_counted or any(map(_writes_uncounted, users))
 
     def _is_weight(self, node: Node) -> bool:
         """A parameter, or a buffer of a layer. Other buffers may be state that is written to."""
@@ -170,6 +172,8 @@ class Symbols:
         if expression not in self._values:
             if not expression.free_symbols <= self._values.keys():
                 raise NotImplementedError("a size or an attribute depends on the data")
+            if re.search(r"floor.*\d\.\d", str(expression), re.IGNORECASE):
+                raise NotImplementedError("sympy rounds a float's // otherwise than Python does")
             given = {symbol: self._values[symbol] for symbol in expression.free_symbols}
             self._values[expression] = expression.subs(given)
         return number.node.pytype(self._values[expression])
@@ -192,6 +196,13 @@ def _is_idle_dropout(node: Node) -> bool:
         return False
     given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
     return given.get("training", given.get("train")) is False or given.get("p") == 0
+
+
+def _writes_uncounted(node: Node) -> bool:
+    """These calls write to their arguments, and leave the examples' version counters alone."""
+    if name_of(node) == "batch_norm":
+        return bool(node.args[5] if len(node.args) > 5 else node.kwargs.get("training"))
+    return bool(re.fullmatch(r"_(foreach|fused)_\w+_", name_of(node)))
 
 
 def _reshapes_in_place(node: Node) -> bool:

@@ -166,10 +166,13 @@ def _register_arithmetic(op: str, *targets: Any) -> None:
         out = call(op, input, other)
         for number in (input, other):
             # We round a scalar to the tensor's dtype, where torch keeps it in float32.
-            if type(number) is not Value and number and out.dtype.itemsize == 2:
+            if type(number) is not Value and number and out.dtype.name.endswith("float16"):
                 limits = ml_dtypes.finfo(out.dtype)
                 fits = float(limits.smallest_normal) <= abs(number) <= float(limits.max)
                 _require(fits, f"the scalar {number} is out of the range of {out.dtype}")
+            elif type(number) is int and out.dtype.kind in "iu":
+                bounds = ml_dtypes.iinfo(out.dtype)
+                _require(bounds.min <= number <= bounds.max, f"{number} overflows {out.dtype}")
         return out
 
 

@@ -187,3 +187,35 @@ def test_fusion_stops_where_it_would_change_a_result():
     trace = check(compiled(model, backend="reference"), model, torch.randn(2, 4, 5, 5))
     unfused = {"relu": 2, "add": 4, "batch_norm": 3, "leaky_relu": 1}
     assert ops_in(trace) == {"fused_conv2d": 9, "conv2d_transpose": 1, **unfused}
+
+
+def test_a_foreach_call_does_not_overtake_the_ops_before_it():
+    def function(x):
+        doubled = x * 2
+        torch._foreach_mul_([x], 2.0)
+        return doubled
+
+    assert ops_in(run(function, (3,))) == {"multiply": 1}
+
+
+def test_statistics_that_the_graph_updates_are_not_frozen():
+    class Adapting(nn.BatchNorm2d):
+        def forward(self, x):
+            F.batch_norm(x, self.running_mean, self.running_var, training=True, momentum=0.5)
+            return super().forward(x)
+
+    fast, eager = compiled(Adapting(4).eval(), freeze=True), Adapting(4).eval()
+    for x in torch.randn(3, 2, 4, 3, 3) + 1:
+        torch.testing.assert_close(fast(x), eager(x))
+
+
+def test_a_forward_mode_tangent_survives():
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        result = compiled(lambda x: (x * 2).relu())(dual)
+        assert torch.autograd.forward_ad.unpack_dual(result).tangent.tolist() == [2, 2]
+
+
+def test_scalars_keep_pythons_and_torchs_meaning():
+    assert "add" in left_in_torch(run(lambda x: x + x.shape[0] // 0.2, (5, 2), dynamic=True))
+    assert "add" in left_in_torch(run(lambda x: x.int() + 2**40, (3,)))
