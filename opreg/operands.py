@@ -1,4 +1,4 @@
-"""The specs of what callers pass as inputs."""
+"""The specs and arrays of what callers pass as inputs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +11,19 @@ from opreg.tensors import as_tensor
 SCALARS = (bool, int, float, complex)
 
 
+def is_literal(operand: Any) -> bool:
+    """Whether an operand is absent or a Python scalar, and so has no array of its own."""
+    return operand is None or type(operand) in SCALARS
+
+
+def arrays_of(operands: Sequence[Any]) -> list[Any]:
+    """The array of each operand, as a plan takes them. A literal stands for itself."""
+    return [v if is_literal(v) else as_tensor(v)._array for v in operands]
+
+
 def specs_of(operands: Sequence[Any]) -> list[Spec | None]:
     """The spec of each operand. A spec stands for itself, and None for an absent input."""
-    specs = [v if v is None or type(v) in SCALARS else _spec_of(v) for v in operands]
+    specs = [v if is_literal(v) else _spec_of(v) for v in operands]
     beside = next((spec.dtype for spec in specs if type(spec) is Spec), None)
     return [Spec((), scalar_dtype(type(s), beside)) if type(s) in SCALARS else s for s in specs]
 

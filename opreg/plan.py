@@ -17,11 +17,11 @@ from opreg.devices import Array
 from opreg.dtypes import is_inexact
 from opreg.errors import InvalidArgumentError, KernelResultError, NonFiniteError
 from opreg.kernel import Kernel
-from opreg.operands import SCALARS
+from opreg.operands import SCALARS, arrays_of, is_literal
 from opreg.results import Finish, Results
 from opreg.selection import DECOMPOSITION, Selection
 from opreg.spec import Spec
-from opreg.tensors import Tensor, as_tensor, like, read_only
+from opreg.tensors import Tensor, like, read_only
 
 if TYPE_CHECKING:
     from opreg.registry import Registry
@@ -71,8 +71,7 @@ class Plan:
 
     def run_on(self, operands: Sequence[Any]) -> Any:
         """`run`, for operands as a caller passes them."""
-        arrays = [o if o is None or type(o) in SCALARS else as_tensor(o)._array for o in operands]
-        return self.run(operands, arrays)
+        return self.run(operands, arrays_of(operands))
 
     def redone(self, operands: Sequence[Any], backend: str, kernel: Kernel | None = None) -> Plan:
         """A plan for the same call on another backend or kernel."""
@@ -99,7 +98,7 @@ class Plan:
         result = proceed()
         if self.call.op.returns == "tensor":
             return result
-        example = next((o for o in operands if o is not None and type(o) not in SCALARS), None)
+        example = next((o for o in operands if not is_literal(o)), None)
         return each_tensor(partial(like, example), result)
 
     def _run_watched(

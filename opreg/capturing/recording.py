@@ -13,7 +13,7 @@ from opreg.capturing.closure import Lookup, Reach
 from opreg.conversions import Conversion
 from opreg.errors import CaptureError
 from opreg.observers import Observer, observing
-from opreg.operands import SCALARS
+from opreg.operands import is_literal
 from opreg.plan import Plan, each_tensor, outputs_of
 from opreg.spec import Spec
 from opreg.tensors import Tensor, as_tensor
@@ -121,7 +121,7 @@ class Recorder(Observer):
         return traced
 
     def describe_result(self, leaf: Any) -> Any:
-        if not (is_array(leaf) or leaf is None or type(leaf) in (*SCALARS, str)):
+        if not (is_array(leaf) or is_literal(leaf) or type(leaf) is str):
             self.recording.obstacle = (
                 f"it returns a {type(leaf).__name__}. Return tuples, lists and dicts of tensors."
             )
@@ -164,7 +164,7 @@ class Recorder(Observer):
         return type(operand) is _Traced and operand.recorder is self
 
     def _is_outsider(self, operand: Any) -> bool:
-        if operand is None or type(operand) in SCALARS or isinstance(operand, np.generic):
+        if is_literal(operand) or isinstance(operand, np.generic):
             return False
         return not (self._owns(operand) or (isinstance(operand, Tensor) and operand._spec.constant))
 

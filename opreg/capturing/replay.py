@@ -16,6 +16,7 @@ from opreg.capturing.recording import Recording, Step, Unreplayable, Value
 from opreg.context import Context
 from opreg.conversions import Conversion
 from opreg.devices import Array, Device
+from opreg.operands import arrays_of
 from opreg.plan import Plan, outputs_of
 from opreg.tensors import Tensor, as_tensor
 from opreg.trees import flatten, map_leaves
@@ -72,7 +73,7 @@ def _fetch(operand: Any, values: Values) -> Any:
 def _run_in_full(step: Step, values: Values) -> None:
     """As the dispatcher would, so that traces and checks see it."""
     operands = [_fetch(operand, values) for operand in step.operands]
-    arrays = [each._array if isinstance(each, Tensor) else each for each in operands]
+    arrays = arrays_of(operands)
     if isinstance(step.action, Conversion):
         result = Tensor(step.action(arrays[0]), step.action.target)
     else:

@@ -18,7 +18,7 @@ from opreg.errors import InvalidArgumentError, raised
 from opreg.kernel import Kernel
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
 from opreg.op import Op, Sample
-from opreg.operands import SCALARS
+from opreg.operands import arrays_of, is_literal
 from opreg.plan import Plan, outputs_of
 from opreg.registry import Registry
 from opreg.tensors import Tensor, as_tensor, constant
@@ -135,8 +135,7 @@ class Case:
     def _select(self, tensor_of: Any) -> tuple[Any, list[Any]]:
         def select(op: Op, inputs: Any, *request: Any) -> tuple[Any, list[Any]]:
             operands = [
-                x if x is None or type(x) in SCALARS else self._arrive(tensor_of(x))
-                for x in op.flatten(inputs)
+                x if is_literal(x) else self._arrive(tensor_of(x)) for x in op.flatten(inputs)
             ]
             return self.registry._select(op, op.regroup(operands), *request), operands
 
@@ -149,7 +148,7 @@ class Case:
     def _run(self, poison: int, tensor_of: Any) -> list[np.ndarray]:
         selection, operands = self._select(tensor_of)
         plan = Plan(self.registry, selection, operands)
-        arrays = [x._array if isinstance(x, Tensor) else x for x in operands]
+        arrays = arrays_of(operands)
         for at, convert in plan.converters:
             arrays[at] = convert(arrays[at], operands[at])
         placement = plan.site.placement

@@ -16,7 +16,7 @@ from opreg.dtypes import is_inexact
 from opreg.errors import BackendUnavailableError, KernelNotFoundError, raised
 from opreg.kernel import Kernel
 from opreg.observers import unobserved
-from opreg.operands import SCALARS
+from opreg.operands import is_literal
 from opreg.plan import Plan, outputs_of
 from opreg.spec import Spec
 from opreg.tensors import Tensor, as_tensor, constant, tensor
@@ -45,7 +45,7 @@ class Contest:
 
     def __init__(self, usual: Plan, operands: Sequence[Any]) -> None:
         self.usual = usual
-        self.operands = [o if o is None or type(o) in SCALARS else as_tensor(o) for o in operands]
+        self.operands = [o if is_literal(o) else as_tensor(o) for o in operands]
         with np.errstate(all="ignore"):
             self.checks = list(self._expected_results())
 
