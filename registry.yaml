@@ -19,7 +19,9 @@ backends:
     module: opreg.backends.onednn
     aliases: [mkldnn]
     fallback: [cpu]
-    options: {layout: auto}  # or nChw16c, nChw8c, NHWC
+    options:
+      layout: auto    # or nChw16c, nChw8c, NHWC
+      winograd: auto  # or never, always
   cuda:
     module: opreg.backends.cuda
     aliases: [gpu]

@@ -48,7 +48,7 @@ class Backend:
     """A dataclass with a default for each field, against which its options are validated."""
 
     exact_options: Mapping[str, Any] = MappingProxyType({})
-    """The options under which `check_kernel` runs it, if its usual ones lower the precision."""
+    """The options under which `check_kernel` runs it, if its usual ones would defeat the check."""
 
     def unavailable(self, options: Options) -> str | None:
         """None if the backend can run here; otherwise the cause and the remedy."""

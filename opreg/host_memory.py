@@ -5,6 +5,9 @@ fault in fresh pages. A freed array's block waits here instead, for the next arr
 """
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from typing import Any
 
@@ -32,12 +35,26 @@ class Block(np.ndarray):
 # Oldest first. Single dict operations are atomic, and a lock could deadlock in a finaliser.
 _idle: dict[int, Block] = {}
 _lent: dict[int, tuple[weakref.ref[np.ndarray], Block]] = {}
+_is_lasting = ContextVar("is_lasting", default=False)
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """For arrays that will be kept: they get blocks of their own size, and leave the idle ones."""
+    token = _is_lasting.set(True)
+    try:
+        yield
+    finally:
+        _is_lasting.reset(token)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     size = prod(shape) * np.dtype(dtype).itemsize
     if size < MIN_BYTES:
         return np.empty(shape, dtype)
+    if _is_lasting.get():
+        block = _new_block(size)
+        return np.ndarray(shape, dtype, block, block.start)
     block = _take(size)
     array = np.ndarray(shape, dtype, block, block.start)
     watch = weakref.ref(array, _recycle)
@@ -49,6 +66,10 @@ def _take(size: int) -> Block:
     for key, block in reversed(_idle.copy().items()):  # the newest is likeliest to be in cache
         if size <= block.capacity <= size * MAX_SLACK and _idle.pop(key, None) is not None:
             return block
+    return _new_block(size)
+
+
+def _new_block(size: int) -> Block:
     try:
         block = Block(size + ALIGNMENT, np.uint8)
     except (MemoryError, ValueError):

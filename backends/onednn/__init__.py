@@ -1,6 +1,7 @@
 """Kernels that call the oneDNN library, in float32 and bfloat16."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal
 
 from opreg import Backend, BackendUnavailableError, Device, Options
@@ -14,6 +15,7 @@ _FAMILIES = (
     "normalization",
     "pooling",
     "transposed_convolution",
+    "winograd",
 )
 
 
@@ -21,11 +23,13 @@ _FAMILIES = (
 class OneDnnOptions:
     layout: Literal["auto", "NHWC", "nChw8c", "nChw16c"] = "auto"
     library: str | None = None  # the path of another libdnnl 3.x
+    winograd: Literal["auto", "always", "never"] = "auto"
 
 
 class OneDnnBackend(Backend):
     modules = tuple(f"{__name__}.{family}" for family in _FAMILIES)
     options = OneDnnOptions
+    exact_options = MappingProxyType({"winograd": "always"})  # samples are too small for `auto`
 
     def unavailable(self, options: Options) -> str | None:
         from opreg.backends.onednn.library import dnnl

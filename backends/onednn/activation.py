@@ -31,16 +31,20 @@ ACTIVATIONS: dict[str, Callable[..., Eltwise]] = {
 }
 
 
+def activation_of(op: str, x: Spec, **attrs: float) -> Fitted:
+    algorithm, alpha, beta = ACTIVATIONS[op](**attrs)
+
+    def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
+        src, dst = memory.values()
+        return Primitive("eltwise_forward", slots, INFERENCE, algorithm, src, dst, alpha, beta)
+
+    return Fitted(describe, [Operand(Slot.SRC, "x", flat(x))], flat(x))
+
+
 def _register(op: str) -> None:
     @kernel(op, ["ELEMENTWISE"])
     def eltwise(ctx: Context, x: Spec, **attrs: float) -> Run:
-        algorithm, alpha, beta = ACTIVATIONS[op](**attrs)
-
-        def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
-            src, dst = memory.values()
-            return Primitive("eltwise_forward", slots, INFERENCE, algorithm, src, dst, alpha, beta)
-
-        return Fitted(describe, [Operand(Slot.SRC, "x", flat(x))], flat(x))
+        return activation_of(op, x, **attrs)
 
 
 for _op in ACTIVATIONS:

@@ -7,11 +7,10 @@ import numpy as np
 
 from opreg import Arg, Context, Key, Spec
 from opreg.backends.onednn.activation import ACTIVATIONS
+from opreg.backends.onednn.batching import fit_images
 from opreg.backends.onednn.kernel import (
     ARRANGED,
-    DETOURS,
     Describe,
-    Fitted,
     Operand,
     Prepare,
     Role,
@@ -66,12 +65,12 @@ def _preferred_layout() -> str:
 PREFERRED_LAYOUT = _preferred_layout()
 
 
-def convolution_kernel(op: str, **properties: Any) -> Callable[[Prepare], Prepare]:
+def convolution_kernel(op: str, rank: float = 0, **properties: Any) -> Callable[[Prepare], Prepare]:
     """Register in every layout. Under `layout: auto` the library's own choice outranks the rest."""
 
     def register(prepare: Prepare) -> Prepare:
         for layout in ARRANGED:
-            priority = 0 if layout == PREFERRED_LAYOUT else -1
+            priority = rank if layout == PREFERRED_LAYOUT else rank - 1
             kernel(op, [layout], follows_option=True, priority=priority, **properties)(prepare)
         return prepare
 
@@ -104,4 +103,4 @@ def convolution(
         bias and Operand(Slot.BIAS, "bias", bias, Role.FLOAT32),
         residual and Operand(Slot.FIRST_POST_OP, "residual", residual),
     ]
-    return Fitted(describer("convolution", attrs, activation), inputs, out, DETOURS)
+    return fit_images(describer("convolution", attrs, activation), inputs, out)

@@ -15,6 +15,7 @@ from opreg import Context, Layout, Spec, register_kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Primitive, allocate, reorder
+from opreg.conversions import Transform
 from opreg.layouts import NHWC, as_layout
 
 Run = Callable[..., np.ndarray]
@@ -33,7 +34,12 @@ _MAX_IMAGE_BYTES = 2**31 - 1
 
 
 def kernel(
-    op: str, layouts: Sequence[str], *, follows_option: bool = False, **properties: Any
+    op: str,
+    layouts: Sequence[str],
+    dtypes: Sequence[str] = DTYPES,
+    *,
+    follows_option: bool = False,
+    **properties: Any,
 ) -> Callable[[Prepare], Prepare]:
     """Register a preparing function, which declines a call by raising `Refused`.
 
@@ -53,7 +59,7 @@ def kernel(
             return None
 
         return register_kernel(
-            op, "onednn", layouts, DTYPES, supports=supports, prepares=True, **properties
+            op, "onednn", layouts, dtypes, supports=supports, prepares=True, **properties
         )(prepare)
 
     return register
@@ -77,6 +83,7 @@ class Operand:
     spec: Spec
     role: Role = Role.DATA
     rearrange: Step | None = None
+    is_part: bool = False  # of the input `name`
 
     def widens(self, widened: bool) -> bool:
         return self.spec.dtype != _FLOAT32 and (widened or self.role is Role.FLOAT32)
@@ -86,7 +93,10 @@ class Operand:
         spec = self.spec._replace(dtype=_FLOAT32) if self.widens(widened) else self.spec
         if self.role is Role.WEIGHTS:
             return Memory.unarranged(spec)
-        return Memory.of(spec.in_layout(layout) if layout and self.role is Role.DATA else spec)
+        # Plain data is a first layer's few colours, and would fill a block with padding.
+        if layout and self.role is Role.DATA and not (layout.blocks and spec.layout.is_plain):
+            spec = spec.in_layout(layout)
+        return Memory.of(spec)
 
     def repacking(self, needed: Memory, widened: bool) -> Step | None:
         """The way from the array as it is to what the primitive needs."""
@@ -95,11 +105,16 @@ class Operand:
             steps, spec = [*steps, _widen], spec._replace(dtype=_FLOAT32)
         if (given := Memory.of(spec)) != needed:
             steps.append(reorder(given, needed))
-        return _Chain(tuple(steps)) if len(steps) > 1 else next(iter(steps), None)
+        return Chain(tuple(steps)) if len(steps) > 1 else next(iter(steps), None)
+
+    def repacked(self, repack: Step, ctx: Context, array: np.ndarray) -> np.ndarray:
+        if self.is_part:
+            return Transform("derive", self.spec, self.spec, self.name).apply(repack, array)
+        return ctx.derived(self.name, repack) if self.name else repack(array)
 
 
 @dataclass(frozen=True)
-class _Chain:
+class Chain:
     """Equal chains compare equal, so plans of different shapes share a constant's packed form."""
 
     steps: tuple[Step, ...]
@@ -135,23 +150,29 @@ class Fitted:
         operands = [*(operand for _, operand in present), Operand(Slot.DST, "out", out)]
         self.primitive, widened = _fastest(_attempts(describe, operands, detours))
         self._inputs = [
-            (at, operand.name, operand.repacking(self.primitive.memory(operand.slot), widened))
+            (at, operand, operand.repacking(self.primitive.memory(operand.slot), widened))
             for at, operand in present
         ]
         self._narrows = operands[-1].widens(widened)
         left, wanted = self.primitive.memory(Slot.DST), operands[-1].memory(None, widened)
         self._detour = left != wanted and ((left.nbytes,), reorder(left, wanted).into)
 
+    @property
+    def takes_detour(self) -> bool:
+        return bool(self._detour or self._narrows)
+
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
         return self.into(ctx.output(), ctx, arrays)
 
+    def buffers(self, ctx: Context, arrays: Sequence[Any]) -> list[np.ndarray]:
+        """The inputs as the primitive needs them."""
+        return [
+            operand.repacked(repack, ctx, arrays[at]) if repack else arrays[at]
+            for at, operand, repack in self._inputs
+        ]
+
     def into(self, out: np.ndarray, ctx: Context, arrays: Sequence[Any]) -> np.ndarray:
-        buffers = []
-        for at, name, repack in self._inputs:
-            if not repack:
-                buffers.append(arrays[at])
-            else:
-                buffers.append(ctx.derived(name, repack) if name else repack(arrays[at]))
+        buffers = self.buffers(ctx, arrays)
         sums = allocate(out.shape, _FLOAT32) if self._narrows else out
         if self._detour:
             size, come_back = self._detour

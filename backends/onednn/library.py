@@ -75,6 +75,10 @@ int dnnl_primitive_execute(handle, handle stream, int count, const argument *);
 int dnnl_primitive_destroy(handle);
 
 int omp_pause_resource_all(int kind);
+int omp_get_max_threads(void);
+int omp_get_num_threads(void);
+int omp_get_thread_num(void);
+void GOMP_parallel(void *function, void *data, unsigned threads, unsigned flags);
 """)
 
 INFERENCE = 96
@@ -133,6 +137,14 @@ class Library:
     path: str
     version: str
 
+    @property
+    def has_openmp(self) -> bool:
+        return hasattr(self.c, "GOMP_parallel")
+
+    @property
+    def threads(self) -> int:
+        return self.c.omp_get_max_threads() if self.has_openmp else os.cpu_count() or 1
+
     def load(self, path: str | None) -> None:
         if self.c is None:
             self._open(path or _installed_path())
@@ -168,6 +180,10 @@ class Library:
             # A child would wait for ever on OpenMP threads that only its parent has.
             os.register_at_fork(before=lambda: pause(_PAUSE_HARD))
         self.engine, self.c = engine[0], c
+
+
+def address_of(buffer: Any) -> int:
+    return int(ffi.cast("intptr_t", ffi.from_buffer(buffer)))
 
 
 def check(status: int, function: str) -> None:

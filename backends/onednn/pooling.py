@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec
+from opreg.backends.onednn.batching import fit_images
 from opreg.backends.onednn.kernel import (
     ARRANGED,
     DETOURS,
@@ -47,7 +48,7 @@ def pooling(ctx: Context, x: Spec, **attrs: Any) -> Run:
 
     inputs = [Operand(Slot.SRC, "x", x)]
     if gains is None:
-        return Fitted(describe, inputs, out, DETOURS)
+        return fit_images(describe, inputs, out)
     # With one channel there is no broadcast, and the library then assumes the output's layout.
     role, layout = (Role.DATA, out.layout) if out.shape[1] == 1 else (Role.FLOAT32, PLAIN)
     factor, packed = Spec(gains.shape, gains.dtype, layout), layout.pack(gains)

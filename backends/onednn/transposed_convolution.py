@@ -1,5 +1,6 @@
 """Transposed convolution."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,18 @@ def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
     return run
 
 
+@dataclass(frozen=True)
+class ByOffset:
+    """Makes a plain convolution's filter for the pixels at each offset within the stride."""
+
+    strides: tuple[int, int]
+
+    def __call__(self, filter: np.ndarray) -> np.ndarray:
+        (sh, sw), (inputs, outputs, kh, kw) = self.strides, filter.shape
+        taps = filter.reshape(inputs, outputs, kh // sh, sh, kw // sw, sw)[:, :, ::-1, :, ::-1]
+        return np.ascontiguousarray(taps.transpose(3, 5, 1, 0, 2, 4))
+
+
 @kernel("conv2d_transpose", ["NHWC"], follows_option=True, args=_arguments, priority=1)
 def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
     """For an image's few colours, which would leave most vector lanes idle.
@@ -67,17 +80,13 @@ def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: An
     (th, tw), channels = (kh // sh, kw // sw), sh * sw * colours
     rows, columns = x.shape[2] + th - 1, x.shape[3] + tw - 1
 
-    def by_offset(weights: np.ndarray) -> np.ndarray:
-        taps = weights.reshape(-1, colours, th, sh, tw, sw)[:, :, ::-1, :, ::-1]
-        return np.ascontiguousarray(taps.transpose(3, 5, 1, 0, 2, 4))
-
     def repeated(values: np.ndarray) -> np.ndarray:
         return np.tile(values, sh * sw)
 
     weights = Spec((channels, x.shape[1], th, tw), filter.dtype)
     inputs = [
         Operand(Slot.SRC, "x", x),
-        Operand(Slot.WEIGHTS, "filter", weights, Role.WEIGHTS, by_offset),
+        Operand(Slot.WEIGHTS, "filter", weights, Role.WEIGHTS, ByOffset(strides)),
         bias and Operand(Slot.BIAS, "bias", Spec((channels,), bias.dtype), Role.FLOAT32, repeated),
     ]
     window = {"strides": (1, 1), "dilations": (1, 1), "paddings": (th - 1, th - 1, tw - 1, tw - 1)}

@@ -167,4 +167,6 @@ def test_host_memory_is_recycled_only_once_every_view_is_gone():
     second = host_memory.empty(shape, dtype)
     assert second.ctypes.data != address
     del view
+    with host_memory.lasting():
+        assert host_memory.empty(shape, dtype).ctypes.data != address
     assert host_memory.empty(shape, dtype).ctypes.data == address

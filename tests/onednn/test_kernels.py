@@ -124,3 +124,15 @@ def test_relu_turns_nan_into_zero_as_documented():
 def test_nan_loses_a_max_pool(layout):
     x = np.float32([np.nan, 1, 2, np.nan, -np.inf, -5]).reshape(1, 1, 1, 6)
     assert ops.pool2d(x, (1, 2), 2, backend="onednn").numpy().ravel().tolist() == [1, 2, -5]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("inputs", [3, 20])
+def test_a_batch_too_large_for_the_cache(layout, dtype, inputs, rng):
+    shapes = (23, inputs, 50, 50), (40, inputs, 1, 1), (40,), (23, 40, 50, 50)
+    arrays = [values(rng, dtype, *shape) for shape in shapes]
+    x, filter, bias, residual = (torch.tensor(array.astype("d")) for array in arrays)
+    got = ops.fused_conv2d(*arrays, activation="relu", backend="onednn")
+    assert_close(got, (torch.conv2d(x, filter, bias) + residual).relu().numpy().astype(dtype))
+    pooled = ops.pool2d(arrays[3], 2, 2, backend="onednn")
+    assert_close(pooled, torch.max_pool2d(residual, 2).numpy().astype(dtype))
