@@ -7,6 +7,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -92,12 +93,13 @@ class CompiledGraph:
     def __init__(self, graph: Graph, backend: str | None, weights: Sequence[int]) -> None:
         self._graph, self._backend = graph, backend
         self._weights = weights  # the positions of the arguments to freeze
+        self._is_weight = [at in weights for at in range(len(graph.inputs))]
         self._snapshots: set[Snapshot] = set()
 
     def __call__(self, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:  # our ops have no tangents, and would drop them
             return self._graph.module(*arguments)
-        weights = [arguments[at] for at in self._weights]
+        weights = list(compress(arguments, self._is_weight))
         snapshot = next((known for known in self._snapshots.copy() if known.is_of(weights)), None)
         if snapshot is None:
             self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))

@@ -18,9 +18,8 @@ from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from opreg.dtypes import ALL
+from opreg.torch.tensors import DTYPES
 
-_DTYPES = {getattr(torch, name): np.dtype(name) for name in ALL}
 _LAYERS = ("batch_norm", "conv2d", "conv_transpose2d", "linear")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -104,12 +103,12 @@ class Graph:
         """One of the node's tensors, unless it is of a kind that only torch can work on."""
         if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_nested:
             raise NotImplementedError("opreg takes only ordinary dense tensors")
-        if tensor.dtype not in _DTYPES or tensor.device.type not in ("cpu", "cuda"):
+        if tensor.dtype not in DTYPES or tensor.device.type not in ("cpu", "cuda"):
             raise NotImplementedError(f"opreg takes no {tensor.dtype} on {tensor.device}")
         if node in self._reshaped:
             raise NotImplementedError("the tensor is later reshaped or detached in place")
         shape, strides = symbols.evaluate(tensor.shape), symbols.evaluate(tensor.stride())
-        dtype = _DTYPES[tensor.dtype]
+        dtype = DTYPES[tensor.dtype]
         return Example(tuple(shape), strides, dtype, tensor.device, tensor.requires_grad)
 
     def _follow_in_place_calls(self) -> None:

@@ -18,7 +18,7 @@ from opreg.tensors import Tensor
 from opreg.torch import functions
 from opreg.torch.graph import Example, Graph
 from opreg.torch.steps import Source, Step, Value
-from opreg.torch.tensors import from_torch, on_current_stream, to_torch
+from opreg.torch.tensors import from_torch, is_capturing, on_current_stream, to_torch
 
 
 class Env(dict[Node, Any]):
@@ -114,6 +114,8 @@ class Replayed(Stretch):
     def __call__(self, env: Env) -> None:
         with on_current_stream(self._device):
             replay = self._replay or self._capture(env)
+            if is_capturing(self._device):  # torch's graph takes the place of ours
+                replay = replay.__wrapped__  # type: ignore[attr-defined]
             outputs = replay(*[from_torch(source.fetch(env)) for source in self._live.values()])
             for result, output, is_shared in zip(self._results, outputs, self._shared, strict=True):
                 tensor = to_torch(output, result.example.device, result.example.strides)

@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
 from opreg import dlpack
-from opreg.devices import HOST, known_devices
-from opreg.dtypes import bfloat16
-from opreg.layouts import NHWC, PLAIN
+from opreg.devices import HOST, Device, known_devices
+from opreg.dtypes import SUPPORTED, bfloat16
+from opreg.layouts import NHWC, PLAIN, Layout, Shape
 from opreg.spec import Spec
 from opreg.tensors import Tensor, as_tensor, find_device
 
 _DEFAULT_STREAM = 1  # DLPack's number for it
+_MAX_COPIED_BYTES = 2**20  # a GPU copies a result of this size sooner than DLPack shares it
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in SUPPORTED}
+_TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 _TO_NHWC, _TO_NCHW = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
@@ -21,13 +26,24 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
     """The caller takes care of autograd."""
     if tensor.is_cpu and tensor.dtype != torch.bfloat16:
         return as_tensor(tensor.numpy(force=True))  # several times quicker than DLPack
-    if tensor.is_cuda and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg()):
-        device = _gpu(tensor.get_device())
-        array, layout = device.borrow(tensor)
-        return Tensor(
-            array, Spec(tuple(tensor.shape), array.dtype, device=device).in_layout(layout)
-        )
+    dtype = DTYPES.get(tensor.dtype)
+    if dtype is not None and _is_shareable(tensor):
+        device, shape = _gpu(index := tensor.get_device()), tuple(tensor.shape)
+        place = _stream(index), tensor.data_ptr(), shape, tensor.stride()
+        array, layout = device.share(tensor, *place, dtype)
+        return Tensor(array, _spec(shape, dtype, layout, device))
     return as_tensor(tensor.detach())
+
+
+def _is_shareable(tensor: torch.Tensor) -> bool:
+    is_lazy = tensor.is_conj() or tensor.is_neg()
+    has_memory = tensor.layout is torch.strided and tensor.numel() and tensor.data_ptr()
+    return bool(tensor.is_cuda and has_memory and not is_lazy)
+
+
+@lru_cache(1024)
+def _spec(shape: Shape, dtype: np.dtype[Any], layout: Layout, device: Device) -> Spec:
+    return Spec(shape, dtype, device=device).in_layout(layout)
 
 
 def to_torch(tensor: Tensor, device: torch.device, strides: Sequence[int]) -> torch.Tensor:
@@ -54,6 +70,12 @@ def _shared(tensor: Tensor) -> torch.Tensor:
     kind, index = tensor.__dlpack_device__()
     if kind == dlpack.CPU:
         return torch.from_dlpack(tensor)
+    is_small = tensor._spec.nbytes <= _MAX_COPIED_BYTES
+    if tensor.device.can_record and (is_small or _is_capturing(index)):
+        copy = torch.empty(tensor.shape, dtype=_TORCH_DTYPES[tensor.dtype], device=index)
+        if tensor.size:
+            tensor.device.copy_into(from_torch(copy)._array, tensor._read(tensor.device))
+        return copy
     # Given a capsule, torch skips a negotiation that takes longer than a small model's layer.
     return torch.from_dlpack(tensor.__dlpack__(stream=_stream(index) or _DEFAULT_STREAM))
 
@@ -62,7 +84,23 @@ def on_current_stream(device: torch.device) -> AbstractContextManager[None]:
     """Have our kernels queue where torch's do."""
     if device.type != "cuda" or not (stream := _stream(device.index)):
         return nullcontext()
-    return _gpu(device.index).use_stream(stream)
+    if not _is_capturing(device.index):
+        return _gpu(device.index).use_stream(stream)
+
+    def borrow(size: int) -> tuple[int, torch.Tensor]:
+        block = torch.empty(size, dtype=torch.uint8, device=device)
+        return block.data_ptr(), block
+
+    return _gpu(device.index).join_recording(stream, borrow)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether torch is recording a CUDA graph there, which then needs memory of torch's."""
+    return device.type == "cuda" and _is_capturing(device.index)
+
+
+def _is_capturing(index: int) -> bool:
+    return bool(_stream(index)) and torch.cuda.is_current_stream_capturing()
 
 
 def _stream(index: int) -> int:

@@ -7,6 +7,7 @@ import torch
 from compiling import assert_same, check, compiled, left_in_torch, ops_in
 
 import opreg
+import opreg.torch
 from benchmarks import torch_models as models
 
 pytestmark = [
@@ -98,3 +99,44 @@ def test_capture_takes_torch_tensors(strict):
     inputs = torch.randn(3, 2, 8, 4, 4, device="cuda").unbind()
     results = [torch.from_dlpack(captured(x)) for x in inputs]
     assert_same(results, [x.relu() + x for x in inputs])
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("size", [8, 400])
+def test_inside_a_graph_of_torchs(small, freeze, size, strict):
+    def model(x):
+        return small(x) * 0.3 + 1
+
+    fast, graph = compiled(model, freeze=freeze), torch.cuda.CUDAGraph()
+    x = torch.zeros(2, 3, size, size, device="cuda")
+    fast(x)
+    with torch.cuda.graph(graph):
+        out = fast(x)
+    for _ in range(3):
+        other = fast(given := torch.randn_like(x))  # it must share no buffer with the graph
+        x.normal_()
+        graph.replay()
+        assert_same([out, other], [model(x), model(given)])
+
+
+def test_a_gradient_inside_a_graph_of_torchs(strict):
+    def step():
+        with torch.enable_grad():
+            leaf = x.detach().requires_grad_()
+            return torch.autograd.grad(opreg.torch.bottom_pool(leaf)[0].square().sum(), leaf)[0]
+
+    x, graph = torch.randn(2, 3, 8, 8, device="cuda"), torch.cuda.CUDAGraph()
+    step()
+    with torch.cuda.graph(graph):
+        grad = step()
+    leaf = x.normal_().clone().requires_grad_()
+    graph.replay()
+    with torch.enable_grad():
+        leaf.cummax(2)[0].square().sum().backward()
+    assert_same(grad, leaf.grad)
+
+
+def test_strided_and_unaligned_inputs(strict):
+    fast, x = compiled(lambda x: x.relu() + x), torch.randn(4, 9, 7, device="cuda")
+    for view in (x[1:], x[:, ::2], x[..., 1:], x[:1].expand(3, 9, 7), x[:0], x[0, 0, 1]):
+        assert_same(fast(view).contiguous(), (view.relu() + view).contiguous())

@@ -22,6 +22,7 @@ from opreg.backends.cuda.runtime.memory import (
     LEGACY_STREAM,
     Allocator,
     Borrowed,
+    Lent,
     Memory,
     Stream,
 )
@@ -53,7 +54,9 @@ class CudaDevice(KernelDevice):
 
     def copy_in(self, host: np.ndarray) -> DeviceArray:
         stream = self.current.stream
-        if isinstance(stream, graphs.Recording):
+        if isinstance(stream, graphs.ForeignRecording) and host.size == 1:
+            return self._spelled_out(host)
+        if isinstance(stream, graphs.Captive):
             raise CudaError("a graph that is being recorded cannot copy from the host")
         # The driver reads pinned memory later on, and ordinary memory before it returns.
         is_small = host.nbytes <= STAGED_BYTES
@@ -63,6 +66,13 @@ class CudaDevice(KernelDevice):
         self.gpu.call(cu.cuMemcpyHtoDAsync, *copy)
         if not is_small:
             stream.synchronize()
+        return array
+
+    def _spelled_out(self, scalar: np.ndarray) -> DeviceArray:
+        """A graph holds a number by value if it is written byte by byte."""
+        array, stream = self.empty(scalar.shape, scalar.dtype), self.current.stream
+        for at, byte in enumerate(scalar.tobytes()):
+            self.gpu.call(cu.cuMemsetD8Async, array.memory.address + at, byte, 1, stream.native)
         return array
 
     def copy_out(self, array: DeviceArray) -> np.ndarray:
@@ -91,6 +101,20 @@ class CudaDevice(KernelDevice):
         try:
             yield
         finally:
+            self.current.stream = outer
+
+    @contextmanager
+    def join_recording(
+        self, handle: int, borrow: Callable[[int], tuple[int, Any]]
+    ) -> Iterator[None]:
+        """Queue on a stream that another library is capturing, with memory from `borrow(size)`."""
+        recording = graphs.ForeignRecording(self._allocator, handle, borrow)
+        outer, self.current.stream = self.current.stream, recording
+        self.gpu.recordings.add(recording)
+        try:
+            yield
+        finally:
+            self.gpu.recordings.remove(recording)
             self.current.stream = outer
 
     def _stream_of(self, stream: Any) -> Stream:
@@ -154,8 +178,22 @@ class CudaDevice(KernelDevice):
             return self.empty(shape, dtype), PLAIN
         if view.device_id != self.gpu.index:
             raise InvalidArgumentError(f"expected an array on {self}, got cuda:{view.device_id}")
-        strides, lead = view.strides, view.ptr % VECTOR_BYTES
-        memory = Borrowed(stream, view.ptr - lead, (view, foreign))
+        memory = Borrowed(stream, view.ptr, (view, foreign))
+        return self._dense(memory, shape, view.strides, dtype)
+
+    def share(
+        self, owner: Any, handle: int, address: int, shape: Shape, strides: Shape, dtype: Any
+    ) -> tuple[DeviceArray, Layout]:
+        """A quick `borrow`, for memory that is written and reused in the order of one stream."""
+        current = self.current.stream
+        home = current if current.handle == handle else self._stream_of(handle)
+        return self._dense(Lent(home, address, owner), shape, strides, dtype)
+
+    def _dense(
+        self, memory: Lent, shape: Shape, strides: Shape | None, dtype: np.dtype[Any]
+    ) -> tuple[DeviceArray, Layout]:
+        lead = memory.address % VECTOR_BYTES
+        memory.address -= lead
         if not lead and (layout := _dense_layout(shape, strides)):
             return DeviceArray(memory, layout.physical_shape(shape), dtype), layout
         walks = Walk(strides or strides_of(shape), byte_offset=lead), Walk(strides_of(shape))

@@ -8,11 +8,29 @@ from cuda.bindings import driver as cu
 
 from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, call, check
-from opreg.backends.cuda.runtime.memory import Memory, Stream
+from opreg.backends.cuda.runtime.memory import Allocator, Memory, Stream
+
+# The kernels in other libraries' graphs, which must never be unloaded.
+_foreign_users: set[object] = set()
 
 
-class Recording(Stream):
-    """A stream under capture. It holds all that the graph refers to, for as long as that lives.
+class Captive(Stream):
+    """A stream under capture."""
+
+    users: set[object]  # the kernels that the graph launches
+
+    def claim(self, user: object, arrays: Sequence[DeviceArray | None]) -> list[int]:
+        self.users.add(user)
+        return super().claim(user, arrays)
+
+    def synchronize(self) -> None:
+        raise CudaError(
+            "a graph that is being recorded cannot wait for the GPU or copy to the host"
+        )
+
+
+class Recording(Captive):
+    """A graph of ours in the making. It holds all that the graph refers to, as long as that lives.
 
     Its blocks come from the stream `outer`, and are reused within the graph but never outside it.
     """
@@ -22,7 +40,7 @@ class Recording(Stream):
         super().__init__(outer.allocator, int(stream))
         self.outer = outer
         self.used: set[Memory] = set()
-        self.users: set[object] = set()
+        self.users = set()
 
     def allocate(self, size: int) -> int:
         block = Memory(self.outer, self.outer.take(size), size)
@@ -35,10 +53,6 @@ class Recording(Stream):
     def free_spares(self) -> None:
         """Its blocks go with `used`."""
 
-    def claim(self, user: object, arrays: Sequence[DeviceArray | None]) -> list[int]:
-        self.users.add(user)
-        return super().claim(user, arrays)
-
     def host(self, memory: Memory) -> None:
         if memory.home is not self:
             self.used.add(memory)
@@ -49,10 +63,32 @@ class Recording(Stream):
     def mark(self) -> Any:
         return self.outer.mark()
 
-    def synchronize(self) -> None:
-        raise CudaError(
-            "a graph that is being recorded cannot wait for the GPU or copy to the host"
-        )
+
+class ForeignRecording(Captive):
+    """A stream that another library is capturing. `borrow(size)` gives an address and its owner.
+
+    Only that library knows how long its graph lives, so all scratch memory is from its allocator.
+    """
+
+    def __init__(
+        self, allocator: Allocator, handle: int, borrow: Callable[[int], tuple[int, Any]]
+    ) -> None:
+        super().__init__(allocator, handle)
+        self._borrow, self._owners, self.users = borrow, dict[int, Any](), _foreign_users
+
+    def allocate(self, size: int) -> int:
+        address, owner = self._borrow(max(size, 1))
+        self._owners[address] = owner
+        return address
+
+    def give_back(self, address: int, size: int) -> None:
+        del self._owners[address]
+
+    def wait_for(self, other: Stream) -> None:
+        """A graph cannot wait for work outside it, which ends before a capture begins."""
+
+    def host(self, memory: Memory) -> None:
+        """Nor can other streams wait for it."""
 
 
 def record(outer: Stream, launch: Callable[[], None]) -> Callable[[], None]:

@@ -203,14 +203,23 @@ class Memory:
             pass
 
 
-class Borrowed(Memory):
-    """Another library's memory. Its owner would reuse it at once, so it outlives our last use."""
+class Lent(Memory):
+    """Another library's memory, which that library reuses only in the order of `home`."""
 
     __slots__ = ("owner",)
 
     def __init__(self, home: Stream, address: int, owner: Any) -> None:
         super().__init__(home, address, 0)
         self.owner = owner
+
+    def release(self) -> None:
+        """Letting go of the owner is enough."""
+
+
+class Borrowed(Lent):
+    """Memory whose owner might reuse it at once, so it outlives our last use."""
+
+    __slots__ = ()
 
     def release(self) -> None:
         self.home.allocator.borrowed.append((self.home.mark(), self.owner))

@@ -43,6 +43,9 @@ class SimulatedDevice(KernelDevice):
     def use_stream(self, stream: Any) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def share(self, owner: Any, *place: Any) -> Any:
+        return self.borrow(owner)
+
     def prepare_launch(
         self, kernel: Any, count: int, *arguments: Any, together: int = 1
     ) -> Callable[..., None]:
