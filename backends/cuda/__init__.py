@@ -26,6 +26,7 @@ _KERNEL_MODULES = (
     "pooling",
     "transposed_convolution",
     "vendor.convolution",
+    "vendor.first_layer",
     "vendor.linalg",
 )
 

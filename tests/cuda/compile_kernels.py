@@ -10,6 +10,7 @@ from opreg.backends.cuda import CudaBackend, vendor
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.transforms import KernelDevice
+from opreg.backends.cuda.window_rows import prepare_unfolding
 from tests.cuda.cases import FAMILIES, cases
 
 CAPABILITY = (8, 0)
@@ -48,4 +49,6 @@ half = opreg.Spec((4,), np.dtype(np.float16))
 vendor.prepare_epilogue(
     SimpleNamespace(device=device, outputs=[half]), half.dtype, half, None, None
 )
+image, unfolded = (half._replace(shape=(1, channels, 4, 4)) for channels in (3, 16))
+prepare_unfolding(device, image, unfolded, 3)
 print(json.dumps(list(compiled.values())))

@@ -11,7 +11,7 @@ from golden_cases import check_golden, each_golden_case
 import opreg
 from opreg import ops
 from opreg.dtypes import FLOATS
-from opreg.ops.sampling import contested, values
+from opreg.ops.sampling import contested, pick, values
 from opreg.testing import assert_close, check_kernel
 from tests.cuda.cases import FAMILIES, Case, cases, check_layouts
 
@@ -63,6 +63,43 @@ def test_layers_of_a_real_size(dtype, either_library):
         chosen = opreg.explain(case.op, *case.inputs, **case.attrs).kernel.name
         assert (chosen in ("cudnn", "cublas")) == either_library, case
         case.check()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("seed", range(8))
+def test_first_layers(seed, dtype):
+    pytest.importorskip("cudnn")
+    rng = np.random.default_rng(seed)
+    (colours,), window = pick(rng, 1, 7, 1), pick(rng, 1, 7)
+    x = values(rng, dtype, 2, colours, *pick(rng, 14, 40))
+    x[0, 0, 5, 6] = np.inf  # it must not meet the zeros that pad a window
+    inputs = [x, opreg.constant(values(rng, dtype, 64, colours, *window)), values(rng, "f", 64)]
+    attrs = {"strides": pick(rng, 1, 3), "paddings": pick(rng, 0, 3, 4)}
+    attrs |= {"dilations": (1 + seed % 2, 1), "activation": "relu" if seed % 3 else None}
+    if seed % 4 == 0:
+        out = opreg.dispatch("fused_conv2d", *inputs, **attrs, backend="reference")
+        inputs.append(values(rng, dtype, *out.shape))
+    if attrs["activation"]:
+        x[0, 0, 5, 6] = 1
+    Case("fused_conv2d", tuple(inputs), attrs, "cudnn_first_layer").check()
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        *({"strides": strides, "paddings": 1} for strides in (8, 9, (1, 12), 16)),
+        *({"paddings": (1, 1, size, size)} for size in (127, 130, 300)),
+        *({"dilations": (1, size), "paddings": 1} for size in (63, 70, 130, 260)),
+        *({"dilations": (1, size), "paddings": (1, size)} for size in (126, 130, 260)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("channels", [3, 64])
+def test_windows_past_what_the_copy_engine_can_address(window, channels, rng):
+    x, filter = values(rng, "e", 2, channels, 20, 600), values(rng, "e", 64, channels, 3, 3)
+    bias = values(rng, "f", 64)
+    Case("fused_conv2d", (x, filter, bias), {**window, "activation": "relu"}).check()
+    Case("conv2d", (x, filter), window).check()
 
 
 @pytest.mark.parametrize("option", ["deterministic", "exhaustive_search", "allow_tf32"])
