@@ -48,7 +48,10 @@ class Backend:
     """A dataclass with a default for each field, against which its options are validated."""
 
     exact_options: Mapping[str, Any] = MappingProxyType({})
-    """The options under which `check_kernel` runs it, if its usual ones would defeat the check."""
+    """The options under which `check_kernel` runs it, if its usual ones lower the precision."""
+
+    check_options: Mapping[str, Any] = MappingProxyType({})
+    """More options for `check_kernel`, such as one that lets a kernel take the small samples."""
 
     def unavailable(self, options: Options) -> str | None:
         """None if the backend can run here; otherwise the cause and the remedy."""

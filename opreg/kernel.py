@@ -70,7 +70,7 @@ class Kernel:
     name: str
     function: Callable[..., Any] = field(repr=False, compare=False)
     origin: Origin = field(repr=False, compare=False)
-    priority: float = 0
+    priority: int = 0
     supports: Callable[..., str | None] | None = field(default=None, repr=False, compare=False)
     args: ArgRule | None = field(default=None, repr=False, compare=False)
     prepares: bool = field(default=False, repr=False)

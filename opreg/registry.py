@@ -89,7 +89,7 @@ class Registry(Dispatcher):
         dtypes: Iterable[Any] | None = None,
         *,
         name: str | None = None,
-        priority: float = 0,
+        priority: int = 0,
         supports: Callable[..., str | None] | None = None,
         args: ArgRule | None = None,
         prepares: bool = False,

@@ -14,6 +14,7 @@ from opreg import Backend, Options
 __all__ = ["CudaBackend", "launch", "use_stream"]
 
 _KERNEL_MODULES = (
+    "vendor.first_layer",  # before "convolution", to win a tie with it
     "activation",
     "arithmetic",
     "convolution",
@@ -26,7 +27,6 @@ _KERNEL_MODULES = (
     "pooling",
     "transposed_convolution",
     "vendor.convolution",
-    "vendor.first_layer",
     "vendor.linalg",
 )
 

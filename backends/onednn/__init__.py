@@ -15,7 +15,6 @@ _FAMILIES = (
     "normalization",
     "pooling",
     "transposed_convolution",
-    "winograd",
 )
 
 
@@ -29,7 +28,7 @@ class OneDnnOptions:
 class OneDnnBackend(Backend):
     modules = tuple(f"{__name__}.{family}" for family in _FAMILIES)
     options = OneDnnOptions
-    exact_options = MappingProxyType({"winograd": "always"})  # samples are too small for `auto`
+    check_options = MappingProxyType({"winograd": "always"})  # samples are too small for `auto`
 
     def unavailable(self, options: Options) -> str | None:
         from opreg.backends.onednn.library import dnnl
@@ -47,7 +46,7 @@ class OneDnnBackend(Backend):
         return DEVICE
 
     def describe(self, options: Options) -> str:
-        from opreg.backends.onednn.convolution import PREFERRED_LAYOUT
+        from opreg.backends.onednn.convolving import PREFERRED_LAYOUT
         from opreg.backends.onednn.library import dnnl
 
         return f"oneDNN {dnnl.version} from {dnnl.path}; convolutions prefer {PREFERRED_LAYOUT}"

@@ -24,7 +24,8 @@ def fit_images(describe: Describe, inputs: Sequence[Operand | None], out: Spec) 
     images = {at: each for at, each in enumerate(inputs) if each and each.role is Role.DATA}
     total = out.nbytes + sum(each.spec.nbytes for each in images.values())
     step = max(batch * cache_budget() // total, 1)
-    if step >= batch or not whole.takes_detour:
+    is_cached = any(each.spec.constant for each in images.values())  # as a whole, on the constant
+    if step >= batch or is_cached or not whole.takes_detour:
         return whole
 
     def fit(count: int) -> Fitted:

@@ -1,86 +1,57 @@
 """Convolution, with the bias, the residual and the activation as post-ops."""
 
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from opreg import Arg, Context, Key, Spec
-from opreg.backends.onednn.activation import ACTIVATIONS
+from opreg.backends.onednn.activation import activation_of
 from opreg.backends.onednn.batching import fit_images
+from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.kernel import (
-    ARRANGED,
-    Describe,
     Operand,
-    Prepare,
     Role,
     Run,
-    kernel,
     require_modest,
 )
-from opreg.backends.onednn.library import INFERENCE, Algorithm, Slot
-from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Binary, Eltwise, Primitive
-from opreg.layouts import as_layout
+from opreg.backends.onednn.library import Refused, Slot
+from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.op import Attrs
 
 _MAX_COLOUR_CHANNELS = 3
-
-
-def describer(kind: str, attrs: Attrs, activation: str | None = None) -> Describe:
-    """Creates a "convolution" or a "deconvolution" with the window that `attrs` describe."""
-    gaps = tuple(dilation - 1 for dilation in attrs["dilations"])
-    window = attrs["strides"], gaps, attrs["paddings"][::2], attrs["paddings"][1::2]
-
-    def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
-        post_ops: list[Binary | Eltwise] = []
-        if Slot.FIRST_POST_OP in memory:
-            post_ops.append(Binary(Algorithm.ADD, memory[Slot.FIRST_POST_OP]))
-        if activation:
-            post_ops.append(ACTIVATIONS[activation]())
-        operands = map(memory.get, (Slot.SRC, Slot.WEIGHTS, Slot.BIAS, Slot.DST))
-        arguments = INFERENCE, Algorithm[kind.upper()], *operands, *window
-        return Primitive(f"{kind}_forward", slots, *arguments, post_ops=post_ops)
-
-    return describe
-
-
-def grouped(filter: Spec, groups: int) -> Spec:
-    """The library wants the groups, if there are several, as an axis of their own."""
-    shape = (groups, filter.shape[0] // groups, *filter.shape[1:])
-    return filter if groups == 1 else Spec(shape, filter.dtype)
-
-
-def _preferred_layout() -> str:
-    """Ask the library how it would have the images of an everyday convolution on this CPU."""
-    image, filter = Spec((1, 64, 56, 56), np.dtype("f")), Spec((64, 64, 3, 3), np.dtype("f"))
-    specs = {Slot.SRC: image, Slot.WEIGHTS: filter, Slot.DST: image}
-    window = {"strides": (1, 1), "dilations": (1, 1), "paddings": (1, 1, 1, 1)}
-    free: dict[int, Memory] = {slot: Memory.unarranged(spec) for slot, spec in specs.items()}
-    chosen = describer("convolution", window)([], free).memory(Slot.DST)
-    matches = (name for name in ARRANGED if Memory.of(image.in_layout(as_layout(name))) == chosen)
-    return next(matches, "NHWC")
-
-
-PREFERRED_LAYOUT = _preferred_layout()
-
-
-def convolution_kernel(op: str, rank: float = 0, **properties: Any) -> Callable[[Prepare], Prepare]:
-    """Register in every layout. Under `layout: auto` the library's own choice outranks the rest."""
-
-    def register(prepare: Prepare) -> Prepare:
-        for layout in ARRANGED:
-            priority = rank if layout == PREFERRED_LAYOUT else rank - 1
-            kernel(op, [layout], follows_option=True, priority=priority, **properties)(prepare)
-        return prepare
-
-    return register
 
 
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
     # A network's first layer reads plain colour planes, and not a block that is mostly padding.
     is_first = name == "input" and spec.shape[1] <= _MAX_COLOUR_CHANNELS and attrs["groups"] == 1
     return Arg(layout="PLAIN") if name == "filter" or (is_first and key.layout.blocks) else None
+
+
+# It comes first, and so wins where it accepts. A higher priority would hide users' kernels too.
+@convolution_kernel("conv2d", **PROPERTIES)
+@convolution_kernel("fused_conv2d", **PROPERTIES)
+def minimal_filtering(
+    ctx: Context,
+    input: Spec,
+    filter: Spec,
+    bias: Spec | None = None,
+    residual: Spec | None = None,
+    *,
+    activation: str | None = None,
+    **attrs: Any,
+) -> Run:
+    if (filter.shape[2:], attrs["strides"]) != ((3, 3), (1, 1)):
+        raise Refused("is for 3x3 filters with stride 1")
+    out = ctx.outputs[0]
+    tiling = best_tiling(ctx, Problem(input, out, 3, attrs["paddings"][::2]), filter, attrs)
+    convolve = tiling.prepare(residual is not None, activation == "relu")
+    activate = activation and activation != "relu" and activation_of(activation, out)
+    direct = convolution(ctx, input, filter, bias, residual, activation=activation, **attrs)
+
+    def run(ctx: Context, x: Any, filter: Any, bias: Any = None, residual: Any = None) -> Any:
+        if not convolve(result := ctx.output(), ctx, x, filter, bias, residual):
+            return direct(ctx, x, filter, bias, residual)  # a NaN must not spread over its tile
+        return activate.into(result, ctx, [result]) if activate else result
+
+    return run
 
 
 @convolution_kernel("conv2d", args=_arguments)

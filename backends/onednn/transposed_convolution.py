@@ -7,11 +7,12 @@ import numpy as np
 
 from opreg import Arg, Context, Key, Spec
 from opreg.backends.onednn.arithmetic import describe_binary
-from opreg.backends.onednn.convolution import convolution_kernel, describer, grouped
+from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, kernel, require_modest
 from opreg.backends.onednn.library import Algorithm, Refused, Slot
 from opreg.backends.onednn.memory import Memory, strides_of
 from opreg.backends.onednn.primitive import reorder
+from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.layouts import NHWC
 from opreg.op import Attrs
 
@@ -21,6 +22,40 @@ _FEW_CHANNELS = 4
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg:
     rounds = name != "out" and attrs["mkldnn_data_type"] == "bfloat16"
     return Arg("bfloat16" if rounds else None, "PLAIN" if name == "filter" else None)
+
+
+@dataclass(frozen=True)
+class ByOffset:
+    """Makes a plain convolution's filter for the pixels at each offset within the stride."""
+
+    strides: tuple[int, int]
+
+    def __call__(self, filter: np.ndarray) -> np.ndarray:
+        (sh, sw), (inputs, outputs, kh, kw) = self.strides, filter.shape
+        taps = filter.reshape(inputs, outputs, kh // sh, sh, kw // sw, sw)[:, :, ::-1, :, ::-1]
+        return np.ascontiguousarray(taps.transpose(3, 5, 1, 0, 2, 4))
+
+
+@convolution_kernel("conv2d_transpose", **PROPERTIES)  # first, to win where it accepts
+def minimal_filtering(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
+    """The output pixels at one offset within the stride are a convolution with stride 1."""
+    strides = down, across = attrs["strides"]
+    top, left = attrs["paddings"][::2]
+    taps = filter.shape[2] // down
+    if taps not in (2, 3) or filter.shape[2:] != (taps * down, taps * across):
+        raise Refused("is for filters of two or three times the stride")
+    if attrs["mkldnn_data_type"] != "float32":
+        raise Refused("has no bfloat16 mode")
+    padding, crop = (taps - 1 - top // down, taps - 1 - left // across), (top % down, left % across)
+    problem = Problem(x, ctx.outputs[0], taps, padding, strides, crop, ByOffset(strides))
+    convolve = best_tiling(ctx, problem, filter, attrs).prepare(False, False)
+    direct = deconvolution(ctx, x, filter, bias, **attrs)
+
+    def run(ctx: Context, *arrays: Any) -> Any:
+        is_finite = convolve(result := ctx.output(), ctx, *arrays, None)
+        return result if is_finite else direct(ctx, *arrays)
+
+    return run
 
 
 @convolution_kernel("conv2d_transpose", args=_arguments)
@@ -49,18 +84,6 @@ def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
         return add.into(result, ctx, (unbiased.into(total, ctx, (x, filter)), bias))
 
     return run
-
-
-@dataclass(frozen=True)
-class ByOffset:
-    """Makes a plain convolution's filter for the pixels at each offset within the stride."""
-
-    strides: tuple[int, int]
-
-    def __call__(self, filter: np.ndarray) -> np.ndarray:
-        (sh, sw), (inputs, outputs, kh, kw) = self.strides, filter.shape
-        taps = filter.reshape(inputs, outputs, kh // sh, sh, kw // sw, sw)[:, :, ::-1, :, ::-1]
-        return np.ascontiguousarray(taps.transpose(3, 5, 1, 0, 2, 4))
 
 
 @kernel("conv2d_transpose", ["NHWC"], follows_option=True, args=_arguments, priority=1)

@@ -57,8 +57,10 @@ def check_kernel(
     ]
     checked, reasons = dict.fromkeys((k.name for k in kernels), 0), dict[str, str]()
     targets = map(registry._scope().target, {each.backend for each in kernels})
-    exact = {target.name: {"options": dict(target.backend.exact_options)} for target in targets}
-    with registry.options(backends=exact):
+    chosen = {
+        t.name: {"options": {**t.backend.exact_options, **t.backend.check_options}} for t in targets
+    }
+    with registry.options(backends=chosen):
         for case in sorted(cases, key=lambda case: case.size):
             if reason := case.declined():
                 reasons[case.kernel.name] = reason

@@ -92,8 +92,7 @@ class CompiledGraph:
 
     def __init__(self, graph: Graph, backend: str | None, weights: Sequence[int]) -> None:
         self._graph, self._backend = graph, backend
-        self._weights = weights  # the positions of the arguments to freeze
-        self._is_weight = [at in weights for at in range(len(graph.inputs))]
+        self._is_weight = [at in weights for at in range(len(graph.inputs))]  # to be frozen
         self._snapshots: set[Snapshot] = set()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -116,7 +115,7 @@ class CompiledGraph:
         asked = scope.resolve(named)[0]
         if asked != AUTO:
             scope.target(named)  # it must be available even if everything stays in torch
-        weights = {graph.inputs[at] for at in self._weights}
+        weights = set(compress(graph.inputs, self._is_weight))
         freeze = partial(_constant, snapshot.constants)
         symbols = Symbols(graph, arguments)
         program = Partition(graph, symbols, self._backend, asked, weights, freeze).program

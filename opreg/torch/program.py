@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 import opreg
 from opreg import observers
 from opreg.capturing import Captured
+from opreg.errors import CaptureError
 from opreg.selection import Fallback
 from opreg.tensors import Tensor
 from opreg.torch import functions
@@ -113,13 +114,22 @@ class Replayed(Stretch):
 
     def __call__(self, env: Env) -> None:
         with on_current_stream(self._device):
-            replay = self._replay or self._capture(env)
-            if is_capturing(self._device):  # torch's graph takes the place of ours
-                replay = replay.__wrapped__  # type: ignore[attr-defined]
+            if is_capturing(self._device):
+                replay = self._without_our_graph()
+            else:
+                replay = self._replay or self._capture(env)
             outputs = replay(*[from_torch(source.fetch(env)) for source in self._live.values()])
             for result, output, is_shared in zip(self._results, outputs, self._shared, strict=True):
                 tensor = to_torch(output, result.example.device, result.example.strides)
                 env[result.node] = tensor.clone() if is_shared else tensor
+
+    def _without_our_graph(self) -> Callable[..., Any]:
+        if self._replay is None:  # frozen weights would be copied only when torch's graph runs
+            raise CaptureError(
+                "[torch.compile] call the model once, with these sizes and options, "
+                "before torch.cuda.graph records it"
+            )
+        return self._replay.__wrapped__  # type: ignore[attr-defined]
 
     def _capture(self, env: Env) -> Callable[..., Any]:
         constants = [

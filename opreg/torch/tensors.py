@@ -27,7 +27,7 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
     if tensor.is_cpu and tensor.dtype != torch.bfloat16:
         return as_tensor(tensor.numpy(force=True))  # several times quicker than DLPack
     dtype = DTYPES.get(tensor.dtype)
-    if dtype is not None and _is_shareable(tensor):
+    if tensor.is_cuda and dtype is not None and _is_shareable(tensor):
         device, shape = _gpu(index := tensor.get_device()), tuple(tensor.shape)
         place = _stream(index), tensor.data_ptr(), shape, tensor.stride()
         array, layout = device.share(tensor, *place, dtype)
@@ -38,7 +38,7 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
 def _is_shareable(tensor: torch.Tensor) -> bool:
     is_lazy = tensor.is_conj() or tensor.is_neg()
     has_memory = tensor.layout is torch.strided and tensor.numel() and tensor.data_ptr()
-    return bool(tensor.is_cuda and has_memory and not is_lazy)
+    return bool(has_memory and not is_lazy)
 
 
 @lru_cache(1024)

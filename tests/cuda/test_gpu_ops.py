@@ -81,7 +81,8 @@ def test_first_layers(seed, dtype):
         inputs.append(values(rng, dtype, *out.shape))
     if attrs["activation"]:
         x[0, 0, 5, 6] = 1
-    Case("fused_conv2d", tuple(inputs), attrs, "cudnn_first_layer").check()
+    assert opreg.explain("fused_conv2d", *inputs, **attrs).kernel.name == "cudnn_first_layer"
+    Case("fused_conv2d", tuple(inputs), attrs).check()
 
 
 @pytest.mark.parametrize(

@@ -80,3 +80,12 @@ def test_older_instruction_sets(isa):
         print(check_kernel("fused_conv2d", "onednn"))
     """
     assert int(run_python(code, ONEDNN_MAX_CPU_ISA=isa)) > 50
+
+
+def test_a_constant_residual_is_packed_once_in_a_large_batch(layout):
+    x, filter = np.ones((8, 32, 64, 64), "f"), opreg.constant(np.ones((32, 32, 1, 1), "f"))
+    residual = opreg.constant(x)
+    ops.fused_conv2d(x, filter, None, residual, backend="onednn")
+    with opreg.trace() as trace:
+        ops.fused_conv2d(x, filter, None, residual, backend="onednn")
+    assert {step.argument for step in trace.transforms} == {"input"}

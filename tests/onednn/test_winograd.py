@@ -111,10 +111,11 @@ def test_it_is_chosen_where_it_pays_and_says_why_not_elsewhere(rng):
         assert "never" in verdict(x, filter)
 
 
-def test_a_users_kernel_that_outranks_the_direct_one_outranks_it_too(rng):
-    registry = opreg.Registry()
-
-    @registry.register_kernel("conv2d", "onednn", "NHWC", ["float32"], priority=1)
+@pytest.mark.parametrize(
+    "key", [{"layout": "NHWC", "priority": 1}, {"layout": "NHWC", "name": "convolution"}, {}]
+)
+def test_a_users_kernel_that_beats_the_direct_one_beats_it_too(key, registry, rng):
+    @registry.register_kernel("conv2d", "onednn", dtypes=["float32"], **key)
     def winograd(ctx, input, filter, **attrs):
         raise NotImplementedError
 

@@ -1,7 +1,9 @@
 """Compiled models on a GPU. The tests of gradients take their device as a parameter."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from compiling import assert_same, check, compiled, left_in_torch, ops_in
@@ -117,6 +119,28 @@ def test_inside_a_graph_of_torchs(small, freeze, size, strict):
         x.normal_()
         graph.replay()
         assert_same([out, other], [model(x), model(given)])
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_graph_of_torchs_cannot_be_the_first_call(small, strict):
+    other, x = models.randomised(models.UNet((8, 16)), 1).cuda(), torch.randn(2, 3, 8, 8).cuda()
+    compiled(small, freeze=True)(x)
+    fast = compiled(other, freeze=True)  # dynamo has its graph already
+    with pytest.raises(opreg.CaptureError, match="once"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        fast(x)
+    check(fast, other, x)
+
+
+def test_a_graph_of_torchs_outlives_the_plans_in_it(strict):
+    resize, x = opreg.torch.wrap("nearest_interp"), torch.randn(1, 2, 4, 4, device="cuda")
+    expected, graph = resize(x, (8, 8)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = resize(x, (8, 8))
+    opreg._default._invalidate()
+    gc.collect()
+    _reused = [opreg.tensor(np.zeros(n, "i1"), "cuda") for n in (32, 64, 128) for _ in range(9)]
+    graph.replay()
+    assert_same(out, expected)
 
 
 def test_a_gradient_inside_a_graph_of_torchs(strict):

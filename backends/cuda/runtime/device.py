@@ -13,7 +13,6 @@ from cuda.core.utils import StridedMemoryView
 
 from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec, dlpack
 from opreg.backends.cuda.copying import Walk, prepare_walk
-from opreg.backends.cuda.language import VECTOR_BYTES
 from opreg.backends.cuda.runtime import graphs
 from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu, check
@@ -54,7 +53,7 @@ class CudaDevice(KernelDevice):
 
     def copy_in(self, host: np.ndarray) -> DeviceArray:
         stream = self.current.stream
-        if isinstance(stream, graphs.ForeignRecording) and host.size == 1:
+        if isinstance(stream, graphs.ForeignRecording) and not host.ndim:
             return self._spelled_out(host)
         if isinstance(stream, graphs.Captive):
             raise CudaError("a graph that is being recorded cannot copy from the host")
@@ -192,11 +191,9 @@ class CudaDevice(KernelDevice):
     def _dense(
         self, memory: Lent, shape: Shape, strides: Shape | None, dtype: np.dtype[Any]
     ) -> tuple[DeviceArray, Layout]:
-        lead = memory.address % VECTOR_BYTES
-        memory.address -= lead
-        if not lead and (layout := _dense_layout(shape, strides)):
+        if not memory.lead and (layout := _dense_layout(shape, strides)):
             return DeviceArray(memory, layout.physical_shape(shape), dtype), layout
-        walks = Walk(strides or strides_of(shape), byte_offset=lead), Walk(strides_of(shape))
+        walks = Walk(strides or strides_of(shape), byte_offset=memory.lead), Walk(strides_of(shape))
         dense = self.empty(shape, dtype)
         prepare_walk(self, shape, dtype, *walks)(DeviceArray(memory, shape, dtype), dense)
         return dense, PLAIN

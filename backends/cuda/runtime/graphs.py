@@ -10,14 +10,14 @@ from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, call, check
 from opreg.backends.cuda.runtime.memory import Allocator, Memory, Stream
 
-# The kernels in other libraries' graphs, which must never be unloaded.
+# The kernels and the memory of ours in other libraries' graphs, whose end we never learn of.
 _foreign_users: set[object] = set()
 
 
 class Captive(Stream):
     """A stream under capture."""
 
-    users: set[object]  # the kernels that the graph launches
+    users: set[object]  # what the graph needs to stay alive
 
     def claim(self, user: object, arrays: Sequence[DeviceArray | None]) -> list[int]:
         self.users.add(user)
@@ -88,7 +88,8 @@ class ForeignRecording(Captive):
         """A graph cannot wait for work outside it, which ends before a capture begins."""
 
     def host(self, memory: Memory) -> None:
-        """Nor can other streams wait for it."""
+        if type(memory) is Memory:
+            self.users.add(memory)
 
 
 def record(outer: Stream, launch: Callable[[], None]) -> Callable[[], None]:

@@ -19,6 +19,7 @@ from cuda import core
 from cuda.bindings import driver as cu
 
 from opreg import OutOfMemoryError
+from opreg.backends.cuda.language import VECTOR_BYTES
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu
 
 if TYPE_CHECKING:
@@ -204,13 +205,16 @@ class Memory:
 
 
 class Lent(Memory):
-    """Another library's memory, which that library reuses only in the order of `home`."""
+    """Another library's memory, which that library reuses only in the order of `home`.
 
-    __slots__ = ("owner",)
+    Its address is rounded down to a whole vector, and the array starts `lead` bytes later.
+    """
+
+    __slots__ = ("lead", "owner")
 
     def __init__(self, home: Stream, address: int, owner: Any) -> None:
-        super().__init__(home, address, 0)
-        self.owner = owner
+        self.lead, self.owner = address % VECTOR_BYTES, owner
+        super().__init__(home, address - self.lead, 0)
 
     def release(self) -> None:
         """Letting go of the owner is enough."""

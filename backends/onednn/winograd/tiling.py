@@ -9,7 +9,7 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.onednn.batching import cache_budget
-from opreg.backends.onednn.convolution import describer
+from opreg.backends.onednn.convolving import describer
 from opreg.backends.onednn.kernel import Chain, Fitted, Operand, Role, Step
 from opreg.backends.onednn.library import Slot, address_of
 from opreg.backends.onednn.winograd.scheme import POINTS, Scheme
@@ -93,19 +93,14 @@ class Tiling:
         multiply, sizes = self._product(), [count * self._points * c for c in problem.channels]
         no_bias = np.zeros(problem.out.shape[1], np.float32)
 
-        def run(
-            out: np.ndarray, ctx: Context, x: Any, filter: Any, bias: Any, residual: Any
-        ) -> bool:
+        def run(out: Any, ctx: Context, x: Any, filter: Any, bias: Any, residual: Any) -> bool:
             spread = spreading(scheme, lanes[0])
             gather = gathering(scheme, lanes[1], has_residual, relu)
             points, products = (ctx.empty(size, np.float32) for size in sizes)
             alarm = np.zeros(lanes[1], np.float32)
-            bias, residual = (
-                no_bias if bias is None else bias,
-                out if residual is None else residual,
-            )
+            addends = no_bias if bias is None else bias, residual if has_residual else out
             source = address_of(x), address_of(points)
-            target = [address_of(each) for each in (out, bias, residual, alarm, products)]
+            target = [address_of(each) for each in (out, *addends, alarm, products)]
             factors = multiply.buffers(ctx, (points, filter))
             for first in range(0, self._tiles, count):
                 spread(*source, first, count, *inward)

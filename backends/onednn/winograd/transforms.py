@@ -3,15 +3,19 @@
 Points lie as `[tile, point, channel]`, which is a row of pixels in NHWC to the library.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import product
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from opreg.backends.onednn.winograd.machine_code import Code, Int
 from opreg.backends.onednn.winograd.scheme import Scheme
+
+if TYPE_CHECKING:
+    from opreg.backends.onednn.winograd.machine_code import Code, Int
 
 ITEM = 4  # bytes
 
@@ -41,7 +45,7 @@ class Tiles(NamedTuple):
 @cache
 def spreading(scheme: Scheme, lanes: int) -> Callable[..., None]:
     """Call it with the images, the points, the first tile, the count of tiles and `*Tiles`."""
-    code = Code(lanes, 4 + len(Tiles._fields))
+    code = _new_code(lanes, 4 + len(Tiles._fields))
     images, points, first, count, *rest = code.arguments
     tiles, zeros = Tiles(*rest), code.local(code.splat(0))
     point_pitch = tiles.vectors * (lanes * ITEM)
@@ -63,7 +67,7 @@ def gathering(scheme: Scheme, lanes: int, residual: bool, relu: bool) -> Callabl
     A point holds `down * across` pixels, one for each offset. The alarm is a vector, which is set
     to 1 if any sum is not finite.
     """
-    code = Code(lanes, 7 + len(Tiles._fields))
+    code = _new_code(lanes, 7 + len(Tiles._fields))
     images, biases, residuals, alarm, points, first, count, *rest = code.arguments
     tiles, nowhere = Tiles(*rest), code.local(code.splat(0))
     offsets, channel_bytes = tiles.down * tiles.across, tiles.vectors * (lanes * ITEM)
@@ -89,6 +93,12 @@ def gathering(scheme: Scheme, lanes: int, residual: bool, relu: bool) -> Callabl
             with code.if_not_finite(code.add(*sums)):
                 code.store(alarm, code.splat(1))
     return code.compile()
+
+
+def _new_code(lanes: int, argument_count: int) -> Code:
+    from opreg.backends.onednn.winograd.machine_code import Code  # LLVM takes 40 MB to import
+
+    return Code(lanes, argument_count)
 
 
 def _pixels(tiles: Tiles, tile: Int, step: int, side: int) -> list[tuple[Int, Int]]:
