@@ -78,7 +78,7 @@ def measure_batch(name: str, batch: int, folder: Path) -> Iterator[Row]:
         expected = results[EAGER].numpy()
         for contender, result in results.items():
             np.testing.assert_allclose(result, expected, 0, 1e-4 * abs(expected).max(), contender)
-        times = interleave(timers, rounds=5)
+        times = interleave(timers, rounds=15 if batch == 1 else 5)
 
     case = f"{name}, batch {batch}"
     for peer in (EAGER, INDUCTOR):

@@ -3,7 +3,6 @@
 from typing import Any
 
 from opreg import Arg, Context, Key, Spec
-from opreg.backends.onednn.activation import activation_of
 from opreg.backends.onednn.batching import fit_images
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.kernel import (
@@ -14,6 +13,7 @@ from opreg.backends.onednn.kernel import (
 )
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
+from opreg.backends.onednn.winograd.filtering import Filtering
 from opreg.op import Attrs
 
 _MAX_COLOUR_CHANNELS = 3
@@ -40,18 +40,10 @@ def minimal_filtering(
 ) -> Run:
     if (filter.shape[2:], attrs["strides"]) != ((3, 3), (1, 1)):
         raise Refused("is for 3x3 filters with stride 1")
-    out = ctx.outputs[0]
-    tiling = best_tiling(ctx, Problem(input, out, 3, attrs["paddings"][::2]), filter, attrs)
-    convolve = tiling.prepare(residual is not None, activation == "relu")
-    activate = activation and activation != "relu" and activation_of(activation, out)
+    problem = Problem(input, ctx.outputs[0], 3, attrs["paddings"][::2])
+    tiling = best_tiling(ctx, problem, filter, attrs)
     direct = convolution(ctx, input, filter, bias, residual, activation=activation, **attrs)
-
-    def run(ctx: Context, x: Any, filter: Any, bias: Any = None, residual: Any = None) -> Any:
-        if not convolve(result := ctx.output(), ctx, x, filter, bias, residual):
-            return direct(ctx, x, filter, bias, residual)  # a NaN must not spread over its tile
-        return activate.into(result, ctx, [result]) if activate else result
-
-    return run
+    return Filtering(tiling, direct, activation)
 
 
 @convolution_kernel("conv2d", args=_arguments)

@@ -14,7 +14,7 @@ import numpy as np
 from opreg import Context, Layout, Spec, register_kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Primitive, allocate, reorder
+from opreg.backends.onednn.primitive import Call, Primitive, Scratch, allocate, reorder
 from opreg.conversions import Transform
 from opreg.layouts import NHWC, as_layout
 
@@ -163,6 +163,12 @@ class Fitted:
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
         return self.into(ctx.output(), ctx, arrays)
+
+    def for_replay(self, ctx: Context, scratch: Scratch, *arrays: Any) -> Call | None:
+        repacked = (ctx.inputs[at] for at, _, repack in self._inputs if repack)
+        if self.takes_detour or not all(spec.constant for spec in repacked):
+            return None
+        return self.primitive.bound(scratch, *self.buffers(ctx, arrays), ctx.output())
 
     def buffers(self, ctx: Context, arrays: Sequence[Any]) -> list[np.ndarray]:
         """The inputs as the primitive needs them."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,6 +19,13 @@ _DEFAULT_STREAM_FLAGS = 1
 _MAX_SCRATCHPAD_BYTES = 2**30
 _BYTE = np.dtype(np.uint8)
 allocate = HostDevice().empty
+
+Call = Callable[[], None]
+Scratch = Callable[[int], np.ndarray]  # gives that many bytes
+
+
+def fresh_scratch(size: int) -> np.ndarray:
+    return allocate((size,), _BYTE)
 
 
 class Eltwise(NamedTuple):
@@ -81,7 +88,7 @@ class Primitive:
         except IndexError:
             binding = self._bind()
         if self._scratchpad_bytes:
-            buffers = (*buffers, allocate((self._scratchpad_bytes,), _BYTE))
+            buffers = (*buffers, fresh_scratch(self._scratchpad_bytes))
         point, address = dnnl.c.dnnl_memory_set_data_handle, ffi.from_buffer
         for memory, buffer in zip(binding.memories, buffers, strict=True):
             point(memory, address(buffer))
@@ -91,6 +98,20 @@ class Primitive:
         self._idle.append(binding)
         if status:
             check(status, "primitive_execute")
+
+    def bound(self, scratch: Scratch, *buffers: Any) -> Call:
+        """A call on these buffers that does nothing else, for one thread at a time."""
+        binding, execute = self._bind(), dnnl.c.dnnl_primitive_execute
+        if self._scratchpad_bytes:
+            buffers = (*buffers, scratch(self._scratchpad_bytes))
+        for memory, buffer in zip(binding.memories, buffers, strict=True):
+            dnnl.c.dnnl_memory_set_data_handle(memory, ffi.from_buffer(buffer))
+
+        def call() -> None:  # naming `buffers` keeps them alive
+            if status := execute(self._compiled, binding.stream, len(buffers), binding.arguments):
+                check(status, "primitive_execute")
+
+        return call
 
     def _bind(self) -> _Binding:
         if self._compiled is None:

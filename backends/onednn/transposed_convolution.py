@@ -13,6 +13,7 @@ from opreg.backends.onednn.library import Algorithm, Refused, Slot
 from opreg.backends.onednn.memory import Memory, strides_of
 from opreg.backends.onednn.primitive import reorder
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
+from opreg.backends.onednn.winograd.filtering import Filtering
 from opreg.layouts import NHWC
 from opreg.op import Attrs
 
@@ -48,14 +49,8 @@ def minimal_filtering(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **
         raise Refused("has no bfloat16 mode")
     padding, crop = (taps - 1 - top // down, taps - 1 - left // across), (top % down, left % across)
     problem = Problem(x, ctx.outputs[0], taps, padding, strides, crop, ByOffset(strides))
-    convolve = best_tiling(ctx, problem, filter, attrs).prepare(False, False)
-    direct = deconvolution(ctx, x, filter, bias, **attrs)
-
-    def run(ctx: Context, *arrays: Any) -> Any:
-        is_finite = convolve(result := ctx.output(), ctx, *arrays, None)
-        return result if is_finite else direct(ctx, *arrays)
-
-    return run
+    tiling = best_tiling(ctx, problem, filter, attrs)
+    return Filtering(tiling, deconvolution(ctx, x, filter, bias, **attrs))
 
 
 @convolution_kernel("conv2d_transpose", args=_arguments)

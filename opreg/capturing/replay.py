@@ -6,12 +6,13 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import count, groupby
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from opreg import observers
 from opreg.cache import BoundedCache
+from opreg.capturing.buffers import Arena, Lease
 from opreg.capturing.recording import Recording, Step, Unreplayable, Value
 from opreg.context import Context
 from opreg.conversions import Conversion
@@ -89,15 +90,19 @@ def _store(result: Any, expected: Sequence[Value], values: Values) -> None:
         values[value.number] = output
 
 
-class _Lease:
-    """Stands in for an allocator, and hands out a planned buffer once per run of its kernel."""
+class _Shortcut(NamedTuple):
+    call: Callable[[], None]
+    inputs: list[tuple[int, Array]]
+    number: int
+    result: Tensor
 
-    def __init__(self, buffer: Array, device: Device) -> None:
-        self.buffer, self.device, self.is_free = buffer, device, False
-
-    def __call__(self, shape: Any, dtype: Any) -> Array:
-        was_free, self.is_free = self.is_free, False
-        return self.buffer if was_free else self.device.empty(shape, dtype)
+    def runs(self, values: Values) -> bool:
+        for number, array in self.inputs:
+            if values[number]._array is not array:  # its kernel passed over its buffer this time
+                return False
+        self.call()
+        values[self.number] = self.result
+        return True
 
 
 @dataclass
@@ -147,9 +152,17 @@ class _Launch(_Node):
                 self.converters.append((at, convert))
         self.site = copy.copy(plan.site)
         self.site.allocations = dict(plan.site.allocations)
-        self.leases: list[_Lease] = []
+        self.leases: list[Lease] = []
+        self.arena: Arena | None = None  # until the kernel has been asked for a shortcut
+        self.shortcut: _Shortcut | None = None
 
     def __call__(self, values: Values) -> None:
+        if not (self.shortcut and self.shortcut.runs(values)):
+            self._launch(values)
+        for number in self.frees:
+            del values[number]
+
+    def _launch(self, values: Values) -> None:
         operands, arrays = self.operands.copy(), self.arrays.copy()
         for at, number in self.changing:
             operands[at] = tensor = values[number]
@@ -164,8 +177,23 @@ class _Launch(_Node):
             values[self.writes[0].number] = result
         else:
             _store(result, self.writes, values)
-        for number in self.frees:
-            del values[number]
+        if arena := self.arena:
+            self.arena = None
+            self.shortcut = self._shortcut(arena, operands, arrays, result)
+
+    def _shortcut(
+        self, arena: Arena, operands: list[Any], arrays: list[Any], result: Any
+    ) -> _Shortcut | None:
+        """What a kernel offers for inputs and an output that lie where they lay last time."""
+        offer = getattr(self.plan.launch, "for_replay", None)
+        inputs = [(number, arrays[at]) for at, number in self.changing]
+        if not offer or type(result) is not Tensor or result.layout.spare_lanes(result.shape):
+            return None
+        if not all(map(arena.holds, [result._array, *(array for _, array in inputs)])):
+            return None
+        self.leases[0].is_free = True
+        call = offer(Context(self.site, operands, arrays), arena.scratch(), *arrays)
+        return call and _Shortcut(call, inputs, self.writes[0].number, result)
 
 
 def _compile(recording: Recording) -> list[Instruction]:
@@ -186,7 +214,7 @@ def _compile(recording: Recording) -> list[Instruction]:
 
 def _nodes(recording: Recording) -> Iterator[_Convert | _Launch]:
     """Conversions become nodes of their own, since one from the host cannot be in a graph."""
-    count = recording.value_count
+    numbers = count(recording.value_count)
     for action, given, results in recording.steps:
         if isinstance(action, Conversion):
             yield _Convert(action, given[0], results[0])
@@ -194,7 +222,7 @@ def _nodes(recording: Recording) -> Iterator[_Convert | _Launch]:
         operands = list(given)
         for at, conversion in action.conversions.items():
             if type(given[at]) is Value and not given[at].spec.constant:
-                operands[at], count = Value(count, conversion.target), count + 1
+                operands[at] = Value(next(numbers), conversion.target)
                 yield _Convert(conversion, given[at], operands[at])
         yield _Launch(action, operands, results)
 
@@ -203,7 +231,7 @@ def _plan_buffers(nodes: Sequence[_Convert | _Launch], returned: set[int]) -> No
     """Give each kernel output a buffer that no living value is in. Results get fresh memory."""
     free: defaultdict[Any, list[Array]] = defaultdict(list)
     tenants: list[tuple[set[int], Any, Array]] = []
-    escaping = _with_sources(returned, nodes)
+    escaping, arena = _with_sources(returned, nodes), Arena()
     for node in nodes:
         if node.renames:
             for numbers, _, _ in tenants:
@@ -215,9 +243,11 @@ def _plan_buffers(nodes: Sequence[_Convert | _Launch], returned: set[int]) -> No
                 device = (node.site.placement.outputs or ())[index].device
                 kind = (device, dtype, prod(shape))
                 buffer = free[kind].pop() if free[kind] else device.empty(shape, dtype)
-                node.leases.append(lease := _Lease(buffer.reshape(shape), device))
+                node.leases.append(lease := Lease(buffer.reshape(shape), device))
                 node.site.allocations[index] = (lease, shape, dtype)
                 tenants.append((set(written), kind, buffer))
+                arena.add(lease.buffer)
+                node.arena = arena
         for numbers, kind, buffer in tenants:
             numbers.difference_update(node.frees)
             if not numbers:

@@ -228,3 +228,31 @@ def test_a_device_replays_graphs_around_what_it_cannot_record(registry, rng):
     assert toy.counts["graphs"] == 2 * 2  # one on each side of the fallback
     for got, x in zip(results, inputs, strict=True):
         assert_close(got, np.maximum(np.tanh(x + 0.5), 0) + shift + np.tanh(x + 0.5))
+
+
+def test_a_kernels_shortcut_serves_only_while_its_input_stays_in_place(registry):
+    taken, passes_over_its_buffer = [], [False]
+
+    @registry.register_kernel("relu", "cpu", dtypes=["float64"], priority=1)
+    def producer(ctx, x):
+        return np.maximum(x, 0, out=None if passes_over_its_buffer[0] else ctx.output())
+
+    class Tanh:
+        def __call__(self, ctx, x):
+            return np.tanh(x, out=ctx.output())
+
+        def for_replay(self, ctx, scratch, x):
+            out, spare = ctx.output(), scratch(x.nbytes).view(x.dtype)
+            return lambda: taken.append(np.copyto(out, np.tanh(x, out=spare)))
+
+    @registry.register_kernel("tanh", "cpu", dtypes=["float64"], priority=1, prepares=True)
+    def consumer(ctx, x):
+        return Tanh()
+
+    run = registry.dispatch
+    captured = registry.capture(lambda x: run("relu", run("tanh", run("relu", x))))
+    for turn in range(6):
+        passes_over_its_buffer[0] = turn == 4
+        x = np.arange(3.0) + turn
+        np.testing.assert_array_equal(captured(x), np.tanh(x))
+    assert len(taken) == 3

@@ -89,3 +89,23 @@ def test_a_constant_residual_is_packed_once_in_a_large_batch(layout):
     with opreg.trace() as trace:
         ops.fused_conv2d(x, filter, None, residual, backend="onednn")
     assert {step.argument for step in trace.transforms} == {"input"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_replay_gives_the_bits_of_plain_dispatch(layout, dtype, is_constant, rng):
+    weights = values(rng, dtype, 16, 16, 3, 3), rng.uniform(1, 2, 16).astype("f")
+    filter, statistic = map(opreg.constant, weights) if is_constant else weights
+
+    def model(x):
+        y = ops.fused_conv2d(ops.relu(x), filter, statistic, paddings=1)
+        y = ops.fused_conv2d(y, filter, None, y, paddings=1, activation="tanh")
+        return network(y, filter, statistic)
+
+    captured, always = opreg.capture(model), {"onednn": {"options": {"winograd": "always"}}}
+    with opreg.use("onednn"), opreg.options(backends=always):
+        for turn in range(6):
+            x = values(rng, dtype, 2, 16, 12, 12)
+            x[0, 0, 0, 0] = np.inf if turn in (1, 3) else 0
+            weights[0][0, 0] *= -1
+            assert captured(x).numpy().tobytes() == model(x).numpy().tobytes()

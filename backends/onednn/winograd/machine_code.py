@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from llvmlite import binding as llvm
 from llvmlite import ir
 
 from opreg.backends.onednn.library import dnnl, ffi
+from opreg.backends.onednn.primitive import Call
 
 _INT, _INT32, _FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 _MAY_FUSE = ["contract"]
@@ -128,7 +130,8 @@ class Code:
         with self.loop(count * thread // threads, count * (thread + 1) // threads) as index:
             yield index
 
-    def compile(self) -> Callable[..., None]:
+    def compile(self) -> Callable[..., Call]:
+        """A function that takes the arguments, and returns a call with them."""
         self._builder.ret_void()
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
@@ -154,5 +157,5 @@ class _Compiled:
         self._engine = engine  # it owns the code
         self._entry = ffi.cast("void *", engine.get_function_address("run"))
 
-    def __call__(self, *arguments: int) -> None:
-        dnnl.c.GOMP_parallel(self._entry, ffi.new("int64_t[]", arguments), 0, 0)
+    def __call__(self, *arguments: int) -> Call:
+        return partial(dnnl.c.GOMP_parallel, self._entry, ffi.new("int64_t[]", arguments), 0, 0)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from opreg.backends.onednn.primitive import Call
 from opreg.backends.onednn.winograd.scheme import Scheme
 
 if TYPE_CHECKING:
@@ -43,8 +44,8 @@ class Tiles(NamedTuple):
 
 
 @cache
-def spreading(scheme: Scheme, lanes: int) -> Callable[..., None]:
-    """Call it with the images, the points, the first tile, the count of tiles and `*Tiles`."""
+def spreading(scheme: Scheme, lanes: int) -> Callable[..., Call]:
+    """It takes the images, the points, the first tile, the count of tiles and `*Tiles`."""
     code = _new_code(lanes, 4 + len(Tiles._fields))
     images, points, first, count, *rest = code.arguments
     tiles, zeros = Tiles(*rest), code.local(code.splat(0))
@@ -61,8 +62,8 @@ def spreading(scheme: Scheme, lanes: int) -> Callable[..., None]:
 
 
 @cache
-def gathering(scheme: Scheme, lanes: int, residual: bool, relu: bool) -> Callable[..., None]:
-    """Call it with the images, the bias, the residual, an alarm, and then as `spreading`.
+def gathering(scheme: Scheme, lanes: int, residual: bool, relu: bool) -> Callable[..., Call]:
+    """It takes the images, the bias, the residual, an alarm, and then as `spreading`.
 
     A point holds `down * across` pixels, one for each offset. The alarm is a vector, which is set
     to 1 if any sum is not finite.
