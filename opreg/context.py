@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opreg import host_memory
 from opreg.backend import Options
 from opreg.cache import freeze
 from opreg.call import Call
@@ -115,10 +114,8 @@ class Context:
         key = (self._site.call.inputs[position], spec, _recipe(derive, captured))
         entry = constant._forms.get(key)
         if entry is None:
-            with host_memory.lasting():
-                value = Transform("derive", spec, spec, name).apply(derive, array)
-            spec.device.synchronize()  # another stream may be the next to read it
-            entry = constant._forms.keep(key, (value, captured))
+            make = partial(Transform("derive", spec, spec, name).apply, derive, array)
+            entry = constant._keep_form(key, spec.device, lambda: (make(), captured))
         return entry[0]
 
 

@@ -136,6 +136,14 @@ def plain(rank: int) -> Layout:
     return NCHW if rank == 4 else PLAIN
 
 
+def strides_of(shape: Shape, layout: Layout = PLAIN) -> Shape:
+    """The strides in elements of each logical axis, for a layout without blocks."""
+    order = layout.order or range(len(shape))
+    return tuple(
+        prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))
+    )
+
+
 def as_layout(name: Any) -> Layout:
     """Look a layout up by its name, in any letter case."""
     if isinstance(name, Layout):

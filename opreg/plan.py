@@ -65,9 +65,14 @@ class Plan:
 
     def run(self, operands: Sequence[Any], arrays: list[Any]) -> Any:
         """The path of a repeated call that nobody watches."""
+        if self.converters:
+            self.convert(operands, arrays)
+        return self.finish(self.launch(Context(self.site, operands, arrays), *arrays), arrays)
+
+    def convert(self, operands: Sequence[Any], arrays: list[Any]) -> None:
+        """Overwrite `arrays` with what the kernel gets."""
         for at, convert in self.converters:
             arrays[at] = convert(arrays[at], operands[at])
-        return self.finish(self.launch(Context(self.site, operands, arrays), *arrays), arrays)
 
     def run_on(self, operands: Sequence[Any]) -> Any:
         """`run`, for operands as a caller passes them."""
@@ -107,8 +112,7 @@ class Plan:
         if self.fallback:
             for watcher in watchers:
                 watcher.on_fallback(self.fallback)
-        for at, convert in self.converters:
-            arrays[at] = convert(arrays[at], operands[at])
+        self.convert(operands, arrays)
         if self.checks:
             for name, spec, array in zip(
                 self.call.names, self.site.placement.inputs, arrays, strict=True
@@ -200,9 +204,8 @@ def _converter(conversion: Conversion) -> Converter:
     def convert_once(array: Array, constant: Tensor) -> Array:
         form = constant._forms.get(key)
         if form is None:
-            form = read_only(conversion(array))
-            conversion.target.device.synchronize()  # another stream may be the next to read it
-            constant._forms.keep(key, form)
+            device = conversion.target.device
+            form = constant._keep_form(key, device, lambda: read_only(conversion(array)))
         return form
 
     return convert_once

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import opreg
-from opreg import dlpack, dtypes, observers
+from opreg import dlpack, dtypes, host_memory, observers
 from opreg.cache import BoundedCache
 from opreg.conversions import Conversion
 from opreg.devices import HOST, Array, Device, known_devices
@@ -120,6 +120,13 @@ class Tensor:
         if spec.constant:
             view._forms = self._forms
         return view
+
+    def _keep_form(self, key: Hashable, device: Device, make: Callable[[], Any]) -> Any:
+        """Cache on this constant what `make` computes on `device`."""
+        with host_memory.lasting():
+            form = make()
+        device.synchronize()  # another stream may be the next to read it
+        return self._forms.keep(key, form)
 
     def _conversion(self, target: Spec, copies: bool) -> Conversion:
         key = (self._spec, target, copies, id(self.device), id(target.device))

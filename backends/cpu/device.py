@@ -9,17 +9,16 @@ import numpy as np
 from opreg import HostDevice, Layout, Spec
 from opreg.backends.cpu import reorder
 from opreg.backends.cpu.precision import convert
+from opreg.layouts import PLAIN
 
 Step = Callable[[np.ndarray], np.ndarray]
-
-_PLAIN = Layout("PLAIN")
 
 
 class CpuDevice(HostDevice):
     def prepare_reorder(self, spec: Spec, layout: Layout) -> Step:
         if not reorder.blocks_nest(spec.layout, layout):
-            unpack = self.prepare_reorder(spec, _PLAIN)
-            pack = self.prepare_reorder(spec.in_layout(_PLAIN), layout)
+            unpack = self.prepare_reorder(spec, PLAIN)
+            pack = self.prepare_reorder(spec.in_layout(PLAIN), layout)
             return lambda array: pack(unpack(array))
         copy, shape = reorder.prepare_copy(spec, layout), layout.physical_shape(spec.shape)
         spare_lanes = layout.spare_lanes(spec.shape)

@@ -8,8 +8,7 @@ import numpy as np
 from opreg import Context, Spec
 from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.launching import Run, kernel, runner
-from opreg.backends.cuda.striding import strides_of
-from opreg.layouts import Shape
+from opreg.layouts import Shape, strides_of
 
 
 @kernel("cast", layout="ELEMENTWISE")

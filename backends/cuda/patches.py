@@ -27,7 +27,6 @@ from opreg.backends.cuda.language import (
     vector_lanes,
 )
 from opreg.backends.cuda.launching import Run, kernel, prepare, raw, runner
-from opreg.backends.cuda.striding import strides_of
 from opreg.backends.cuda.tiles import (
     Axis,
     Side,
@@ -39,6 +38,7 @@ from opreg.backends.cuda.tiles import (
     windows_on,
     write_pixels,
 )
+from opreg.layouts import strides_of
 from opreg.ops import patches
 from opreg.ops.windows import Sweep
 

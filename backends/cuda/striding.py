@@ -1,12 +1,11 @@
 """Walking two arrays side by side, whatever their strides."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import NamedTuple
 
 from opreg import Layout
 from opreg.backends.cuda.language import Divisor, divisor, inline, split
-from opreg.layouts import PLAIN, Shape
+from opreg.layouts import Shape, strides_of
 
 
 class Dimension(NamedTuple):
@@ -26,14 +25,6 @@ class Counter(NamedTuple):
 
 
 Counters = tuple[Counter, ...]
-
-
-def strides_of(shape: Shape, layout: Layout = PLAIN) -> Shape:
-    """The strides in elements of each logical axis, for a layout without blocks."""
-    order = layout.order or range(len(shape))
-    return tuple(
-        prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))
-    )
 
 
 def broadcast_strides(shape: Shape, layout: Layout, rank: int) -> Shape:

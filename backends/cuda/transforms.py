@@ -10,9 +10,8 @@ from opreg import Device, Layout, Spec
 from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.language import ZEROS, Pointer, fetch, inline, put, registers, vector_lanes
 from opreg.backends.cuda.launching import raw
-from opreg.backends.cuda.striding import strides_of
 from opreg.devices import Array, Step
-from opreg.layouts import PLAIN, Shape
+from opreg.layouts import PLAIN, Shape, strides_of
 
 Region = tuple[Shape, Walk, Walk]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from opreg import Spec, bfloat16
 from opreg.backends.onednn.library import Refused, dnnl
+from opreg.layouts import strides_of
 
 _MAX_RANK = 12
 _TYPES = {bfloat16: 2, np.dtype(np.float32): 3, np.dtype(np.uint8): 6}
@@ -29,7 +30,9 @@ class Memory:
             if spec.layout not in _BLOCKED_TAGS:
                 raise Refused(f"has no layout {spec.layout}")
             return cls._create("tag", spec.shape, spec.dtype, _BLOCKED_TAGS[spec.layout])
-        return cls.strided(spec.shape or (1,), spec.dtype, strides_of(spec) or [1])
+        return cls.strided(
+            spec.shape or (1,), spec.dtype, strides_of(spec.shape, spec.layout) or [1]
+        )
 
     @classmethod
     def for_moving(cls, spec: Spec) -> Memory:
@@ -38,7 +41,7 @@ class Memory:
             return cls.of(spec)
         if spec.layout.blocks:
             raise Refused("cannot copy blocked bfloat16 exactly")
-        strides = [2 * stride for stride in strides_of(spec)]
+        strides = [2 * stride for stride in strides_of(spec.shape, spec.layout)]
         return cls.strided((*spec.shape, 2), np.dtype(np.uint8), [*strides, 1])
 
     @classmethod
@@ -66,14 +69,6 @@ class Memory:
 
     def __hash__(self) -> int:
         return self.nbytes
-
-
-def strides_of(spec: Spec) -> list[int]:
-    """In elements, for a layout without blocks."""
-    strides, step = [0] * spec.ndim, 1
-    for axis in reversed(spec.layout.order or range(spec.ndim)):
-        strides[axis], step = step, step * spec.shape[axis]
-    return strides
 
 
 def flat(spec: Spec) -> Spec:

@@ -87,11 +87,7 @@ class Primitive:
             binding = self._idle.pop()
         except IndexError:
             binding = self._bind()
-        if self._scratchpad_bytes:
-            buffers = (*buffers, fresh_scratch(self._scratchpad_bytes))
-        point, address = dnnl.c.dnnl_memory_set_data_handle, ffi.from_buffer
-        for memory, buffer in zip(binding.memories, buffers, strict=True):
-            point(memory, address(buffer))
+        buffers = self._point(binding, buffers, fresh_scratch)
         status = dnnl.c.dnnl_primitive_execute(
             self._compiled, binding.stream, len(buffers), binding.arguments
         )
@@ -102,16 +98,24 @@ class Primitive:
     def bound(self, scratch: Scratch, *buffers: Any) -> Call:
         """A call on these buffers that does nothing else, for one thread at a time."""
         binding, execute = self._bind(), dnnl.c.dnnl_primitive_execute
-        if self._scratchpad_bytes:
-            buffers = (*buffers, scratch(self._scratchpad_bytes))
-        for memory, buffer in zip(binding.memories, buffers, strict=True):
-            dnnl.c.dnnl_memory_set_data_handle(memory, ffi.from_buffer(buffer))
+        buffers = self._point(binding, buffers, scratch)
 
         def call() -> None:  # naming `buffers` keeps them alive
             if status := execute(self._compiled, binding.stream, len(buffers), binding.arguments):
                 check(status, "primitive_execute")
 
         return call
+
+    def _point(
+        self, binding: _Binding, buffers: tuple[Any, ...], scratch: Scratch
+    ) -> tuple[Any, ...]:
+        """Aim `binding` at `buffers` and a scratchpad. It returns them all, to be kept alive."""
+        if self._scratchpad_bytes:
+            buffers = (*buffers, scratch(self._scratchpad_bytes))
+        point, address = dnnl.c.dnnl_memory_set_data_handle, ffi.from_buffer
+        for memory, buffer in zip(binding.memories, buffers, strict=True):
+            point(memory, address(buffer))
+        return buffers
 
     def _bind(self) -> _Binding:
         if self._compiled is None:

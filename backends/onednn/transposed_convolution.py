@@ -10,11 +10,11 @@ from opreg.backends.onednn.arithmetic import describe_binary
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, kernel, require_modest
 from opreg.backends.onednn.library import Algorithm, Refused, Slot
-from opreg.backends.onednn.memory import Memory, strides_of
+from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import reorder
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
-from opreg.layouts import NHWC
+from opreg.layouts import NHWC, strides_of
 from opreg.op import Attrs
 
 _FEW_CHANNELS = 4
@@ -114,7 +114,7 @@ def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: An
     stacked = Spec((batch, rows, columns, sh, sw * colours), out.dtype).transposed((0, 1, 3, 2, 4))
     interleave = reorder(Memory.of(stacked), Memory.of(Spec(stacked.shape, out.dtype)))
     padded = Spec((batch, colours, rows * sh, columns * sw), out.dtype, NHWC)
-    steps, (top, left) = strides_of(padded), attrs["paddings"][::2]
+    steps, (top, left) = strides_of(padded.shape, NHWC), attrs["paddings"][::2]
     crop = reorder(Memory.strided(out.shape, out.dtype, steps), Memory.of(out)).into
     corner = (top * steps[2] + left * steps[3]) * out.dtype.itemsize
 

@@ -149,8 +149,7 @@ class Case:
         selection, operands = self._select(tensor_of)
         plan = Plan(self.registry, selection, operands)
         arrays = arrays_of(operands)
-        for at, convert in plan.converters:
-            arrays[at] = convert(arrays[at], operands[at])
+        plan.convert(operands, arrays)
         placement = plan.site.placement
 
         def contents() -> list[bytes | None]:

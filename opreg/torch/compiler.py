@@ -113,8 +113,7 @@ class CompiledGraph:
         settings = scope.config.settings
         named = self._backend or scope.used_backend or settings.default_backend
         asked = scope.resolve(named)[0]
-        if asked != AUTO:
-            scope.target(named)  # it must be available even if everything stays in torch
+        scope.require(named)  # it must be available even if everything stays in torch
         weights = set(compress(graph.inputs, self._is_weight))
         freeze = partial(_constant, snapshot.constants)
         symbols = Symbols(graph, arguments)

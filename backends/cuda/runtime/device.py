@@ -25,11 +25,10 @@ from opreg.backends.cuda.runtime.memory import (
     Memory,
     Stream,
 )
-from opreg.backends.cuda.striding import strides_of
 from opreg.backends.cuda.transforms import KernelDevice
 from opreg.cache import BoundedCache
 from opreg.dtypes import SUPPORTED
-from opreg.layouts import NHWC, PLAIN, Shape
+from opreg.layouts import NHWC, PLAIN, Shape, strides_of
 
 MAX_STREAMS = 16
 STAGED_BYTES = 1 << 16
