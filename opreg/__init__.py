@@ -1,11 +1,10 @@
 """opreg: an operator registry. Decorators say what exists; registry.yaml says what is preferred."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from opreg.backend import Backend, Options
-from opreg.context import Context
-from opreg.devices import Device, HostDevice
+from opreg.devices.core import Device, HostDevice, Spec
 from opreg.dtypes import bfloat16
 from opreg.errors import (
     BackendUnavailableError,
@@ -25,16 +24,21 @@ from opreg.errors import (
     RegistrationError,
     UnknownNameError,
 )
-from opreg.kernel import Arg, Kernel, Key
+from opreg.kernel.backend import Backend, Options
+from opreg.kernel.context import Context
+from opreg.kernel.definition import Arg, Kernel, Key
 from opreg.layouts import Layout, register_layout
-from opreg.op import Sample
-from opreg.registry import DefaultRegistry as _DefaultRegistry
+from opreg.moved import Finder as _Finder
+from opreg.op.definition import Sample
 from opreg.registry import Registry
-from opreg.spec import Spec
-from opreg.tensors import Tensor, constant, tensor
-from opreg.tracing import trace
+from opreg.registry import default_registry as _default
+from opreg.tensors import hooks as _hooks
+from opreg.tensors.core import Tensor, constant, tensor
+from opreg.tools.tracing import trace
 
-_default = _DefaultRegistry()
+_sys.meta_path.append(_Finder())
+_hooks.dispatch = _default.dispatcher.dispatch
+_hooks.find_device = lambda name: _default.dispatcher.scope().find_device(name)
 
 bench = _default.bench
 capture = _default.capture

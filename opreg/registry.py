@@ -3,44 +3,47 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from difflib import get_close_matches
-from functools import cached_property
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
-from opreg import observers, tracing
-from opreg.backend import Backend
-from opreg.catalog import SHARED, loading, make_kernels
-from opreg.dispatcher import Dispatcher, Local
+from opreg import observers
+from opreg.dispatching.catalog import loading, make_kernels
+from opreg.dispatching.dispatcher import DefaultDispatcher, Dispatcher
 from opreg.errors import (
     RegistrationError,
     UnknownNameError,
     unknown,
 )
-from opreg.kernel import ArgRule, Kernel
+from opreg.kernel.backend import Backend
+from opreg.kernel.definition import ArgRule, Kernel
 from opreg.layouts import register_layout
-from opreg.op import Definition, F, Op
-from opreg.origins import Origin
-from opreg.tensors import Tensor, constant, tensor
+from opreg.op.definition import Definition, F, Op
+from opreg.op.origins import Origin
+from opreg.tensors.core import Tensor, constant, tensor
+from opreg.tools import tracing
 
 if TYPE_CHECKING:
-    from opreg.closeness import Tolerances
-    from opreg.comparing import Comparison
-    from opreg.config import Config
-    from opreg.explanation import Explanation
-    from opreg.tuning.bench import Timings
-    from opreg.tuning.tune import Tuning
+    from opreg.dispatching.explanation import Explanation
+    from opreg.dispatching.plan import Plan
+    from opreg.tools.closeness import Tolerances
+    from opreg.tools.comparing import Comparison
+    from opreg.tools.tuning.bench import Timings
+    from opreg.tools.tuning.tune import Tuning
 
 B = TypeVar("B", bound=Backend | type[Backend])
 
 
-class Registry(Dispatcher):
+class Registry:
     """Ops, kernels, backends and configuration. A new one starts with the built-in ones alone."""
 
     register_layout = staticmethod(register_layout)
     trace = staticmethod(tracing.trace)
+
+    def __init__(self) -> None:
+        self.dispatcher = Dispatcher(_searched)
 
     @overload
     def define_op(self, name: Callable[..., Any], /) -> Callable[..., Any]: ...
@@ -72,12 +75,8 @@ class Registry(Dispatcher):
                 name or function.__name__, function, reference or function, origin, **definition
             )
             if not (loading.get() or origin.is_within("opreg")):
-                self._load_ops()  # so that a clash with a built-in op is blamed on this one
-            if op.name in self._catalog.ops:
-                self._invalidate()
-            self._catalog.add_op(op)
-            self._functions[op.name] = dispatching = op.bind(self._call)
-            return dispatching
+                self.dispatcher.load_ops()  # so that a clash is blamed on this one
+            return self.dispatcher.add_op(op)
 
         return define
 
@@ -103,7 +102,7 @@ class Registry(Dispatcher):
 
         def register(function: F) -> F:
             kernels = make_kernels(
-                self._op(op),
+                self.dispatcher.op(op),
                 function,
                 backend=self._kernel_backend(backend, Origin.of(function)),
                 layout=layout,
@@ -116,49 +115,44 @@ class Registry(Dispatcher):
                 deterministic=deterministic,
                 capturable=capturable,
             )
-            self._catalog.add_kernels(kernels)
+            self.dispatcher.catalog.add_kernels(kernels)
             if not loading.get():
-                self._invalidate()
+                self.dispatcher.invalidate()
             return function
 
         return register
 
     def register_backend(self, backend: B, name: str | None = None) -> B:
         """Add a subclass of `Backend`, or an instance. Also works as a class decorator."""
-        self._backends.register(backend, name, self._config)
-        self._invalidate()
+        self.dispatcher.backends.register(backend, name, self.dispatcher.config)
+        self.dispatcher.invalidate()
         return backend
 
     def dispatch(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
         """Call an op by its name. It takes `backend=` and `kernel=`, as the op's function does."""
-        function = self._functions.get(op)
-        if function is None:
-            definition = self._op(op)
-            function = self._functions[definition.name] = definition.bind(self._call)
-        try:
-            return function(*inputs, **attrs)
-        except TypeError:
-            self._op(op).check_arguments(inputs, attrs)
-            raise
+        return self.dispatcher.dispatch(op, *inputs, **attrs)
 
     def tensor(self, values: Any, device: str | None = None, *form: Any, **named: Any) -> Tensor:
         """As `opreg.tensor`, with the devices of this registry's backends."""
-        return tensor(values, device and self._scope().find_device(device), *form, **named)
+        return tensor(
+            values, device and self.dispatcher.scope().find_device(device), *form, **named
+        )
 
     def constant(self, values: Any, device: str | None = None, *form: Any, **named: Any) -> Tensor:
         """As `opreg.constant`, with the devices of this registry's backends."""
-        return constant(values, device and self._scope().find_device(device), *form, **named)
+        return constant(
+            values, device and self.dispatcher.scope().find_device(device), *form, **named
+        )
 
     def explain(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Explanation:
         """Say which kernel a call would run and why, without running it. Inputs may be specs."""
-        from opreg.explanation import Explanation
+        from opreg.dispatching.explanation import Explanation
 
-        return Explanation(self._op(op).bind(self._select)(*inputs, **attrs))
+        return Explanation(self.dispatcher.op(op).bind(self.dispatcher.select)(*inputs, **attrs))
 
     def kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
         """The registered kernels. A backend that cannot run here has loaded none of its own."""
-        self._load_ops()
-        return self._scope().all_kernels(op and self._op(op).name, backend)
+        return self.dispatcher.kernels(op, backend)
 
     def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Record the ops of `function` once per input signature, and replay them without dispatch.
@@ -168,7 +162,7 @@ class Registry(Dispatcher):
         """
         from opreg.capturing import Captured
 
-        return Captured(self, function)
+        return Captured(self.dispatcher, function)
 
     def compare(
         self,
@@ -179,22 +173,26 @@ class Registry(Dispatcher):
         tolerances: Tolerances | None = None,
     ) -> Comparison:
         """Run each op of a function or torch module on two backends, from the same inputs."""
-        from opreg.comparing import compare
+        from opreg.tools.comparing import compare
 
-        return compare(self, model, args, backends, tolerances)
+        return compare(self.dispatcher, model, args, backends, tolerances)
 
     def bench(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Timings:
         """Check and time every kernel that accepts a call; `backend=` and `kernel=` narrow that."""
-        from opreg.plan import Plan
-        from opreg.tuning.bench import bench
+        from opreg.dispatching.plan import Plan
+        from opreg.tools.tuning.bench import bench
 
         def measure(op: Op, inputs: Any, attrs: Any, backend: Any, kernel: Any) -> Timings:
             operands = op.flatten(inputs)
-            usual = Plan(self, self._select(op, inputs, attrs, backend, kernel), operands)
+            usual = Plan(
+                self.dispatcher,
+                self.dispatcher.select(op, inputs, attrs, backend, kernel),
+                operands,
+            )
             return bench(usual, operands, backend, kernel)
 
         with observers.unobserved():
-            return self._op(op).bind(measure)(*inputs, **attrs)
+            return self.dispatcher.op(op).bind(measure)(*inputs, **attrs)
 
     def tune(
         self,
@@ -208,47 +206,30 @@ class Registry(Dispatcher):
 
         Nothing changes until the result is loaded, with `load_config(save)`.
         """
-        from opreg.tuning.tune import tune
+        from opreg.tools.tuning.tune import tune
 
-        tuning = tune(self, model, args, progress)
+        tuning = tune(self.dispatcher, model, args, progress)
         if save is not None:
             tuning.save(save)
         return tuning
 
     def load_config(self, path: str | os.PathLike[str]) -> None:
         """Lay a YAML file over the configuration. Loading a file again replaces what it said."""
-        from opreg.config import Config, Layer
+        self.dispatcher.load_config(path)
 
-        layer = Layer.read(path)
-        shipped, *loaded = self._config.layers
-        kept = [old for old in loaded if old.file != layer.file]
-        self._config = self._overlaid(Config(shipped, *kept), layer)
-        self._invalidate()
-
-    @contextmanager
-    def use(self, backend: str) -> Iterator[None]:
+    def use(self, backend: str) -> AbstractContextManager[None]:
         """Send this thread's or task's calls to `backend`, unless they name another."""
-        self._scope().resolve(backend)
-        with self._locally(Local(backend, self._local.get().layers)):
-            yield
+        return self.dispatcher.use(backend)
 
-    @contextmanager
-    def options(self, **settings: Any) -> Iterator[None]:
+    def options(self, **settings: Any) -> AbstractContextManager[None]:
         """Lay keys of registry.yaml over the configuration, for this thread or task."""
-        from opreg.config import Layer
-        from opreg.validation import Place
-
-        layer = Layer.validate(settings, Place("opreg.options", {}))
-        local, below = self._local.get(), self._scope().config
-        added = self._overlaid(below, layer).layers[len(below.layers) :]
-        with self._locally(Local(local.backend, (*local.layers, *added))):
-            yield
+        return self.dispatcher.options(**settings)
 
     def _kernel_backend(self, backend: str, origin: Origin) -> str:
         try:
-            name = self._scope().resolve(backend)[0]
+            name = self.dispatcher.scope().resolve(backend)[0]
         except UnknownNameError:
-            names = self._scope().backend_names
+            names = self.dispatcher.scope().backend_names
             if origin.importing in ("__main__", "") or get_close_matches(backend, names, 1, 0.87):
                 raise
             return backend.lower()  # a library may bring its kernels before its backend is named
@@ -258,30 +239,22 @@ class Registry(Dispatcher):
 
 
 class DefaultRegistry(Registry):
-    """The registry behind the module's functions. It alone has plug-ins and OPREG_CONFIG."""
+    """The registry behind the module's functions."""
+
+    dispatcher: DefaultDispatcher
 
     def __init__(self) -> None:
-        super().__init__()
-        self._catalog = SHARED
-        self._plugins: dict[str, str | None] | None = None  # by name, what is wrong with each
+        self.dispatcher = DefaultDispatcher(_searched)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve_name, ("opreg:_default",)  # so `opreg.dispatch` can go to a worker
 
-    def _load_ops(self) -> None:
-        super()._load_ops()
-        if self._plugins is None:
-            from opreg.plugins import load_plugins
 
-            self._plugins = {}
-            load_plugins(self._catalog, self._plugins)
-            if self._plugins:
-                self._invalidate()  # another thread may have planned without them
+def _searched(usual: Plan, operands: Sequence[Any]) -> Plan:
+    from opreg.tools.tuning.contest import searched
 
-    @cached_property
-    def _config(self) -> Config:
-        from opreg.config import Layer
+    return searched(usual, operands)
 
-        shipped = Dispatcher()._config
-        path = os.environ.get("OPREG_CONFIG")
-        return self._overlaid(shipped, Layer.read(path)) if path else shipped
+
+default_registry = DefaultRegistry()
+default_dispatcher = default_registry.dispatcher

@@ -34,7 +34,7 @@ def test_python_runs(page, tmp_path):
 def test_yaml_loads(page, configure, registry):
     for text in blocks(page, "yaml"):
         configure(text)
-        assert registry._config.layers[-1].values
+        assert registry.dispatcher.config.layers[-1].values
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

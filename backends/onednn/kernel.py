@@ -15,8 +15,8 @@ from opreg import Context, Layout, Spec, register_kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Call, Primitive, Scratch, allocate, reorder
-from opreg.conversions import Transform
 from opreg.layouts import NHWC, as_layout
+from opreg.tensors import Transform
 
 Run = Callable[..., np.ndarray]
 Prepare = Callable[..., Run]

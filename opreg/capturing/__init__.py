@@ -5,18 +5,16 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Hashable
 from functools import partial, update_wrapper
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opreg import observers
 from opreg.cache import BoundedCache, freeze
 from opreg.capturing.recording import Recorder, Recording, Unreplayable
 from opreg.capturing.replay import Replayer
+from opreg.dispatching.dispatcher import Dispatcher
 from opreg.errors import CaptureWarning, InvalidTypeError
-from opreg.tensors import Tensor, as_tensor
-from opreg.trees import flatten, is_array
-
-if TYPE_CHECKING:
-    from opreg.registry import Registry
+from opreg.tensors.core import Tensor, as_tensor
+from opreg.tensors.trees import flatten, is_array
 
 MAX_SIGNATURES = 16
 
@@ -25,10 +23,10 @@ class Captured:
     """`is_sealed` promises that nothing which the function closes over is ever replaced."""
 
     def __init__(
-        self, registry: Registry, function: Callable[..., Any], *, is_sealed: bool = False
+        self, dispatcher: Dispatcher, function: Callable[..., Any], *, is_sealed: bool = False
     ) -> None:
         update_wrapper(self, function, updated=())
-        self._registry, self._function, self._is_sealed = registry, function, is_sealed
+        self._dispatcher, self._function, self._is_sealed = dispatcher, function, is_sealed
         # None for a signature with which the function cannot be replayed.
         self._replayers: BoundedCache[Hashable, Replayer | None] = BoundedCache(MAX_SIGNATURES)
 
@@ -39,12 +37,12 @@ class Captured:
         if any(isinstance(watcher, Recorder) for watcher in observers.active.get()):
             return self._function(*args, **kwargs)  # its ops join the outer recording
         leaves: list[Any] = []
-        key: list[Any] = [flatten((args, kwargs), leaves), self._registry._state()]
+        key: list[Any] = [flatten((args, kwargs), leaves), self._dispatcher.state()]
         inputs = []
         for leaf in leaves:
             if is_array(leaf):
                 inputs.append(tensor := as_tensor(leaf))
-                key.append(tensor._spec)
+                key.append(tensor.spec)
             else:
                 key.append(freeze(leaf))
         signature = tuple(key)

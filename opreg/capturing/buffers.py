@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.devices import HOST, Array, Device
+from opreg.devices.core import HOST, Array, Device
 
 
 class Lease:

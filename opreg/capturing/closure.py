@@ -8,9 +8,9 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from opreg.cache import BoundedCache
-from opreg.registry import Registry
-from opreg.tensors import Tensor
-from opreg.trees import is_array
+from opreg.dispatching.dispatcher import Dispatcher
+from opreg.tensors.core import Tensor
+from opreg.tensors.trees import is_array
 
 MAX_OBJECTS = 50_000
 
@@ -40,7 +40,7 @@ class Reach:
 
     def has_changeable_array(self) -> bool:
         arrays = filter(is_array, self._objects.values())
-        return any(not (isinstance(each, Tensor) and each._spec.constant) for each in arrays)
+        return any(not (isinstance(each, Tensor) and each.spec.constant) for each in arrays)
 
     def bindings(self, targets: Iterable[Any]) -> dict[Lookup, Any]:
         """Every look-up on a way to one of `targets`, with what it gives now."""
@@ -65,7 +65,7 @@ def _owners(array: Any) -> Iterator[Any]:
 
 
 def _lookups(holder: Any) -> Iterator[Lookup]:
-    if isinstance(holder, ModuleType | type | Registry | BoundedCache) or is_array(holder):
+    if isinstance(holder, ModuleType | type | Dispatcher | BoundedCache) or is_array(holder):
         return
     if isinstance(holder, dict):
         yield from (partial(holder.get, key) for key in list(holder))

@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import call, is_
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opreg.capturing.closure import Lookup, Reach
-from opreg.conversions import Conversion
+from opreg.devices.core import Spec
+from opreg.dispatching.observing import Observer
+from opreg.dispatching.plan import Plan, Planner
 from opreg.errors import CaptureError
-from opreg.observers import Observer, observing
-from opreg.operands import is_literal
-from opreg.plan import Plan, each_tensor, outputs_of
-from opreg.spec import Spec
-from opreg.tensors import Tensor, as_tensor
-from opreg.trees import flatten, is_array, map_leaves
-
-if TYPE_CHECKING:
-    from opreg.registry import Registry
+from opreg.observers import observing
+from opreg.tensors.conversions import Conversion
+from opreg.tensors.core import Tensor, as_tensor, each_tensor, outputs_of
+from opreg.tensors.operands import is_literal
+from opreg.tensors.trees import flatten, is_array, map_leaves
 
 
 class Unreplayable(Exception):
@@ -54,7 +52,7 @@ class Recording:
         self.result: Any = None
         self.obstacle: str | None = None
         self._bindings: dict[Lookup, Any] = {}
-        self._states: dict[Registry, Any] = {}
+        self._states: dict[Planner, Any] = {}
 
     def make(self, function: Callable[..., Any], inputs: list[Tensor], *arguments: Any) -> Any:
         """Call `function`, with `inputs` for the arrays in `arguments`, and return its result."""
@@ -70,9 +68,9 @@ class Recording:
 
     def is_current(self) -> bool:
         return (
-            all(registry._state() == state for registry, state in self._states.items())
+            all(dispatcher.state() == state for dispatcher, state in self._states.items())
             and all(map(is_, map(call, self._bindings), self._bindings.values()))
-            and all(as_tensor(operand)._spec == value.spec for value, operand in self.outside)
+            and all(as_tensor(operand).spec == value.spec for value, operand in self.outside)
         )
 
     def new_value(self, spec: Spec) -> Value:
@@ -82,7 +80,7 @@ class Recording:
     def _watch(self, function: Any, recorder: Recorder, arguments: Any) -> None:
         """Note what must stay as it is for the steps to stay right."""
         plans = [step.action for step in self.steps if isinstance(step.action, Plan)]
-        self._states = {plan.registry: plan.registry._state() for plan in plans}
+        self._states = {plan.planner: plan.planner.state() for plan in plans}
         flatten([plan.call.attrs for plan in plans], attrs := list[Any]())
         if any(isinstance(value, np.ndarray) for value in attrs):
             self.obstacle = "it gives an op an array as an attribute, which a plan keeps a copy of."
@@ -98,7 +96,7 @@ class Recording:
         for operand in outsiders:
             if not reach.find(operand):
                 self.obstacle = (
-                    f"it makes an array ({as_tensor(operand)._spec}) outside opreg, perhaps from "
+                    f"it makes an array ({as_tensor(operand).spec}) outside opreg, perhaps from "
                     "one that changes. Pass that array in, make it beforehand, or use ops."
                 )
 
@@ -110,7 +108,7 @@ class Recorder(Observer):
         self._in_kernel = False
 
     def trace(self, tensor: Tensor) -> Tensor:
-        value = self.recording.new_value(tensor._spec)
+        value = self.recording.new_value(tensor.spec)
         return _Traced(tensor, self, value.number)
 
     def add(self, action: Plan | Conversion, operands: Sequence[Any], result: Any) -> Any:
@@ -141,11 +139,11 @@ class Recorder(Observer):
         return [self._traced_outsider(operand) for operand in operands]
 
     def on_read(self, tensor: Tensor) -> None:
-        if not self._in_kernel and tensor._spec.constant and not self._owns(tensor):
+        if not self._in_kernel and tensor.spec.constant and not self._owns(tensor):
             self.fixed.append(tensor)
         elif not self._in_kernel:
             raise CaptureError(
-                f"[capture] the function reads the values of a tensor ({tensor._spec}), which a "
+                f"[capture] the function reads the values of a tensor ({tensor.spec}), which a "
                 "replay could not follow. Return the tensor and read it outside, and make "
                 "constants beforehand."
             )
@@ -153,10 +151,10 @@ class Recorder(Observer):
     def on_conversion(self, tensor: Tensor, conversion: Conversion, result: Tensor) -> Tensor:
         if self._in_kernel:
             return result
-        if tensor._spec.constant and not self._owns(tensor):
+        if tensor.spec.constant and not self._owns(tensor):
             self.fixed.append(tensor)
             return result
-        if tensor._spec.constant:
+        if tensor.spec.constant:
             self.recording.obstacle = "it converts a constant that it was passed. Do so beforehand."
         return self.add(conversion, [tensor], result)
 
@@ -166,20 +164,20 @@ class Recorder(Observer):
     def _is_outsider(self, operand: Any) -> bool:
         if is_literal(operand) or isinstance(operand, np.generic):
             return False
-        return not (self._owns(operand) or (isinstance(operand, Tensor) and operand._spec.constant))
+        return not (self._owns(operand) or (isinstance(operand, Tensor) and operand.spec.constant))
 
     def _traced_outsider(self, operand: Any) -> Any:
         if self._in_kernel or not self._is_outsider(operand):
             return operand
         tensor = as_tensor(operand)
-        value = self.recording.new_value(tensor._spec)
+        value = self.recording.new_value(tensor.spec)
         self.recording.outside.append((value, operand))
         return _Traced(tensor, self, value.number)
 
     def _describe(self, operand: Any) -> Any:
         operand = self._traced_outsider(operand)
         if self._owns(operand):
-            return Value(operand.number, operand._spec)
+            return Value(operand.number, operand.spec)
         if isinstance(operand, Tensor | np.generic):
             self.fixed.append(operand)
             return as_tensor(operand)
@@ -192,8 +190,8 @@ class _Traced(Tensor):
     __slots__ = ("number", "recorder")
 
     def __init__(self, tensor: Tensor, recorder: Recorder, number: int) -> None:
-        super().__init__(tensor._array, tensor._spec)
-        if tensor._spec.constant:
+        super().__init__(tensor._array, tensor.spec)
+        if tensor.spec.constant:
             self._forms = tensor._forms
         self.recorder, self.number = recorder, number
 
@@ -202,4 +200,4 @@ class _Traced(Tensor):
 
 
 def _untraced(leaf: Any) -> Any:
-    return Tensor._view(leaf, leaf._spec) if type(leaf) is _Traced else leaf
+    return Tensor._view(leaf, leaf.spec) if type(leaf) is _Traced else leaf

@@ -14,13 +14,14 @@ from opreg import observers
 from opreg.cache import BoundedCache
 from opreg.capturing.buffers import Arena, Lease
 from opreg.capturing.recording import Recording, Step, Unreplayable, Value
-from opreg.context import Context
-from opreg.conversions import Conversion
-from opreg.devices import Array, Device
-from opreg.operands import arrays_of
-from opreg.plan import Plan, outputs_of
-from opreg.tensors import Tensor, as_tensor
-from opreg.trees import flatten, map_leaves
+from opreg.devices.core import Array, Device
+from opreg.dispatching.observing import run_fully
+from opreg.dispatching.plan import Plan
+from opreg.kernel.context import Context
+from opreg.tensors.conversions import Conversion
+from opreg.tensors.core import Tensor, as_tensor, outputs_of
+from opreg.tensors.operands import arrays_of
+from opreg.tensors.trees import flatten, map_leaves
 
 MAX_STREAMS = 8
 
@@ -78,13 +79,13 @@ def _run_in_full(step: Step, values: Values) -> None:
     if isinstance(step.action, Conversion):
         result = Tensor(step.action(arrays[0]), step.action.target)
     else:
-        result = step.action.run_fully(operands, arrays)
+        result = run_fully(step.action, operands, arrays)
     _store(result, step.results, values)
 
 
 def _store(result: Any, expected: Sequence[Value], values: Values) -> None:
     outputs = outputs_of(result)
-    if [output._spec for output in outputs] != [value.spec for value in expected]:
+    if [output.spec for output in outputs] != [value.spec for value in expected]:
         raise Unreplayable("the shape of an op's result depends on the data")
     for value, output in zip(expected, outputs, strict=True):
         values[value.number] = output
@@ -292,7 +293,7 @@ class _Graph:
         for number, own in self.outputs.items():
             fresh = device.empty(own._array.shape, own.dtype)
             device.copy_into(fresh, own._array)
-            values[number] = Tensor(fresh, own._spec)
+            values[number] = Tensor(fresh, own.spec)
         for number in self.frees:
             del values[number]
 
@@ -307,4 +308,4 @@ class _Graph:
         """The graph has their addresses, so they must outlive their place in a constant's cache."""
         launches = [node for node in self.nodes if isinstance(node, _Launch)]
         tensors = [o for node in launches for o in node.operands if isinstance(o, Tensor)]
-        return [list(each._forms.values()) for each in tensors if each._spec.constant]
+        return [list(each._forms.values()) for each in tensors if each.spec.constant]

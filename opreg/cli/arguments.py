@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from opreg.devices.core import Spec, outline
 from opreg.dtypes import ALL, as_dtype, is_inexact
 from opreg.errors import InvalidArgumentError, InvalidTypeError, OpregError, raised, unknown
 from opreg.layouts import as_layout
-from opreg.op import Op
-from opreg.spec import Spec, outline
-from opreg.tensors import Tensor, constant, tensor
+from opreg.op.definition import Op
+from opreg.tensors.core import Tensor, constant, tensor
 
 _SHAPE = re.compile(r"\d+([x,]\d+)*")
 _WORDS = {"true": True, "false": False, "none": None}

@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 import opreg
-from opreg.backend_table import REFERENCE
 from opreg.cli import doctor as diagnosis
 from opreg.cli.arguments import (
     load_function,
@@ -20,10 +19,12 @@ from opreg.cli.arguments import (
     users_code,
 )
 from opreg.cli.output import kernel_data, plot_timings, progress_bar, show, timing_data
+from opreg.dispatching.backend_table import REFERENCE
 from opreg.dtypes import ALL
+from opreg.registry import default_dispatcher
 from opreg.tables import render
 from opreg.testing import check_kernel
-from opreg.tuning.tune import HEADER
+from opreg.tools.tuning.tune import HEADER
 
 app = typer.Typer(
     add_completion=False,
@@ -95,7 +96,7 @@ def list_kernels(
     as_json: Json = False,
 ) -> None:
     """Show the dtypes of each op on each backend, or every kernel of OP."""
-    opreg._default._scope().require(backend)
+    default_dispatcher.scope().require(backend)
     kernels = opreg.kernels(op, backend)
     if op:
         rows = [(k.name, k.backend, k.layout, " ".join(k.dtypes), k.priority) for k in kernels]
@@ -128,7 +129,7 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Say which kernel a call would run, and why no other would."""
-    inputs, attrs = parse_call(opreg._default._op(op), words, lambda spec: spec)
+    inputs, attrs = parse_call(default_dispatcher.op(op), words, lambda spec: spec)
     with users_code("selection"):
         found = opreg.explain(op, *inputs, **attrs, backend=backend, kernel=kernel)
     data = {
@@ -153,7 +154,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check kernels against their op's reference; by default, all of them."""
-    opreg._default._scope().require(backend)
+    default_dispatcher.scope().require(backend)
     found = [each for op in ops or [""] for each in opreg.kernels(op, backend)]
     named = [k for k in found if kernel in (None, k.name) and (backend or k.backend != REFERENCE)]
     if not named:
@@ -200,7 +201,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time every kernel that accepts a call, beside the reference."""
-    inputs, attrs = parse_call(opreg._default._op(op), words, random_tensor)
+    inputs, attrs = parse_call(default_dispatcher.op(op), words, random_tensor)
     with progress_bar() as bar, users_code(op):
         bar.add_task(f"timing {op}", total=None)
         timings = opreg.bench(op, *inputs, **attrs, backend=backend, kernel=kernel)
@@ -239,14 +240,15 @@ def tune(
 @app.command()
 def doctor(config: Config = None, imports: Imports = None, as_json: Json = False) -> None:
     """Say which backends work, what the others need, and what is wrong with the configuration."""
-    registry = opreg._default
-    registry._load_ops()
-    scope = registry._scope()
+    default_dispatcher.load_ops()
+    scope = default_dispatcher.scope()
     versions = {name: version(name) for name in ("opreg", "numpy", "numba")}
     versions["python"] = platform.python_version()
     backends = list(diagnosis.backend_reports(scope))
     problems = list(diagnosis.configuration_problems(scope))
-    problems += [f"plug-in {name}: {why}" for name, why in (registry._plugins or {}).items() if why]
+    problems += [
+        f"plug-in {name}: {why}" for name, why in (default_dispatcher.plugins or {}).items() if why
+    ]
     rows = [(b["name"], "yes" if b["available"] else "no", b["detail"]) for b in backends]
     lines = [
         ", ".join(f"{name} {number}" for name, number in versions.items()),

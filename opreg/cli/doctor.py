@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from opreg import rules
+from opreg.config.validation import Place
+from opreg.dispatching import rules
+from opreg.dispatching.scope import Scope
 from opreg.errors import ConfigError, OpregError, unknown
-from opreg.scope import Scope
-from opreg.validation import Place
 
 
 def backend_reports(scope: Scope) -> Iterator[dict[str, Any]]:

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from opreg.errors import InvalidArgumentError, OpregError
-from opreg.kernel import Kernel
+from opreg.kernel.definition import Kernel
 from opreg.tables import duration
-from opreg.tuning.contest import Timing
+from opreg.tools.tuning.contest import Timing
 
 _LONGEST_BAR = 8  # times the fastest
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-import opreg
-from opreg.closeness import TOLERANCES, Tolerances, mismatch
 from opreg.dtypes import as_dtype
 from opreg.errors import KernelNotFoundError, unknown
-from opreg.registry import Registry
+from opreg.registry import Registry, default_registry
 from opreg.testing.cases import Case, sample_calls
+from opreg.tools.closeness import TOLERANCES, Tolerances, mismatch
 
 __all__ = ["TOLERANCES", "assert_close", "backend_test", "check_kernel"]
 
@@ -36,13 +35,13 @@ def check_kernel(
     derivative. Returns the number of calls checked. An `AssertionError` shows the smallest failing
     case, or that every one was declined.
     """
-    registry = registry or opreg._default
-    if own := [each for each in registry._catalog.kernels() if each.function is op]:
+    registry = registry or default_registry
+    if own := [each for each in registry.dispatcher.catalog.kernels() if each.function is op]:
         op, backend, kernel = own[0].op, backend or own[0].backend, op
-    definition = registry._op(op)
-    registry._scope().require(backend)
+    definition = registry.dispatcher.op(op)
+    registry.dispatcher.scope().require(backend)
     known = registry.kernels(definition.name, backend)
-    available = registry._scope().available({each.backend for each in known})
+    available = registry.dispatcher.scope().available({each.backend for each in known})
     known = [each for each in known if each.backend in available]
     if not (kernels := [each for each in known if kernel in (None, *each.aliases)]):
         problem = unknown("kernel", kernel, {k.name for k in known}) if kernel else "no kernel"
@@ -56,7 +55,7 @@ def check_kernel(
         for sample, layout in sample_calls(definition, each, np.dtype(dtype), seed)
     ]
     checked, reasons = dict.fromkeys((k.name for k in kernels), 0), dict[str, str]()
-    targets = map(registry._scope().target, {each.backend for each in kernels})
+    targets = map(registry.dispatcher.scope().target, {each.backend for each in kernels})
     chosen = {
         t.name: {"options": {**t.backend.exact_options, **t.backend.check_options}} for t in targets
     }
@@ -71,7 +70,9 @@ def check_kernel(
                 raise AssertionError(case.report(error)) from error
             checked[case.kernel.name] += bool(case.size)
     # A backend may ship a kernel for rare calls; any other was written to be run.
-    rare = {each.name for each in kernels if registry._backends.ships(each) and not kernel}
+    rare = {
+        each.name for each in kernels if registry.dispatcher.backends.ships(each) and not kernel
+    }
     for name, reason in reasons.items():
         if not checked[name] and (name not in rare or not any(checked.values())):
             raise AssertionError(f"[{definition.name}] {name} declined every sample: {reason}")
@@ -93,8 +94,8 @@ def backend_test(backend: str, **settings: Any) -> Callable[..., None]:
     """
     import pytest
 
-    registry = settings.get("registry") or opreg._default
-    registry._scope().require(backend)
+    registry = settings.get("registry") or default_registry
+    registry.dispatcher.scope().require(backend)
     kernels = registry.kernels(backend=backend)
 
     @pytest.mark.parametrize("op", list(dict.fromkeys(kernel.op for kernel in kernels)))

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from opreg.backend_table import REFERENCE
-from opreg.closeness import Tolerances, mismatch
-from opreg.context import Context
-from opreg.devices import Array, Device
+from opreg.devices.core import Array, Device
+from opreg.dispatching.backend_table import REFERENCE
+from opreg.dispatching.plan import Plan
 from opreg.errors import InvalidArgumentError, raised
-from opreg.kernel import Kernel
+from opreg.kernel.context import Context
+from opreg.kernel.definition import Kernel
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
-from opreg.op import Op, Sample
-from opreg.operands import arrays_of, is_literal
-from opreg.plan import Plan, outputs_of
+from opreg.op.definition import Op, Sample
 from opreg.registry import Registry
-from opreg.tensors import Tensor, as_tensor, constant
+from opreg.tensors.core import Tensor, as_tensor, constant, outputs_of
+from opreg.tensors.operands import arrays_of, is_literal
 from opreg.testing.derivatives import check_gradient
+from opreg.tools.closeness import Tolerances, mismatch
 
 
 def sample_calls(
@@ -137,7 +137,7 @@ class Case:
             operands = [
                 x if is_literal(x) else self._arrive(tensor_of(x)) for x in op.flatten(inputs)
             ]
-            return self.registry._select(op, op.regroup(operands), *request), operands
+            return self.registry.dispatcher.select(op, op.regroup(operands), *request), operands
 
         choice = {"backend": self.backend, "kernel": self.kernel}
         return self.op.bind(select)(*self.sample.inputs, **self.sample.attrs, **choice)
@@ -147,7 +147,7 @@ class Case:
 
     def _run(self, poison: int, tensor_of: Any) -> list[np.ndarray]:
         selection, operands = self._select(tensor_of)
-        plan = Plan(self.registry, selection, operands)
+        plan = Plan(self.registry.dispatcher, selection, operands)
         arrays = arrays_of(operands)
         plan.convert(operands, arrays)
         placement = plan.site.placement

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opreg.backend_table import REFERENCE
-from opreg.call import Call
-from opreg.gradients import input_gradients
-from opreg.op import Sample
-from opreg.plan import outputs_of
+from opreg.dispatching.backend_table import REFERENCE
+from opreg.dispatching.gradients import input_gradients
+from opreg.op.call import Call
+from opreg.op.definition import Sample
 from opreg.registry import Registry
+from opreg.tensors.core import outputs_of
 
 _STEP = 1e-7
 _TOLERANCE = 1e-4
@@ -36,7 +36,9 @@ def check_gradient(
     ]
     with registry.options(fallback="allow"):
         dispatch = partial(registry.dispatch, backend=backend)
-        gradients = input_gradients(registry, op, bound.arguments, outputs, weights, dispatch)
+        gradients = input_gradients(
+            registry.dispatcher, op, bound.arguments, outputs, weights, dispatch
+        )
     (reference,) = registry.kernels(op.name, REFERENCE)
 
     def loss(moved: dict[str, np.ndarray]) -> np.ndarray:

@@ -15,10 +15,11 @@ import torch
 from torch.autograd import forward_ad
 
 import opreg
-from opreg.backend_table import AUTO
 from opreg.cache import BoundedCache
+from opreg.dispatching.backend_table import AUTO
 from opreg.errors import ConfigError, KernelNotFoundError, unknown
-from opreg.tensors import Tensor
+from opreg.registry import default_dispatcher
+from opreg.tensors.core import Tensor
 from opreg.torch.graph import Graph, Symbols
 from opreg.torch.partition import Partition
 from opreg.torch.program import Env, Program
@@ -102,14 +103,17 @@ class CompiledGraph:
         snapshot = next((known for known in self._snapshots.copy() if known.is_of(weights)), None)
         if snapshot is None:
             self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))
-        key = (opreg._default._state(), *[float(arguments[at]).hex() for at in self._graph.numbers])
+        key = (
+            default_dispatcher.state(),
+            *[float(arguments[at]).hex() for at in self._graph.numbers],
+        )
         program = snapshot.programs.get(key)
         if program is None:
             program = snapshot.programs.keep(key, self._program(arguments, snapshot))
         return program(arguments)
 
     def _program(self, arguments: Sequence[Any], snapshot: Snapshot) -> Program:
-        graph, scope = self._graph, opreg._default._scope()
+        graph, scope = self._graph, default_dispatcher.scope()
         settings = scope.config.settings
         named = self._backend or scope.used_backend or settings.default_backend
         asked = scope.resolve(named)[0]
@@ -124,5 +128,5 @@ class CompiledGraph:
             raise KernelNotFoundError("\n".join((heading, *reasons)))
         if settings.fallback == "warn" and asked != AUTO:
             for fallback in program.fallbacks:
-                opreg._default._warn_once(fallback)
+                default_dispatcher.warn_once(fallback)
         return program

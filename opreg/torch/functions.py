@@ -13,17 +13,18 @@ import torch
 from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for
 
 import opreg
-from opreg.call import Call
+from opreg.devices.core import Spec
+from opreg.dispatching.gradients import input_gradients, needed_names
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, InvalidTypeError, KernelNotFoundError
-from opreg.gradients import input_gradients, needed_names
-from opreg.op import Attrs, Op
-from opreg.operands import specs_of
-from opreg.plan import outputs_of
-from opreg.spec import Spec
+from opreg.op.call import Call
+from opreg.op.definition import Attrs, Op
+from opreg.registry import default_dispatcher
+from opreg.tensors.core import outputs_of
+from opreg.tensors.operands import specs_of
+from opreg.tensors.trees import flatten, map_leaves
 from opreg.torch.table import register_lowering
 from opreg.torch.tensors import from_torch, on_current_stream, to_torch
-from opreg.trees import flatten, map_leaves
 
 MAX_WRAPPED = 256
 _REAL = (torch.Tensor, torch.nn.Parameter)
@@ -31,7 +32,7 @@ _REAL = (torch.Tensor, torch.nn.Parameter)
 
 def wrap(op: str | Callable[..., Any]) -> Callable[..., Any]:
     """An op, as a function that takes and returns torch tensors and uses the op's `gradient`."""
-    return _wrapped(opreg._default._op(op))
+    return _wrapped(default_dispatcher.op(op))
 
 
 @lru_cache(MAX_WRAPPED)
@@ -50,7 +51,7 @@ def _wrapped(definition: Op) -> Callable[..., Any]:
 
 def dispatch(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     """`opreg.dispatch` for torch tensors."""
-    op = opreg._default._op(name)
+    op = default_dispatcher.op(name)
     choice = {key: attrs.pop(key) for key in ("backend", "kernel") if key in attrs}
     try:
         bound = op.signature.bind(*inputs, **attrs)
@@ -92,7 +93,7 @@ class _Differentiable(torch.autograd.Function):
         ctx.op, ctx.arguments, ctx.count = op, arguments, len(tensors)
         ctx.thread, ctx.context = threading.get_ident(), contextvars.copy_context()
         names = [*_names(op, arguments, len(tensors)), *map(op.output_name, range(len(results)))]
-        wanted = needed_names(opreg._default, op) if any(ctx.needs_input_grad) else ()
+        wanted = needed_names(default_dispatcher, op) if any(ctx.needs_input_grad) else ()
         pairs = zip(names, (*tensors, *results), strict=True)
         ctx.save_for_backward(*(tensor if name in wanted else None for name, tensor in pairs))
         return tuple(results)
@@ -121,7 +122,7 @@ def _backward(ctx: Any, grads: Sequence[torch.Tensor]) -> tuple[Any, ...]:
     op, saved = ctx.op, ctx.saved_tensors
     arguments = _filled(ctx.arguments, saved)
     call = partial(dispatch, backend=arguments.get("backend"))
-    found = input_gradients(opreg._default, op, arguments, saved[ctx.count :], grads, call)
+    found = input_gradients(default_dispatcher, op, arguments, saved[ctx.count :], grads, call)
     members = {name: iter(g if isinstance(g, list | tuple) else [g]) for name, g in found.items()}
     results = []
     names = _names(op, ctx.arguments, ctx.count)
@@ -171,7 +172,7 @@ def _traceable(op: str, arguments: str, tensors: list[torch.Tensor]) -> list[tor
 
 @_traceable.register_fake
 def _empty_results(name: str, arguments: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    op = opreg._default._op(name)
+    op = default_dispatcher.op(name)
     specs = [Spec(tuple(map(int, tensor.shape)), as_dtype(tensor.dtype)) for tensor in tensors]
     given = _filled(_decoded(arguments), specs)
     inputs = specs_of(op.flatten([given[name] for name in op.inputs]))

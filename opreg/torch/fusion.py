@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-import opreg
 from opreg.dtypes import sum_dtype
 from opreg.errors import KernelNotFoundError
 from opreg.ops.activation import FORMULAS
+from opreg.registry import default_dispatcher
 from opreg.torch.steps import Source, Step, Value, spec_of, substitute
 
 _CONVOLUTIONS = ("conv2d", "fused_conv2d", "conv2d_transpose")
@@ -49,7 +49,9 @@ def _merged(convolution: Step, follower: Step) -> Step | None:
         changes = {"activation": name} if name in FORMULAS and _has_defaults(follower) else {}
     if not changes:
         return None
-    op = opreg._default._op("fused_conv2d") if convolution.op.name == "conv2d" else convolution.op
+    op = (
+        default_dispatcher.op("fused_conv2d") if convolution.op.name == "conv2d" else convolution.op
+    )
     defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
     arguments = defaults | convolution.arguments | changes
     return replace(convolution, op=op, arguments=arguments, outputs=follower.outputs)
@@ -95,8 +97,8 @@ def _is_users(step: Step) -> bool:
     """Whether the step would run a kernel that the user pinned or brought."""
     specs = substitute(step.arguments, spec_of)
     try:
-        selection = step.op.bind(opreg._default._select)(**specs, **step.choice)
-        return not selection.fallback and selection._is_favoured(selection.require())
+        selection = step.op.bind(default_dispatcher.select)(**specs, **step.choice)
+        return selection.is_favoured
     except KernelNotFoundError:
         return False
 

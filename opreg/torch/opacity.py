@@ -8,11 +8,13 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from opreg.capturing import Captured
+from opreg.dispatching.dispatcher import Dispatcher
 from opreg.registry import Registry
-from opreg.tensors import Tensor, constant, tensor
+from opreg.tensors.core import Tensor, constant, tensor
 
 _ENTRANCES = (
-    Registry._call,
+    Dispatcher.call,
+    Dispatcher.dispatch,
     Registry.dispatch,
     Captured.__call__,
     Tensor.to,

@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from opreg.dispatching.selection import Fallback
 from opreg.errors import InvalidArgumentError
-from opreg.selection import Fallback
 from opreg.torch.fusion import fuse
 from opreg.torch.graph import Example, Graph, Symbols, example_of, is_number, name_of, tensors_of
 from opreg.torch.program import Differentiated, Freeze, Part, Program, Replayed, Result, TorchCall

@@ -13,9 +13,10 @@ from torch.fx.node import map_arg
 import opreg
 from opreg import observers
 from opreg.capturing import Captured
+from opreg.dispatching.selection import Fallback
 from opreg.errors import CaptureError
-from opreg.selection import Fallback
-from opreg.tensors import Tensor
+from opreg.registry import default_dispatcher
+from opreg.tensors.core import Tensor
 from opreg.torch import functions
 from opreg.torch.graph import Example, Graph
 from opreg.torch.steps import Source, Step, Value
@@ -143,7 +144,7 @@ class Replayed(Stretch):
                 opreg.dispatch, dict([*constants, *zip(self._live, inputs, strict=True)])
             )
 
-        self._replay = Captured(opreg._default, compiled_model, is_sealed=True)
+        self._replay = Captured(default_dispatcher, compiled_model, is_sealed=True)
         return self._replay
 
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-import opreg
-from opreg.call import Call
+from opreg.devices.core import Spec
 from opreg.dtypes import is_inexact
 from opreg.layouts import Shape
-from opreg.op import Op
-from opreg.operands import specs_of
-from opreg.plan import outputs_of
-from opreg.spec import Spec
-from opreg.trees import flatten, map_leaves
+from opreg.op.call import Call
+from opreg.op.definition import Op
+from opreg.registry import default_dispatcher
+from opreg.tensors.core import outputs_of
+from opreg.tensors.operands import specs_of
+from opreg.tensors.trees import flatten, map_leaves
 
 NO_GRADIENT = "opreg has no gradient for {}; for inference, call the model under torch.no_grad()"
 
@@ -75,7 +75,7 @@ class Writer:
         self._backend, self._needs_grad = backend, needs_grad
 
     def __call__(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Any:
-        return opreg._default._op(op).bind(self._write)(*inputs, **attrs)
+        return default_dispatcher.op(op).bind(self._write)(*inputs, **attrs)
 
     def _write(self, op: Op, inputs: Any, attrs: Any, backend: Any, kernel: Any) -> Any:
         given = list(values_in(inputs))

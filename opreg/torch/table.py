@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-import opreg
 from opreg.errors import RegistrationError
-from opreg.op import F
+from opreg.op.definition import F
+from opreg.registry import default_dispatcher
 
 Lowering = Callable[..., Any]
 
@@ -29,7 +29,7 @@ def register_lowering(*targets: Callable[..., Any]) -> Callable[[F], F]:
 
     def register(lowering: F) -> F:
         _lowerings.update(dict.fromkeys(map(_key, targets), lowering))
-        opreg._default._invalidate()
+        default_dispatcher.invalidate()
         return lowering
 
     return register

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from opreg import dlpack
-from opreg.devices import HOST, Device, known_devices
+from opreg.devices import dlpack
+from opreg.devices.core import HOST, Device, Spec, known_devices
 from opreg.dtypes import SUPPORTED, bfloat16
 from opreg.layouts import NHWC, PLAIN, Layout, Shape
-from opreg.spec import Spec
-from opreg.tensors import Tensor, as_tensor, find_device
+from opreg.tensors.core import Tensor, as_tensor, find_device
 
 _DEFAULT_STREAM = 1  # DLPack's number for it
 _MAX_COPIED_BYTES = 2**20  # a GPU copies a result of this size sooner than DLPack shares it
@@ -52,7 +51,7 @@ def to_torch(tensor: Tensor, device: torch.device, strides: Sequence[int]) -> to
     tensor = tensor.to(HOST if device.type == "cpu" else None, NHWC if is_channels_last else PLAIN)
     if is_channels_last:
         # Detached, since autograd forbids writing to a view that a custom function made.
-        result = _shared(tensor._view(tensor._spec.transposed(_TO_NHWC))).permute(_TO_NCHW).detach()
+        result = _shared(tensor._view(tensor.spec.transposed(_TO_NHWC))).permute(_TO_NCHW).detach()
     else:
         result = _shared(tensor)
     if result.stride() == tuple(strides) and result.device == device:
@@ -70,7 +69,7 @@ def _shared(tensor: Tensor) -> torch.Tensor:
     kind, index = tensor.__dlpack_device__()
     if kind == dlpack.CPU:
         return torch.from_dlpack(tensor)
-    is_small = tensor._spec.nbytes <= _MAX_COPIED_BYTES
+    is_small = tensor.spec.nbytes <= _MAX_COPIED_BYTES
     if tensor.device.can_record and (is_small or _is_capturing(index)):
         copy = torch.empty(tensor.shape, dtype=_TORCH_DTYPES[tensor.dtype], device=index)
         if tensor.size:

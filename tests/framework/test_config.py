@@ -37,20 +37,20 @@ def test_a_file_reads_alike_however_it_was_saved(registry, configure, saved):
     configure(saved)
     out = registry.dispatch("relu", X)
     assert (out.layout, out.numpy().max()) == ("nChw8c", 2)
-    assert registry._scope().target("xpu").options.precision == "int8"
+    assert registry.dispatcher.scope().target("xpu").options.precision == "int8"
 
 
 @pytest.mark.parametrize("text", ["", "\n", "# nothing\n", "---\n", "backends:\n", "{}"])
 def test_an_empty_file_changes_nothing(registry, configure, text):
     configure(text)
-    assert registry._config.settings == opreg.Registry()._config.settings
+    assert registry.dispatcher.config.settings == opreg.Registry()._config.settings
 
 
 def test_overlays_merge_and_a_reload_replaces(registry, configure):
     configure("{rules: [{op: relu, backend: cpu}], backends: {MKLDNN: {fallback: []}}}", "a.yaml")
     configure("rules: [{op: relu, backend: reference}]", "b.yaml")
     assert registry.explain("relu", X).kernel.backend == "reference"
-    entry = registry._config.entry("onednn")
+    entry = registry.dispatcher.config.entry("onednn")
     assert (entry.fallback, entry.aliases) == ([], ["mkldnn"])
     configure("", "b.yaml")
     assert registry.explain("relu", X).kernel.backend == "cpu"
@@ -93,11 +93,11 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(registry, configure, text, message):
-    before = registry._config
+    before = registry.dispatcher.config
     with pytest.raises(opreg.ConfigError, match=message) as caught:
         configure(text)
     assert "user.yaml" in str(caught.value)
-    assert registry._config is before
+    assert registry.dispatcher.config is before
 
 
 @pytest.mark.parametrize(

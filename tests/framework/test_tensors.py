@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import opreg
-from opreg import host_memory, ops
+from opreg import ops
+from opreg.devices import host_memory
 from opreg.ops.sampling import values
 
 
@@ -69,7 +70,7 @@ def test_operators_and_python_scalars():
 def test_pickling(make, clone, rng):
     original = make(values(rng, "bfloat16", 1, 9, 2, 2), layout="nChw8c")
     twin = clone(original)
-    assert twin._spec == original._spec
+    assert twin.spec == original.spec
     assert twin.numpy().tobytes() == original.numpy().tobytes()
 
 

@@ -99,7 +99,7 @@ def test_an_op_is_documented_typed_and_normalised_for_good(name, rng):
     assert signature.return_annotation is not signature.empty
 
     def renormalise(op, inputs, attrs, backend, kernel):
-        call = opreg._default._select(op, inputs, attrs, "reference", None).call
+        call = opreg._default.dispatcher.select(op, inputs, attrs, "reference", None).call
         again = op.normalize(*op.regroup(call.inputs), **call.attrs) if op.normalize else {}
         assert call.attrs | again == call.attrs
 

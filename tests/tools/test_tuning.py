@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import opreg
-from opreg.tuning import timing
+from opreg.tools.tuning import timing
 
 SMALL, LARGE = np.zeros((1, 8, 2, 2), "f"), np.zeros((1, 8, 9, 9), "f")
 

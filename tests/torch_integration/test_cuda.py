@@ -136,7 +136,7 @@ def test_a_graph_of_torchs_outlives_the_plans_in_it(strict):
     expected, graph = resize(x, (8, 8)), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = resize(x, (8, 8))
-    opreg._default._invalidate()
+    opreg._default.dispatcher.invalidate()
     gc.collect()
     _reused = [opreg.tensor(np.zeros(n, "i1"), "cuda") for n in (32, 64, 128) for _ in range(9)]
     graph.replay()

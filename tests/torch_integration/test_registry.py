@@ -36,12 +36,12 @@ def users_batch_norm(ctx, *inputs, epsilon):
 def test_fusion_never_hides_a_users_kernel(kernel, model, x, monkeypatch):
     fast, op = compiled(model, backend=HOST, freeze=True), kernel.__name__[len("users_") :]
     assert ops_in(check(fast, model, x)) == {"fused_conv2d": 1}
-    catalog = opreg._default._catalog
+    catalog = opreg._default.dispatcher.catalog
     monkeypatch.setitem(catalog._kernels, op, catalog.kernels(op))
     opreg.register_kernel(op, HOST, priority=10)(kernel)
     assert kernel.__name__ in {call.kernel for call in check(fast, model, x).calls}
     monkeypatch.undo()
-    opreg._default._invalidate()
+    opreg._default.dispatcher.invalidate()
 
 
 def test_rules_and_options_apply(model, x):
@@ -56,7 +56,7 @@ def test_a_call_left_in_torch_is_a_fallback(x, monkeypatch):
     def function(x):
         return x.relu().cumsum(0)
 
-    monkeypatch.setattr(opreg._default, "_warned", set())
+    monkeypatch.setattr(opreg._default.dispatcher, "_warned", set())
     fast = compiled(function, backend="reference")
     with pytest.warns(opreg.FallbackWarning, match="cumsum .* from reference to torch"):
         trace = check(fast, function, x)

@@ -9,8 +9,9 @@ import numpy as np
 from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
-from opreg import bfloat16, dlpack
+from opreg import bfloat16
 from opreg.backends.cuda.runtime.memory import LEGACY_STREAM, Memory, Stream
+from opreg.devices import dlpack
 from opreg.layouts import Shape
 
 DLPACK_CUDA = 2

@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core.utils import StridedMemoryView
 
-from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec, dlpack
+from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec
 from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.runtime import graphs
 from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
@@ -27,6 +27,7 @@ from opreg.backends.cuda.runtime.memory import (
 )
 from opreg.backends.cuda.transforms import KernelDevice
 from opreg.cache import BoundedCache
+from opreg.devices import dlpack
 from opreg.dtypes import SUPPORTED
 from opreg.layouts import NHWC, PLAIN, Shape, strides_of
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, call, check
-from opreg.backends.cuda.runtime.memory import Allocator, Memory, Stream
+from opreg.backends.cuda.runtime.memory import Allocator, Memory, Resident, Stream
 
 # The kernels and the memory of ours in other libraries' graphs, whose end we never learn of.
 _foreign_users: set[object] = set()
@@ -19,7 +18,7 @@ class Captive(Stream):
 
     users: set[object]  # what the graph needs to stay alive
 
-    def claim(self, user: object, arrays: Sequence[DeviceArray | None]) -> list[int]:
+    def claim(self, user: object, arrays: Sequence[Resident | None]) -> list[int]:
         self.users.add(user)
         return super().claim(user, arrays)
 

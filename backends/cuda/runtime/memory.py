@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from cuda import core
 from cuda.bindings import driver as cu
@@ -21,9 +21,6 @@ from cuda.bindings import driver as cu
 from opreg import OutOfMemoryError
 from opreg.backends.cuda.language import VECTOR_BYTES
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu
-
-if TYPE_CHECKING:
-    from opreg.backends.cuda.runtime.arrays import DeviceArray
 
 # A stream recycles blocks itself, many times quicker than the driver's pool. It keeps up to one
 # part in SPARE_SHARE of the GPU's memory, in up to SPARE_SIZES sizes.
@@ -93,6 +90,13 @@ def _drained(queue: deque[Any], count: int) -> Any:
             yield queue.popleft()
 
 
+class Resident(Protocol):
+    """An array, as a stream sees it."""
+
+    @property
+    def memory(self) -> Memory: ...
+
+
 class Stream:
     """A CUDA stream, kept alive by `owner`, and the blocks that were freed in its order."""
 
@@ -136,7 +140,7 @@ class Stream:
                 while True:
                     self.gpu.call(cu.cuMemFreeAsync, addresses.pop(), self.native)
 
-    def claim(self, user: object, arrays: Sequence[DeviceArray | None]) -> list[int]:
+    def claim(self, user: object, arrays: Sequence[Resident | None]) -> list[int]:
         """The addresses of arrays that `user`, a kernel or a plan, will use on this stream."""
         addresses = []
         for array in arrays:

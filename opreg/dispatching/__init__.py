@@ -1,0 +1,1 @@
+"""From one call to its plan."""

@@ -1,0 +1,139 @@
+"""One call of an op, validated and in the form that kernels see."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from opreg import dtypes as element_types
+from opreg.devices.core import HOST, Device, Spec
+from opreg.errors import (
+    InvalidArgumentError,
+    OpregError,
+    RegistrationError,
+)
+from opreg.layouts import Shape
+from opreg.op.definition import Attrs, Op
+
+
+@dataclass(frozen=True)
+class Call:
+    """A validated call, as kernels see it: images have their channels first, attributes are normal.
+
+    `inputs` has an entry per flattened input, None for one that is absent. `outputs` is None for an
+    op without a shape rule.
+    """
+
+    op: Op
+    inputs: tuple[Spec | None, ...]
+    attrs: Attrs
+    outputs: tuple[Spec, ...] | None
+    channels_last: bool
+
+    @classmethod
+    def validate(cls, op: Op, given: Sequence[Spec | None], attr_values: Sequence[Any]) -> Call:
+        attrs = dict(zip(op.attrs, map(_snapshot, attr_values), strict=True))
+        try:
+            data_format = attrs.pop("data_format") if op.images else "NCHW"
+            if not isinstance(data_format, str) or data_format not in ("NCHW", "NHWC"):
+                raise InvalidArgumentError(
+                    f"expected data_format 'NCHW' or 'NHWC', got {data_format!r}"
+                )
+            channels_last = data_format == "NHWC"
+            inputs = []
+            for name, spec in zip(op.flat_names(len(given)), given, strict=True):
+                if spec is None and name not in op.optional:
+                    raise InvalidArgumentError(f"expected a tensor for {name}, got None")
+                if spec is not None and channels_last and name in op.images:
+                    spec = spec.transposed(_channels_first(spec.ndim, op.channel_axis))
+                inputs.append(spec)
+            if op.normalize:
+                attrs |= op.normalize(*op.regroup(inputs), **attrs)
+            outputs = _as_specs(op.infer(*op.regroup(inputs), **attrs)) if op.infer else None
+        except OpregError as error:
+            error.args = (f"[{op.name}] {error}",)
+            raise
+        return cls(op, tuple(inputs), attrs, outputs, channels_last)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return self.op.flat_names(len(self.inputs))
+
+    @cached_property
+    def present(self) -> list[Spec]:
+        return [spec for spec in self.inputs if spec is not None]
+
+    @cached_property
+    def promotes(self) -> bool:
+        """Whether the dtype comes from an output, so that every input is cast to it."""
+        return self.outputs is not None and self.op.dtype_from in self.op.outputs
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of the kernel key."""
+        names = (*self.names, *self.op.outputs)
+        specs = dict(
+            reversed(list(zip(names, (*self.inputs, *(self.outputs or ())), strict=False)))
+        )
+        deciding = specs.get(self.op.dtype_from) or next(iter(self.present), None)
+        if deciding is None:
+            raise InvalidArgumentError(f"[{self.op.name}] expected at least one tensor")
+        return deciding.dtype
+
+    @cached_property
+    def device(self) -> Device:
+        """Host inputs follow the others to their device."""
+        accelerators = {spec.device for spec in self.present} - {HOST}
+        if len(accelerators) > 1:
+            raise InvalidArgumentError(
+                f"[{self.op.name}] expected inputs on one device, got {sorted(accelerators)}"
+            )
+        return accelerators.pop() if accelerators else HOST
+
+    @property
+    def given_attrs(self) -> Attrs:
+        """The attributes with which a caller would make this call again."""
+        attrs = {"data_format": "NHWC" if self.channels_last else "NCHW"} | self.attrs
+        return {name: attrs[name] for name in self.op.attrs}
+
+    @cached_property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to compute."""
+        return bool(self.outputs) and all(
+            0 in spec.shape and None not in spec.shape for spec in self.outputs or ()
+        )
+
+    def as_returned(self, index: int, spec: Spec) -> Spec:
+        """An output as the caller sees it, in the call's `data_format`."""
+        if not self.channels_last or self.op.output_name(index) not in self.op.images:
+            return spec
+        perm = _channels_first(spec.ndim, self.op.channel_axis)
+        return spec.transposed(tuple(map(perm.index, range(spec.ndim))))
+
+
+def _channels_first(rank: int, channel_axis: int) -> Shape:
+    axes = list(range(rank))
+    if axes:
+        axes.insert(channel_axis, axes.pop())
+    return tuple(axes)
+
+
+def _snapshot(value: Any) -> Any:
+    """A plan outlives its call, so it must not see the caller change a list or an array."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_snapshot, value))
+    return copy.deepcopy(value) if isinstance(value, np.ndarray | dict) else value
+
+
+def _as_specs(inferred: Any) -> tuple[Spec, ...]:
+    specs = [inferred] if isinstance(inferred, Spec) else inferred
+    if not isinstance(specs, list | tuple) or not all(isinstance(spec, Spec) for spec in specs):
+        raise RegistrationError(
+            f"expected the shape rule to return one or more opreg.Spec, got {inferred!r}"
+        )
+    return tuple(Spec(tuple(spec.shape), element_types.as_dtype(spec.dtype)) for spec in specs)

@@ -1,0 +1,100 @@
+"""Taking an array from one device, layout and dtype to another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from time import perf_counter
+from typing import Literal
+
+from opreg import observers
+from opreg.devices.core import HOST, Array, Spec, Step
+
+
+@dataclass(frozen=True)
+class Transform:
+    """One step of a conversion. `argument` names the input or output that it is applied to."""
+
+    kind: Literal["copy", "layout", "cast", "derive"]
+    source: Spec
+    target: Spec
+    argument: str
+
+    @property
+    def bytes(self) -> int:
+        return self.target.nbytes
+
+    def __str__(self) -> str:
+        source, target = self.source, self.target
+        change = {
+            "copy": f"{source.device} -> {target.device}",
+            "layout": f"{source.layout} -> {target.layout}",
+            "cast": f"{source.dtype} -> {target.dtype}",
+            "derive": f"{source.layout} -> derived form",
+        }[self.kind]
+        return f"{self.argument}: {change}"
+
+    def prepare(self) -> Step:
+        source, target = self.source, self.target
+        if self.kind == "copy" and source.device == target.device:
+            return target.device.prepare_copy(source)
+        if self.kind == "copy":
+            return target.device.copy_in if source.device == HOST else source.device.copy_out
+        if not source.size:
+            return lambda _: target.device.empty(target.physical_shape, target.dtype)
+        if self.kind == "cast":
+            return target.device.prepare_cast(source, target.dtype)
+        return target.device.prepare_reorder(source, target.layout)
+
+    def apply(self, step: Step, array: Array) -> Array:
+        """Run `step`, as this transform in the eyes of any observer."""
+        watchers = observers.active.get()
+        if not watchers:
+            return step(array)
+        start = perf_counter()
+        result = step(array)
+        self.target.device.synchronize()
+        end = perf_counter()
+        for watcher in watchers:
+            watcher.on_transform(self, start, end)
+        return result
+
+
+class Conversion:
+    """The transforms between two specs of one shape. Calling it converts an array.
+
+    With `copies`, the result is a new array even if nothing needs to change.
+    """
+
+    def __init__(self, source: Spec, target: Spec, argument: str, copies: bool = False) -> None:
+        self.source, self.target = source, target
+        self.transforms = tuple(_transforms(source, target, argument))
+        if copies and not self.transforms:
+            self.transforms = (Transform("copy", source, target, argument),)
+        self._shape = target.physical_shape
+
+    @cached_property
+    def _steps(self) -> list[tuple[Transform, Step]]:
+        return [(transform, transform.prepare()) for transform in self.transforms]
+
+    def __call__(self, array: Array) -> Array:
+        for transform, step in self._steps:
+            array = transform.apply(step, array)
+        return array if array.shape == self._shape else array.reshape(self._shape)
+
+
+def _transforms(source: Spec, target: Spec, argument: str) -> Iterator[Transform]:
+    """An accelerator rearranges its own arrays: after they arrive, and before they leave."""
+    if source.device != target.device and target.device != HOST:
+        for stop in (HOST, target.device):
+            if stop != source.device:
+                yield Transform("copy", source, source := source._replace(device=stop), argument)
+    elif source.device == target.device:
+        source = source._replace(device=target.device)
+    if source.dtype != target.dtype:
+        yield Transform("cast", source, source := source._replace(dtype=target.dtype), argument)
+    if not source.layout.same_bytes(target.layout, source.shape):
+        yield Transform("layout", source, source := source.in_layout(target.layout), argument)
+    if source.device != target.device:
+        yield Transform("copy", source, source._replace(device=target.device), argument)

@@ -1,0 +1,35 @@
+"""The specs and arrays of what callers pass as inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opreg.devices.core import Spec
+from opreg.dtypes import as_dtype, scalar_dtype
+from opreg.layouts import as_layout
+from opreg.tensors.core import as_tensor
+
+SCALARS = (bool, int, float, complex)
+
+
+def is_literal(operand: Any) -> bool:
+    """Whether an operand is absent or a Python scalar, and so has no array of its own."""
+    return operand is None or type(operand) in SCALARS
+
+
+def arrays_of(operands: Sequence[Any]) -> list[Any]:
+    """The array of each operand, as a plan takes them. A literal stands for itself."""
+    return [v if is_literal(v) else as_tensor(v)._array for v in operands]
+
+
+def specs_of(operands: Sequence[Any]) -> list[Spec | None]:
+    """The spec of each operand. A spec stands for itself, and None for an absent input."""
+    specs = [v if is_literal(v) else _spec_of(v) for v in operands]
+    beside = next((spec.dtype for spec in specs if type(spec) is Spec), None)
+    return [Spec((), scalar_dtype(type(s), beside)) if type(s) in SCALARS else s for s in specs]
+
+
+def _spec_of(value: Any) -> Any:
+    if type(value) is not Spec:
+        return as_tensor(value).spec
+    spec = value._replace(shape=tuple(value.shape), dtype=as_dtype(value.dtype))
+    return spec.in_layout(as_layout(value.layout))

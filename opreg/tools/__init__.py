@@ -1,0 +1,1 @@
+"""Seeing what ran, comparing backends, and tuning."""

@@ -1,0 +1,64 @@
+"""Whether two results agree."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opreg.devices.core import outline
+from opreg.dtypes import as_dtype, is_inexact
+
+Tolerances = Mapping[Any, tuple[float, float]]
+
+# (rtol, atol), where atol is a share of the largest expected magnitude. The 16-bit types get one
+# unit in the last place, which is what summing in float32 and rounding once can differ by.
+TOLERANCES: Tolerances = {
+    "float16": (2**-10, 1e-5),
+    "bfloat16": (2**-7, 1e-5),
+    "float32": (1e-5, 1e-5),
+    "float64": (1e-12, 1e-12),
+    "complex64": (1e-5, 1e-5),
+    "complex128": (1e-12, 1e-12),
+}
+_FLOAT16_STEP = float(np.finfo(np.float16).smallest_subnormal)
+
+
+def mismatch(got: Any, want: Any, tolerances: Tolerances | None = None) -> str | None:
+    """None if shape and dtype are equal and the values are close; otherwise how they differ."""
+    got, want = np.asarray(got), np.asarray(want)
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return f"expected {outline(want)}, got {outline(got)}"
+    given = {as_dtype(dtype).name: bounds for dtype, bounds in (tolerances or {}).items()}
+    rtol, atol = {**TOLERANCES, **given}.get(want.dtype.name, (0, 0))
+    if rtol or atol or is_inexact(want.dtype):
+        floor = _FLOAT16_STEP if want.dtype == np.float16 else 0
+        got, want = _precise(got), _precise(want)
+        wrong = ~np.isclose(got, want, rtol, max(atol * _scale(want), floor), equal_nan=True)
+    else:
+        wrong = got != want
+    if not wrong.any():
+        return None
+    first = tuple(np.argwhere(wrong)[0].tolist())
+    return (
+        f"{wrong.sum()} of {wrong.size} values differ (rtol {rtol:g}, atol {atol:g} of the "
+        f"largest); the first at {first}: expected {want[first]}, got {got[first]}"
+    )
+
+
+@np.errstate(invalid="ignore")
+def relative_error(got: Any, want: Any) -> float:
+    """The largest difference, as a share of the largest expected magnitude."""
+    got, want = _precise(np.asarray(got)), _precise(np.asarray(want))
+    if got.shape != want.shape:
+        return np.inf
+    differ = (got != want) & ~(np.isnan(got) & np.isnan(want))
+    largest = np.nan_to_num(np.abs(got - want)[differ], nan=np.inf, posinf=np.inf).max(initial=0)
+    return float(largest / (_scale(want) or 1))
+
+
+def _precise(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _scale(array: np.ndarray) -> float:
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0))
