@@ -43,7 +43,7 @@ def test_a_file_reads_alike_however_it_was_saved(registry, configure, saved):
 @pytest.mark.parametrize("text", ["", "\n", "# nothing\n", "---\n", "backends:\n", "{}"])
 def test_an_empty_file_changes_nothing(registry, configure, text):
     configure(text)
-    assert registry.dispatcher.config.settings == opreg.Registry()._config.settings
+    assert registry.dispatcher.config.settings == opreg.Registry().dispatcher.config.settings
 
 
 def test_overlays_merge_and_a_reload_replaces(registry, configure):
