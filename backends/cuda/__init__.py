@@ -55,12 +55,19 @@ class CudaBackend(Backend):
 
 @cache
 def _missing() -> str | None:
+    remedy = 'run `pip install ".[cuda]"` in a clone of opreg, or ".[cuda12]" for CUDA 12'
     try:
         distribution("numba-cuda")
         from opreg.backends.cuda.runtime import driver
     except ImportError:
-        return 'numba-cuda is not installed; run `pip install ".[cuda]"` in a clone of opreg'
-    return None if is_simulated() else driver.unavailable()
+        return f"numba-cuda is not installed; {remedy}"
+    if not is_simulated() and (reason := driver.unavailable()):
+        return reason
+    try:
+        import_module("cuda.core")
+    except ImportError as error:
+        return f"cuda-core does not import ({error}); {remedy}"
+    return None
 
 
 def is_simulated() -> bool:

@@ -13,6 +13,7 @@ from opreg.backends.cuda.language import (
     WARP,
     ZEROS,
     Pointer,
+    Value,
     across_team,
     add,
     bits,
@@ -37,13 +38,15 @@ from opreg.backends.cuda.tiles import (
     windows_on,
     write_pixels,
 )
+from opreg.dtypes import sum_dtype
 from opreg.ops import windows
 from opreg.ops.pooling import window_bounds
 
 INDEX = np.dtype(np.int32)
 INDEX_LANES = 4  # the indices in one access
 NOWHERE = 2**62  # the winner of a window that holds only NaN
-TEAM_AREA = 256  # from this many pixels on, a warp shares a window
+TEAM_AREA = 256  # from this many pixels on, a warp shares a window, and sums it in float64
+SHORT_SUM = 32  # the terms that are summed in float32 first
 
 
 @inline
@@ -185,26 +188,36 @@ def _max_pool(
 
 @inline
 def _average_pool(
-    item: int, x: Pointer, row_bounds: Pointer, column_bounds: Pointer, out: Pointer, cells: Cells
+    item: int,
+    x: Pointer,
+    row_bounds: Pointer,
+    column_bounds: Pointer,
+    out: Pointer,
+    cells: Cells,
+    zero: Value,
 ) -> None:
+    """The sums have the type of `zero`."""
     start, y, z, at = locate_cell(item, cells)
     image, rank = x + start, item % cells.team
     rows, columns = row_bounds + 3 * y, column_bounds + 3 * z
-    values, in_row, totals = registers(x), registers(x), registers(x)
-    fill(totals, cells.lanes, 0)
+    values, parts, totals = registers(x), registers(x), registers(zero)
+    fill(totals, cells.lanes, zero)
+    stretch = SHORT_SUM * cells.team
     for h in range(rows[0], rows[1]):
-        fill(in_row, cells.lanes, 0)  # two short sums lose less than one long one
-        for w in range(columns[0] + rank, columns[1], cells.team):
-            fetch(values, image + (h * cells.width + w) * cells.channels, cells.lanes, True, ZEROS)
+        for first in range(columns[0] + rank, columns[1], stretch):
+            fill(parts, cells.lanes, 0)
+            for w in range(first, min(first + stretch, columns[1]), cells.team):
+                pixel = image + (h * cells.width + w) * cells.channels
+                fetch(values, pixel, cells.lanes, True, ZEROS)
+                for lane in unrolled(cells.lanes):
+                    parts[lane] += values[lane]
             for lane in unrolled(cells.lanes):
-                in_row[lane] += values[lane]
-        for lane in unrolled(cells.lanes):
-            totals[lane] += in_row[lane]
-    area = like(x, rows[2] * columns[2])
+                totals[lane] += parts[lane]
+    area = like(zero, rows[2] * columns[2])
     for lane in unrolled(cells.lanes):
-        totals[lane] = across_team(add, totals[lane], rank, cells.team) / area
+        values[lane] = across_team(add, totals[lane], rank, cells.team) / area
     if rank == 0:
-        put(out + at, totals, cells.lanes)
+        put(out + at, values, cells.lanes)
 
 
 @inline
@@ -255,11 +268,13 @@ def general(ctx: Context, x: Spec, **attrs: Any) -> Run:
     bounds = [each.astype(np.int64) for each in window_bounds(x.shape[2:], attrs)]
     area = math.prod(int((each[:, 1] - each[:, 0]).max()) for each in bounds)
     count, cells = cells_over(x, out, team=WARP if area >= TEAM_AREA else 1)
-    pointers: list[Any] = [x.dtype, *(each.dtype for each in bounds), x.dtype]
-    body = _average_pool
-    if attrs.get("pooling_type") != "avg":
-        body, pointers = _max_pool, [*pointers, INDEX if saved_idx else None]
-    launch = prepare(ctx, body, count, *pointers, cells, together=cells.team)
+    arrays = x.dtype, *(each.dtype for each in bounds), x.dtype
+    rest: tuple[Any, ...]
+    body, rest = _max_pool, (INDEX if saved_idx else None, cells)
+    if attrs.get("pooling_type") == "avg":
+        zero = np.float64(0) if area >= TEAM_AREA else sum_dtype(x.dtype).type(0)
+        body, rest = _average_pool, (cells, zero)
+    launch = prepare(ctx, body, count, *arrays, *rest, together=cells.team)
     return runner(ctx, launch, tables=bounds)
 
 

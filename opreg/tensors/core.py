@@ -43,7 +43,7 @@ def _comparison(name: str) -> Callable[..., Any]:
 class Tensor:
     """What ops return. It stays where and how its kernel left it until its values are read."""
 
-    __slots__ = ("__weakref__", "_array", "_forms", "spec")
+    __slots__ = ("__weakref__", "_array", "_exported", "_forms", "spec")
 
     _forms: BoundedCache[Hashable, Any]  # only a constant has it
 
@@ -159,10 +159,10 @@ class Tensor:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not hasattr(type(self._array), "__cuda_array_interface__"):
             raise AttributeError(f"a tensor on {self.device} has no __cuda_array_interface__")
-        array = self._read(self.device)
+        array = getattr(self, "_exported", None) or self._read(self.device)
         # The consumer keeps alive the tensor alone, so the tensor must own what it hands out.
         if self.spec.constant:
-            array = self._forms.setdefault("exported", array)
+            self._exported = array
         elif array is not self._array:
             self._array, self.spec = array, self.spec.in_layout(PLAIN)
         return array.__cuda_array_interface__
@@ -254,7 +254,8 @@ def as_tensor(values: TensorLike) -> Tensor:
     if place is not None and place != HOST:
         device = known_devices.get(place) or find_device(place)
         array, layout = device.borrow(values)
-        shape = tuple(values.shape)
+        has_shape = hasattr(values, "shape")
+        shape = tuple(values.shape if has_shape else values.__cuda_array_interface__["shape"])
         return Tensor(array, Spec(shape, array.dtype, device=device).in_layout(layout))
     with _reading(values):
         host = dlpack.borrow(values) if place else np.asarray(values)

@@ -1,6 +1,9 @@
 """Compile the kernels of every case to PTX and then machine code, and print what was compiled."""
 
 import json
+import os
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +12,7 @@ import opreg
 from opreg.backends.cuda import CudaBackend, vendor
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.runtime import compiler
-from opreg.backends.cuda.transforms import KernelDevice
+from opreg.backends.cuda.transforms import KernelDevice, _clear
 from opreg.backends.cuda.window_rows import prepare_unfolding
 from tests.cuda.cases import FAMILIES, cases
 
@@ -51,4 +54,20 @@ vendor.prepare_epilogue(
 )
 image, unfolded = (half._replace(shape=(1, channels, 4, 4)) for channels in (3, 16))
 prepare_unfolding(device, image, unfolded, 3)
+
+
+def check_the_disk_cache():
+    """Whatever becomes of an entry, the right machine code comes back."""
+    request = _clear, (np.dtype(np.uint8),), CAPABILITY
+    cubin = compiler.item_cubin(*request)
+    (entry,) = filter(Path.is_file, Path(os.environ["XDG_CACHE_HOME"]).rglob("*"))
+    whole = entry.read_bytes()
+    for damaged in (b"", whole[:-1], whole[:40] + bytes(len(whole) - 40)):
+        entry.write_bytes(damaged)
+        assert compiler.item_cubin(*request)[:40] == cubin[:40]
+        assert entry.read_bytes() != damaged
+
+
+with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
+    check_the_disk_cache()
 print(json.dumps(list(compiled.values())))

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from numba import cuda
 
 import opreg
 from opreg import ops
@@ -61,6 +62,23 @@ def test_the_libraries_decline_with_a_reason():
     x = np.ones((2, 2), np.float32)
     (rejection,) = opreg.explain("matmul", x, x, backend="cuda").rejected
     assert (rejection.kernel.name, rejection.reason) == ("cublas", "cannot be simulated")
+
+
+def test_numbas_own_launch_takes_a_constant():
+    registry = opreg.Registry()
+    first = registry.define_op(lambda x: x[:1])
+
+    @cuda.jit
+    def copy_first(x, out):
+        out[0] = x[0]
+
+    @registry.register_kernel(first, "cuda")
+    def by_numba(ctx, x):
+        copy_first[1, 1, ctx.stream](x, out := ctx.empty(1, x.dtype))
+        return out
+
+    for device in ("cpu", "cuda"):
+        assert first(opreg.constant([3.0, 4.0], device), backend="cuda").numpy().tolist() == [3]
 
 
 def test_the_example_runs(capsys):

@@ -153,6 +153,31 @@ def test_a_long_softmax_is_summed_in_float32(axis):
         Case("softmax", (np.moveaxis(x, 0, axis).astype(dtype, order="C"),), {"axis": axis}).check()
 
 
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("size", [(1024, 1024), (1, 2**21), (2**21, 1)])
+def test_a_long_average_does_not_drift(size, data_format):
+    x = np.full((1, 2, *size), 0.1, np.float32)
+    x[0, 1, 0, 0] = np.inf
+    x = x if data_format == "NCHW" else np.moveaxis(x, 1, -1).copy()
+    got = ops.pool2d(x, 1, pooling_type="avg", global_pooling=True, data_format=data_format)
+    np.testing.assert_allclose(got.numpy().ravel(), [0.1, np.inf], rtol=1e-6)
+
+
+def test_a_bfloat16_softmax_is_rounded_once(torch):
+    x = (3 * torch.randn(64, 1000, generator=torch.manual_seed(0))).bfloat16().cuda()
+    got, want = torch.from_dlpack(ops.softmax(x)), x.double().softmax(-1).bfloat16()
+    assert (got != want).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.parametrize("size", [(6, 6), (6, 11), (3, 6), (11, 11), (2, 2)])
+def test_resizing_spreads_nan_no_further_than_torch(torch, size, align_corners):
+    x = torch.randn(1, 2, 6, 6, generator=torch.manual_seed(0))
+    x[0, 0, 2, 3] = x[0, 1, 5, 5] = np.nan
+    want = torch.nn.functional.interpolate(x, size, mode="bilinear", align_corners=align_corners)
+    assert_close(ops.bilinear_interp(x.numpy(), size, align_corners), want)
+
+
 @pytest.mark.parametrize("index", [-1, -(2**31), 10**6, 2**31 - 1])
 def test_an_index_out_of_range_is_dropped(index):
     x, indices = np.ones((1, 2, 8, 8), np.float32), np.full((1, 2, 8, 8), index, np.int32)

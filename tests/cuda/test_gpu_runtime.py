@@ -1,4 +1,4 @@
-"""Memory, streams, graphs and other libraries' arrays, on a real GPU."""
+"""Memory, threads, graphs and users' kernels, on a real GPU."""
 
 import contextvars
 import gc
@@ -19,113 +19,6 @@ from opreg.backends import cuda as backend
 from opreg.testing import assert_close
 
 pytestmark = pytest.mark.usefixtures("device")
-
-STALL = 200_000_000  # cycles: long enough for the host to run ahead of a stream
-SIZE = 1 << 20
-
-
-@pytest.mark.parametrize(
-    "dtype", ["bool", "int8", "int64", "float16", "bfloat16", "float32", "complex128"]
-)
-@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3, 4, 5)])
-def test_torch_tensors_make_the_round_trip_without_a_copy(torch, dtype, shape):
-    x = (4 * torch.randn(shape, device="cuda")).to(getattr(torch, dtype))
-    tensor = opreg.tensor(x)
-    back = torch.from_dlpack(tensor)
-    assert (tensor.device, tensor.dtype.name) == ("cuda:0", dtype)
-    assert back.dtype == x.dtype and torch.equal(back, x)
-    assert back.data_ptr() == x.data_ptr() or not x.numel()
-
-
-def test_strided_torch_tensors(torch):
-    x = torch.randn(4, 6, 5, 8, device="cuda")
-    last = x.contiguous(memory_format=torch.channels_last)
-    assert opreg.tensor(last).layout == "NHWC"
-    for view in (
-        last,
-        x.permute(3, 1, 0, 2),
-        x[:, ::2],
-        x.flatten()[1:],
-        x[:1].expand(3, -1, -1, -1),
-    ):
-        assert torch.equal(torch.from_dlpack(ops.relu(view)), view.relu())
-
-
-def test_cupy_arrays_by_both_protocols():
-    cupy = pytest.importorskip("cupy")
-    x = cupy.arange(-12, 12, dtype=cupy.float32).reshape(4, 6)
-    for view in (x, x[::-1, ::-2]):
-        by_interface = SimpleNamespace(
-            __cuda_array_interface__=view.__cuda_array_interface__, shape=view.shape
-        )
-        for given in (view, by_interface):
-            out = ops.relu(given)
-            taken, shared = cupy.from_dlpack(out), cupy.asarray(out)
-            assert taken.data.ptr == shared.data.ptr
-            np.testing.assert_array_equal(taken.get(), np.maximum(view.get(), 0))
-    np.testing.assert_array_equal(np.from_dlpack(ops.relu(x), device="cpu"), x.get().clip(0))
-
-
-def test_an_input_that_a_side_stream_is_still_writing(torch):
-    x = torch.zeros(SIZE, device="cuda")
-    ops.relu(x).numpy()
-    x.add_(1).fill_(0)  # loading a kernel would synchronise
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(STALL)
-        out = ops.relu(x.fill_(7))
-    assert (out.numpy() == 7).all()
-
-
-def test_a_cupy_side_stream_through_the_array_interface(torch):
-    cupy = pytest.importorskip("cupy")
-    x, stream = cupy.zeros(SIZE, cupy.float32), cupy.cuda.Stream(non_blocking=True)
-    x.fill(1), ops.relu(x).numpy()
-    with stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
-        torch.cuda._sleep(STALL)
-        x.fill(7)
-        given = SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__, shape=x.shape)
-    assert (ops.relu(given).numpy() == 7).all()
-
-
-def test_results_cross_streams_in_order(torch):
-    x, side = opreg.tensor(np.full(SIZE, 3, np.float32), device="cuda"), torch.cuda.Stream()
-    (x + x).numpy(), (x * x).numpy()
-    with torch.cuda.stream(side), backend.use_stream(side):
-        torch.cuda._sleep(STALL)
-        doubled = x + x
-    with torch.cuda.stream(torch.cuda.Stream()):
-        assert (torch.from_dlpack(doubled) == 6).all()
-    with torch.cuda.stream(side), backend.use_stream(side):
-        torch.cuda._sleep(STALL)
-        squared = x * x
-    del x
-    opreg.tensor(np.zeros(SIZE, np.float32), device="cuda")  # where x was
-    assert ((squared + squared).numpy() == 18).all()
-
-
-def test_a_borrowed_input_outlives_the_kernel_that_reads_it(torch):
-    ops.relu(torch.ones(SIZE, device="cuda")).numpy()
-    side = torch.cuda.Stream()
-    with torch.cuda.stream(side):
-        x = torch.full((SIZE,), 5.0, device="cuda")
-    torch.cuda._sleep(STALL)
-    with torch.cuda.stream(side):
-        out = ops.relu(x)
-        del x
-        torch.zeros(SIZE, device="cuda")
-    assert (out.numpy() == 5).all()
-
-
-def test_an_exported_result_outlives_the_kernel_that_reads_it(torch):
-    x = opreg.tensor(np.full(SIZE, 2, np.float32), device="cuda")
-    (x + x).numpy(), (x - x).numpy(), torch.ones(SIZE, device="cuda").clone()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        taken = torch.from_dlpack(x + x)
-        torch.cuda._sleep(STALL)
-        copy = taken.clone()
-        del taken
-        x - x
-        assert (copy == 4).all()
 
 
 def test_running_out_of_memory_is_a_clear_error_and_the_next_call_works():
@@ -268,11 +161,11 @@ def test_the_example_runs(capsys):
     assert "agrees with the reference" in capsys.readouterr().out
 
 
-def test_the_disk_cache_spares_a_compile_and_survives_damage(tmp_path):
+def test_the_disk_cache_spares_a_compile(tmp_path):
     script = """
 import os, opreg
-from opreg.backends.cuda.activation import _activate
-assert opreg.dispatch("relu", [-1.0, 2.0], backend="cuda").numpy().tolist() == [0, 2]
+from opreg.backends.cuda.transforms import _cast
+assert opreg.dispatch("cast", [-1.0, 2.0], "int8", backend="cuda").numpy().tolist() == [-1, 2]
 if os.fork() == 0:
     try:
         opreg.dispatch("relu", [-1.0, 2.0], backend="cuda")
@@ -280,7 +173,7 @@ if os.fork() == 0:
         os._exit("fork" not in str(error))
     os._exit(1)
 assert os.wait()[1] == 0
-print(len(_activate.overloads))
+print(len(_cast.overloads))
 """
 
     def compiles():
@@ -288,6 +181,3 @@ print(len(_activate.overloads))
         return int(subprocess.check_output([sys.executable, "-c", script], env=environment))
 
     assert (compiles(), compiles()) == (1, 0)
-    for path in filter(os.path.isfile, tmp_path.rglob("*")):
-        path.write_bytes(path.read_bytes()[:100])
-    assert compiles() == 1

@@ -24,6 +24,12 @@ def test_every_kernel_compiles_and_stays_in_registers():
     assert all(each["is_elf"] and each["parameters"] == each["words"] for each in compiled)
 
 
+def test_one_file_holds_numbas_private_names():
+    private = re.compile(r"^\s*(from|import) numba|_numba_type_|\.library\b", re.MULTILINE)
+    paths = (ROOT / "backends/cuda").rglob("*.py")
+    assert [path.name for path in paths if private.search(path.read_text())] == ["toolchain.py"]
+
+
 def test_the_kernels_are_right_in_the_simulator():
     python("-m", "pytest", "-q", "tests/cuda/simulate_kernels.py", NUMBA_ENABLE_CUDASIM="1")
 

@@ -9,12 +9,13 @@ from llvmlite import ir
 from opreg import bfloat16
 from opreg.backends.cuda.language.arguments import REGISTERS
 from opreg.backends.cuda.language.toolchain import (
+    PrimitiveModel,
     as_dtype,
     cgutils,
     cuda,
     extending,
     from_dtype,
-    imputils,
+    next_of_iterator,
     types,
 )
 from opreg.dtypes import sum_dtype
@@ -70,7 +71,7 @@ class Pointer(types.Type):
 
 
 @extending.register_model(Pointer)
-class _PointerModel(extending.core_models.PrimitiveModel):
+class _PointerModel(PrimitiveModel):
     def __init__(self, manager: Any, pointer: Any) -> None:
         super().__init__(manager, pointer, manager[pointer.stored].get_data_type().as_pointer())
 
@@ -335,7 +336,7 @@ class _Unrolled(types.SimpleIteratorType):
 
 
 @extending.register_model(_Unrolled)
-class _UnrolledModel(extending.core_models.PrimitiveModel):
+class _UnrolledModel(PrimitiveModel):
     def __init__(self, manager: Any, loop: Any) -> None:
         super().__init__(manager, loop, ir.ArrayType(_I64, 2).as_pointer())
 
@@ -354,7 +355,7 @@ def unrolled(typing: Any, count: Any) -> Intrinsic:
 
 
 @extending.lower_builtin("iternext", _Unrolled)
-@imputils.iternext_impl(imputils.RefType.UNTRACKED)
+@next_of_iterator
 def _next(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, result: Any) -> None:
     _unroll_loop_headed_here(builder)
     counter, end = (builder.gep(args[0], [_I32(0), _I32(at)]) for at in range(2))

@@ -10,7 +10,7 @@ from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
 from opreg import bfloat16
-from opreg.backends.cuda.runtime.memory import LEGACY_STREAM, Memory, Stream
+from opreg.backends.cuda.runtime.memory import DEFAULT_HANDLES, LEGACY_STREAM, Memory
 from opreg.devices import dlpack
 from opreg.layouts import Shape
 
@@ -79,13 +79,15 @@ class DeviceArray:
         allocator = self.memory.home.allocator
         current = allocator.current.stream
         current.host(self.memory)
-        if consumer in (None, 0, LEGACY_STREAM):
+        if consumer is None or consumer in DEFAULT_HANDLES:
             allocator.default_stream.wait_for(current)
             allocator.default_stream.host(self.memory)
         elif consumer != current.handle:
             self.memory.is_exported = True
-            if consumer is not None and consumer != -1:
-                Stream(allocator, consumer).wait_for(current)
+            # torch ignores the stream that the array interface names.
+            known = allocator.neighbours() if consumer == -1 else [allocator.stream_at(consumer)]
+            for stream in known:
+                stream.wait_for(current)
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.dtype}{list(self.shape)} on cuda:{self.memory.home.gpu.index})"

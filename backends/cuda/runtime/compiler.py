@@ -15,7 +15,7 @@ from cuda.core.utils import FileStreamProgramCache
 
 from opreg.backends.cuda.language import BLOCK, Fixed
 from opreg.backends.cuda.language.compiled import Pointer
-from opreg.backends.cuda.language.toolchain import cuda, from_dtype, types
+from opreg.backends.cuda.language.toolchain import cuda, from_dtype, function_type, types
 
 Capability = tuple[int, int]
 
@@ -36,7 +36,7 @@ def type_of(argument: Any) -> Any:
         return from_dtype(argument.dtype)
     if isinstance(argument, int):
         return types.int64
-    return types.none if argument is None else argument._numba_type_
+    return types.none if argument is None else function_type(argument)
 
 
 def variant(argument: Any) -> str:
@@ -99,12 +99,17 @@ def item_cubin(kernel: Any, arguments: tuple[Any, ...], capability: Capability) 
     with suppress(OSError):  # the cache only saves time
         if entry := _disk().get(key):
             digest, cubin = entry[:32], entry[32:]
-            if digest == hashlib.sha256(cubin).digest():
+            if digest == _seal(key, cubin):
                 return cubin
     cubin = assemble(item_ptx(kernel, arguments, capability), capability)
     with suppress(OSError):
-        _disk()[key] = hashlib.sha256(cubin).digest() + cubin
+        _disk()[key] = _seal(key, cubin) + cubin
     return cubin
+
+
+def _seal(key: str, cubin: bytes) -> bytes:
+    """What shows that an entry is whole, and the one that was asked for."""
+    return hashlib.sha256(key.encode() + cubin).digest()
 
 
 @cache

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu, check
 from opreg.backends.cuda.runtime.launcher import Launch, Launcher
 from opreg.backends.cuda.runtime.memory import (
+    DEFAULT_HANDLES,
     LEGACY_STREAM,
     Allocator,
     Borrowed,
@@ -120,7 +122,7 @@ class CudaDevice(KernelDevice):
         handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream
         if type(handle) is not int or handle < 0:
             raise InvalidTypeError(f"[use_stream] expected a CUDA stream, got {stream!r}")
-        if handle in (0, LEGACY_STREAM):
+        if handle in DEFAULT_HANDLES:
             return self._allocator.default_stream
         if int(self.gpu.call(cu.cuStreamGetCtx, handle)) != int(self.gpu.context):
             raise InvalidArgumentError(f"[use_stream] expected a stream of {self}, got {stream!r}")
@@ -155,7 +157,7 @@ class CudaDevice(KernelDevice):
             return result
         array, layout = self.borrow(result)
         # Whether it is a view of an input cannot be told, so it is always copied.
-        spec = Spec(tuple(result.shape), array.dtype, layout)
+        spec = Spec(tuple(result.__cuda_array_interface__["shape"]), array.dtype, layout)
         return self.prepare_reorder(spec, PLAIN)(array)
 
     def _duplicate(self, array: DeviceArray) -> DeviceArray:
@@ -166,10 +168,16 @@ class CudaDevice(KernelDevice):
     def borrow(self, foreign: Any) -> tuple[DeviceArray, Layout]:
         stream = self.current.stream
         self._allocator.settle()
+        others = [each for each in self._allocator.neighbours() if each.handle != stream.handle]
+        if any(each.is_captured() for each in others):
+            raise CudaError(
+                "an op cannot join the CUDA graph that is being recorded; "
+                "call it through opreg.torch.wrap or torch.compile"
+            )
         try:
-            view = StridedMemoryView.from_any_interface(foreign, stream.handle or LEGACY_STREAM)
+            view, writers = _view_of(foreign, stream)
             shape, dtype = tuple(view.shape), view.dtype
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise InvalidTypeError(f"cannot read this {type(foreign).__name__}: {error}") from error
         if dtype not in SUPPORTED:
             raise InvalidTypeError(f"expected an array of numbers, got one of dtype {dtype}")
@@ -177,7 +185,10 @@ class CudaDevice(KernelDevice):
             return self.empty(shape, dtype), PLAIN
         if view.device_id != self.gpu.index:
             raise InvalidArgumentError(f"expected an array on {self}, got cuda:{view.device_id}")
-        memory = Borrowed(stream, view.ptr, (view, foreign))
+        if not hasattr(foreign, "__dlpack__"):  # by which the producer would have ordered us
+            for writer in self._allocator.neighbours(*writers):
+                stream.wait_for(writer)
+        memory = Borrowed(stream, view.ptr, (view, foreign), writers)
         return self._dense(memory, shape, view.strides, dtype)
 
     def share(
@@ -209,6 +220,17 @@ class CudaDevice(KernelDevice):
                 raise BufferError(f"a tensor on {self} cannot be shared with the device {place}")
             return super().to_dlpack(array, **options)
         return (self._duplicate(array) if copy else array).__dlpack__(stream=consumer, **options)
+
+
+def _view_of(foreign: Any, stream: Stream) -> tuple[Any, list[int]]:
+    """Where another library's array lies, and the streams that it is said to be written on."""
+    if hasattr(foreign, "__dlpack__"):
+        return StridedMemoryView.from_dlpack(foreign, stream.handle or LEGACY_STREAM), []
+    # cuda.core reads version 3 alone, which only added the stream to the earlier ones.
+    interface = dict(foreign.__cuda_array_interface__, version=3)
+    writer = interface.pop("stream", None) or LEGACY_STREAM
+    latest = SimpleNamespace(__cuda_array_interface__=interface)
+    return StridedMemoryView.from_cuda_array_interface(latest, -1), [writer]
 
 
 @lru_cache(1024)

@@ -8,9 +8,12 @@ from cuda.bindings import driver as cu
 
 from opreg import InvalidArgumentError, OpregError, OutOfMemoryError
 
-OLDEST_DRIVER = 13000
+OLDEST_DRIVER = max(cu.CUDA_VERSION // 1000 * 1000, 12040)  # that of the bindings' major release
 OLDEST_CAPABILITY = (7, 5)
 KEPT_SHARE = 16  # after a synchronisation, the pool keeps one part in this many of the GPU's memory
+
+# In any other mode, a thread that allocates or waits breaks the graph that another is recording.
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class CudaError(OpregError, RuntimeError):
@@ -42,10 +45,14 @@ def unavailable() -> str | None:
     except RuntimeError:
         return f"no NVIDIA driver (libcuda) was found; install one for your GPU, {remedy}"
     if (found := call(cu.cuDriverGetVersion)) < OLDEST_DRIVER:
-        return f"the NVIDIA driver is for CUDA {found // 1000}; update it to one for CUDA 13"
+        return f"the NVIDIA driver is for {_release(found)}; update it to {_release(OLDEST_DRIVER)}"
     if (found := _capability(call(cu.cuDeviceGet, 0))) < OLDEST_CAPABILITY:
-        return f"the GPU has compute capability {found}; CUDA 13 needs {OLDEST_CAPABILITY}"
+        return f"the GPU has compute capability {found}; opreg needs {OLDEST_CAPABILITY}"
     return None
+
+
+def _release(number: int) -> str:
+    return f"CUDA {number // 1000}.{number % 1000 // 10}"
 
 
 def _capability(device: Any) -> tuple[int, int]:
@@ -84,9 +91,11 @@ class Gpu:
         """Make this GPU current for a while, leaving other libraries' choice as it was."""
         self.adopt_thread()
         call(cu.cuCtxPushCurrent, self.context)
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)
         try:
             yield
         finally:
+            cu.cuThreadExchangeStreamCaptureMode(mode)
             cu.cuCtxPopCurrent()
 
     def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,15 +107,13 @@ class Gpu:
             cu.cuCtxSetCurrent(self.context)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call the driver from any thread, even one that is recording a graph on another stream."""
-        if self.is_alone and not self.recordings:
-            cu.cuCtxSetCurrent(self.context)
-            return call(function, *args)
-        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        call(cu.cuCtxPushCurrent, self.context)
-        _, mode = cu.cuThreadExchangeStreamCaptureMode(mode)
+        """Call the driver from any thread, whoever is recording a graph on another stream."""
+        if not self.is_alone:
+            with self.entered():
+                return call(function, *args)
+        cu.cuCtxSetCurrent(self.context)
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)
         try:
             return call(function, *args)
         finally:
             cu.cuThreadExchangeStreamCaptureMode(mode)
-            cu.cuCtxPopCurrent()

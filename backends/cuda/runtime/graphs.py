@@ -62,6 +62,9 @@ class Recording(Captive):
     def mark(self) -> Any:
         return self.outer.mark()
 
+    def is_captured(self) -> bool:
+        return False
+
 
 class ForeignRecording(Captive):
     """A stream that another library is capturing. `borrow(size)` gives an address and its owner.
@@ -83,8 +86,8 @@ class ForeignRecording(Captive):
     def give_back(self, address: int, size: int) -> None:
         del self._owners[address]
 
-    def wait_for(self, other: Stream) -> None:
-        """A graph cannot wait for work outside it, which ends before a capture begins."""
+    def is_captured(self) -> bool:
+        return True
 
     def host(self, memory: Memory) -> None:
         if type(memory) is Memory:

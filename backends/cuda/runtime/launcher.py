@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 from opreg import InvalidArgumentError, InvalidTypeError
 from opreg.backends.cuda.language import BLOCK
-from opreg.backends.cuda.language.toolchain import from_dtype, types
+from opreg.backends.cuda.language.toolchain import from_dtype, machine_code, types
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.driver import check
@@ -118,8 +118,8 @@ class Launcher:
             for kind in kinds
         )
         with self._gpu.entered():
-            cubin = kernel.compile(signature).library.get_cubin(self._gpu.capability).code
-        return self._users.keep(key, Launch(Function(self._allocator, bytes(cubin)), words))
+            cubin = machine_code(kernel, signature, self._gpu.capability)
+        return self._users.keep(key, Launch(Function(self._allocator, cubin), words))
 
 
 @lru_cache(1024)

@@ -20,6 +20,7 @@ from cuda.bindings import driver as cu
 
 from opreg import OutOfMemoryError
 from opreg.backends.cuda.language import VECTOR_BYTES
+from opreg.backends.cuda.runtime import neighbours
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu
 
 # A stream recycles blocks itself, many times quicker than the driver's pool. It keeps up to one
@@ -27,6 +28,9 @@ from opreg.backends.cuda.runtime.driver import CudaError, Gpu
 SPARE_SHARE, SPARE_SIZES = 32, 256
 
 LEGACY_STREAM = 1  # how the exchange protocols spell the handle 0
+# The handle 2 names another stream in each thread. The legacy stream is ordered with them all.
+DEFAULT_HANDLES = (0, LEGACY_STREAM, 2)
+MOST_EXPORTED = 4096  # blocks that await one synchronisation together
 _NO_TIMING = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING
 
 
@@ -42,6 +46,7 @@ class Allocator:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.exported: deque[int] = deque()  # ours, which others may still be reading
+        self.exported_bytes = 0
         self.borrowed: deque[tuple[Any, Any]] = deque()  # others', until an event of ours
         self.streams: weakref.WeakSet[Stream] = weakref.WeakSet()
         self.spare_limit = gpu.memory_bytes // SPARE_SHARE
@@ -55,8 +60,7 @@ class Allocator:
             return int(self.gpu.call(*request))
         for each in list(self.streams):
             each.free_spares()
-        if not self.gpu.recordings:
-            self.gpu.call(cu.cuCtxSynchronize)
+        self._free_exported()
         self.gpu.call(cu.cuMemPoolTrimTo, self.gpu.pool, 0)
         try:
             return int(self.gpu.call(*request))
@@ -70,18 +74,35 @@ class Allocator:
 
     def settle(self) -> None:
         """Let go of what no longer has to wait."""
-        if self.gpu.recordings:  # neither a query nor a wait is allowed during one
-            return
         for event, owner in _drained(self.borrowed, len(self.borrowed)):
-            if cu.cuEventQuery(event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+            if self.gpu.call(_is_pending, event):
                 self.borrowed.appendleft((event, owner))
                 break
             cu.cuEventDestroy(event)
-        if self.exported:
-            addresses = list(_drained(self.exported, len(self.exported)))
-            self.gpu.call(cu.cuCtxSynchronize)
-            for address in addresses:
-                self.gpu.call(cu.cuMemFreeAsync, address, 0)
+        if self.exported_bytes > self.spare_limit or len(self.exported) > MOST_EXPORTED:
+            self._free_exported()
+
+    def _free_exported(self) -> None:
+        """Wait for the whole GPU. That would break any graph being recorded, so it is rare."""
+        if self.gpu.recordings or self.stream_at(neighbours.capture_stream()).is_captured():
+            return
+        addresses, self.exported_bytes = list(_drained(self.exported, len(self.exported))), 0
+        self.gpu.call(cu.cuCtxSynchronize)
+        for address in addresses:
+            self.gpu.call(cu.cuMemFreeAsync, address, 0)
+        self.default_stream.synchronize()
+
+    def stream_at(self, handle: int) -> Stream:
+        """Another library's stream, for use while that is known to live."""
+        return self.default_stream if handle in DEFAULT_HANDLES else Stream(self, handle)
+
+    def neighbours(self, *handles: int) -> list[Stream]:
+        """These streams, and those on which torch and CuPy would queue this thread's next work."""
+        return list(map(self.stream_at, {*handles, *neighbours.current_streams(self.gpu.index)}))
+
+
+def _is_pending(event: Any) -> tuple[int, bool]:
+    return 0, cu.cuEventQuery(event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY
 
 
 def _drained(queue: deque[Any], count: int) -> Any:
@@ -165,8 +186,13 @@ class Stream:
         self.gpu.call(cu.cuEventRecord, event, self.native)
         return event
 
+    def is_captured(self) -> bool:
+        """Whether another library is recording a graph on this stream."""
+        return bool(self.handle and self.gpu.call(cu.cuStreamIsCapturing, self.native))
+
     def wait_for(self, other: Stream) -> None:
-        if other.handle != self.handle:
+        """An event would break a capture, and the work before one has ended when it begins."""
+        if other.handle != self.handle and not (self.is_captured() or other.is_captured()):
             event = other.mark()
             self.gpu.call(cu.cuStreamWaitEvent, self.native, event, 0)
             cu.cuEventDestroy(event)
@@ -194,6 +220,7 @@ class Memory:
     def release(self) -> None:
         if self.is_exported and type(self.home) is Stream:
             self.home.allocator.exported.append(self.address)
+            self.home.allocator.exported_bytes += self.size
         else:
             self.home.give_back(self.address, self.size)
 
@@ -225,9 +252,17 @@ class Lent(Memory):
 
 
 class Borrowed(Lent):
-    """Memory whose owner might reuse it at once, so it outlives our last use."""
+    """Memory whose owner might write or reuse it at once, on the streams `writers` or others."""
 
-    __slots__ = ()
+    __slots__ = ("writers",)
+
+    def __init__(self, home: Stream, address: int, owner: Any, writers: Sequence[int]) -> None:
+        super().__init__(home, address, owner)
+        self.writers = writers
 
     def release(self) -> None:
-        self.home.allocator.borrowed.append((self.home.mark(), self.owner))
+        home = self.home
+        for stream in home.allocator.neighbours(*self.writers):
+            stream.wait_for(home)
+        if not home.is_captured():
+            home.allocator.borrowed.append((home.mark(), self.owner))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg import HostDevice, InvalidArgumentError
+from opreg import InvalidArgumentError
 from opreg.backends.cuda.language.simulated import Pointer
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.transforms import KernelDevice
@@ -25,20 +25,29 @@ def _entry(kernel: Any, arguments: tuple[Any, ...], count: int) -> None:
                 cuda.syncthreads()  # this one block stands for each in turn
 
 
+class SimulatedArray(np.ndarray):
+    def setflags(self, *args: Any, **flags: Any) -> None:
+        """It stays writable, as on a GPU: the simulator writes back even what it only read."""
+
+
 class SimulatedDevice(KernelDevice):
-    adopt = HostDevice.adopt
+    def adopt(self, result: Any, inputs: list[Any]) -> np.ndarray:
+        is_own = type(result) is SimulatedArray and result.flags.c_contiguous
+        if is_own and not any(np.may_share_memory(result, given) for given in inputs):
+            return result
+        return self.copy_in(np.asarray(result))
 
     def describe(self) -> str:
         return "numba's simulator"
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> np.ndarray:
-        return np.empty(shape, dtype)
+        return SimulatedArray(shape, dtype)
 
     def copy_in(self, host: np.ndarray) -> np.ndarray:
-        return host.copy()
+        return host.copy().view(SimulatedArray)
 
     def copy_out(self, array: np.ndarray) -> np.ndarray:
-        return array.copy()
+        return np.array(array)
 
     def use_stream(self, stream: Any) -> AbstractContextManager[None]:
         return nullcontext()
@@ -51,7 +60,7 @@ class SimulatedDevice(KernelDevice):
     ) -> Callable[..., None]:
         def launch(*arrays: Any) -> None:
             pointers = [
-                None if array is None else Pointer(array.reshape(-1).view(dtype))
+                None if array is None else Pointer(np.asarray(array).reshape(-1).view(dtype))
                 for array, dtype in zip(arrays, arguments, strict=False)
             ]
             given = (*pointers, *arguments[len(pointers) :])
@@ -60,11 +69,6 @@ class SimulatedDevice(KernelDevice):
         return launch
 
     def launch(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...]) -> None:
-        # The simulator writes every array back, which a read-only one would refuse.
-        args = tuple(
-            arg.copy() if isinstance(arg, np.ndarray) and not arg.flags.writeable else arg
-            for arg in args
-        )
         with _one_at_a_time:
             if np.all(grid):
                 kernel[grid, block](*args)
