@@ -2,7 +2,8 @@
 
 import os
 import threading
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -33,6 +34,18 @@ class BoundedCache(dict[K, V]):
             if len(self) > self.limit:
                 del self[next(iter(self))]
         return value
+
+
+class cached_property(Generic[V]):
+    """Python 3.11's holds one lock for all instances, which a forked child may never get."""
+
+    def __init__(self, compute: Callable[[Any], V]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> V:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def freeze(value: Any) -> Any:

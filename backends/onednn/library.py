@@ -1,6 +1,7 @@
 """Finding libdnnl and binding its C interface."""
 
 import os
+import threading
 from contextlib import suppress
 from enum import IntEnum
 from importlib import metadata
@@ -9,6 +10,7 @@ from typing import Any
 from cffi import FFI
 
 from opreg import BackendUnavailableError, OpregError, OutOfMemoryError
+from opreg.backends.onednn.openmp import OpenMpThreads, Threads
 
 DISTRIBUTION = "onednn-cpu-gomp"
 
@@ -17,7 +19,7 @@ ffi.cdef("""
 typedef void *handle;
 typedef const int64_t *dims;
 typedef struct { int slot; handle memory; } argument;
-typedef struct { int major, minor, patch; } version;
+typedef struct { int major, minor, patch; const char *hash; unsigned cpu_runtime; } version;
 
 const version *dnnl_version(void);
 int dnnl_engine_create(handle *, int kind, size_t index);
@@ -64,6 +66,8 @@ int dnnl_binary_primitive_desc_create(handle *, handle engine,
     int algorithm, handle first, handle second, handle dst, handle attr);
 int dnnl_matmul_primitive_desc_create(handle *, handle engine,
     handle src, handle weights, handle bias, handle dst, handle attr);
+int dnnl_resampling_forward_primitive_desc_create(handle *, handle engine, int propagation,
+    int algorithm, const float *factors, handle src, handle dst, handle attr);
 int dnnl_concat_primitive_desc_create(handle *, handle engine,
     handle dst, int count, int axis, const handle *sources, handle attr);
 
@@ -74,7 +78,6 @@ int dnnl_primitive_create(handle *, handle desc);
 int dnnl_primitive_execute(handle, handle stream, int count, const argument *);
 int dnnl_primitive_destroy(handle);
 
-int omp_pause_resource_all(int kind);
 int omp_get_max_threads(void);
 int omp_get_num_threads(void);
 int omp_get_thread_num(void);
@@ -83,7 +86,9 @@ void GOMP_parallel(void *function, void *data, unsigned threads, unsigned flags)
 
 INFERENCE = 96
 _CPU_ENGINE = 1
-_PAUSE_HARD = 2
+_SEQUENTIAL, _OPENMP, _TBB = 1, 2, 4
+_OTHER_RUNTIMES = {0: "no CPU", 8: "a caller's thread pool", 512: "SYCL"}
+_NEW_HANDLE = ffi.typeof("handle *")
 _OUT_OF_MEMORY, _INVALID_ARGUMENTS, _UNIMPLEMENTED = 1, 2, 3
 
 
@@ -105,6 +110,8 @@ class Algorithm(IntEnum):
     MULTIPLY = 0x1FFF1
     DIVIDE = 0x1FFF4
     SUBTRACT = 0x1FFF5
+    NEAREST = 0x2FFF0
+    LINEAR = 0x2FFF1
     SOFTMAX = 0x30000
 
 
@@ -136,28 +143,40 @@ class Library:
     engine: Any
     path: str
     version: str
+    openmp: Threads
+
+    def __init__(self) -> None:
+        # A child that is forked in the middle of a constructor finds the library's cache locked.
+        self._creating = lock = threading.RLock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+            )
 
     @property
     def has_openmp(self) -> bool:
-        return hasattr(self.c, "GOMP_parallel")
+        return isinstance(self.openmp, OpenMpThreads)
 
     @property
     def threads(self) -> int:
-        return self.c.omp_get_max_threads() if self.has_openmp else os.cpu_count() or 1
+        return self.openmp.granted()
 
     def load(self, path: str | None) -> None:
-        if self.c is None:
-            self._open(path or _installed_path())
-        elif path and os.path.realpath(path) != os.path.realpath(self.path):
+        with self._creating:
+            if self.c is None:
+                self._open(path or _installed_path())
+        if path and os.path.realpath(path) != os.path.realpath(self.path):
             raise BackendUnavailableError(
                 f"{self.path} is loaded already; set the option `library` before the first call"
             )
 
     def create(self, function: str, kind: str, *arguments: Any) -> Any:
         """Call a constructor. The object, of `kind`, is destroyed with its last reference."""
-        result = ffi.new("handle *")
-        check(getattr(self.c, f"dnnl_{function}")(result, *arguments), function)
-        return ffi.gc(result[0], getattr(self.c, f"dnnl_{kind}_destroy"))
+        result = ffi.new(_NEW_HANDLE)
+        with self._creating:
+            if status := getattr(self.c, f"dnnl_{function}")(result, *arguments):
+                check(status, function)
+            return ffi.gc(result[0], getattr(self.c, f"dnnl_{kind}_destroy"))
 
     def _open(self, path: str) -> None:
         try:
@@ -170,15 +189,20 @@ class Library:
         self.path, self.version = path, f"{found.major}.{found.minor}.{found.patch}"
         if found.major != 3:
             raise BackendUnavailableError(f"expected oneDNN 3.x, got {self.version} in {path}")
-        self._start(c)
+        if found.cpu_runtime not in (_SEQUENTIAL, _OPENMP, _TBB):
+            raise BackendUnavailableError(
+                "expected a build of oneDNN for OpenMP, TBB or one thread, got one for "
+                f"{_OTHER_RUNTIMES.get(found.cpu_runtime, 'an unknown runtime')} in {path}; "
+                "unset the option `library`, or name another build"
+            )
+        self._start(c, OpenMpThreads(path) if hasattr(c, "GOMP_parallel") else Threads())
 
-    def _start(self, c: Any) -> None:
-        engine = ffi.new("handle *")
+    def _start(self, c: Any, openmp: Threads) -> None:
+        for name in dir(c):  # cffi binds a name under a lock, which a fork must not find held
+            hasattr(c, name)
+        engine = ffi.new(_NEW_HANDLE)
         check(c.dnnl_engine_create(engine, _CPU_ENGINE, 0), "engine_create")
-        with suppress(AttributeError):  # a build without OpenMP, or a system without fork
-            pause = c.omp_pause_resource_all
-            # A child would wait for ever on OpenMP threads that only its parent has.
-            os.register_at_fork(before=lambda: pause(_PAUSE_HARD))
+        self.openmp = openmp
         self.engine, self.c = engine[0], c
 
 

@@ -8,7 +8,9 @@ from opreg import Context, Spec
 from opreg.backends.onednn.kernel import Fitted, Operand, Role, Run, kernel
 from opreg.backends.onednn.library import Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Primitive
+from opreg.backends.onednn.primitive import Primitive, reorder
+
+_SHARED_DEPTH = 2048
 
 
 def _describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
@@ -30,6 +32,14 @@ def _weight_role(spec: Spec) -> Role:
     return Role.WEIGHTS if spec.constant else Role.DATA
 
 
+def _left_operand(x: Spec) -> Operand:
+    """oneDNN 3.2 shares a long transposed depth among threads, and mixes up a batch's sums."""
+    if x.layout.is_plain or x.shape[-1] < _SHARED_DEPTH or x.ndim == 2:
+        return Operand(Slot.SRC, "x", x)
+    plain = Spec(x.shape, x.dtype)
+    return Operand(Slot.SRC, "x", plain, rearrange=reorder(Memory.of(x), Memory.of(plain)))
+
+
 @kernel("linear", ["PLAIN"])
 def linear(ctx: Context, x: Spec, weight: Spec, bias: Spec | None) -> Run:
     inputs = [
@@ -48,5 +58,5 @@ def matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bo
     left = _as_matrices(x, rank, transpose_x)
     right = _as_matrices(y, rank, transpose_y or y.ndim == 1)
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    inputs = [Operand(Slot.SRC, "x", left), Operand(Slot.WEIGHTS, "y", right, _weight_role(y))]
+    inputs = [_left_operand(left), Operand(Slot.WEIGHTS, "y", right, _weight_role(y))]
     return Fitted(_describe, inputs, Spec((*batch, left.shape[-2], right.shape[-1]), x.dtype))

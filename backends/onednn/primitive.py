@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ _CALLER_OWNS_SCRATCHPAD = 1
 _DEFAULT_STREAM_FLAGS = 1
 _MAX_SCRATCHPAD_BYTES = 2**30
 _BYTE = np.dtype(np.uint8)
+_REFERENCE = re.compile(r"\bref")
+_NEW_TEXT, _NEW_ARGUMENTS = ffi.typeof("const char **"), ffi.typeof("argument[]")
 allocate = HostDevice().empty
 
 Call = Callable[[], None]
@@ -42,7 +44,8 @@ class Binary(NamedTuple):
 class Primitive:
     """A primitive of some `kind`, compiled when it first runs. Creating one may be `Refused`.
 
-    Call it with a buffer for each of `slots`, from any number of threads.
+    Call it with a buffer for each of `slots`, from any number of threads. It is created again for
+    each number of OpenMP threads that it meets.
     """
 
     def __init__(
@@ -52,82 +55,124 @@ class Primitive:
         *arguments: Any,
         post_ops: Sequence[Eltwise | Binary] = (),
     ) -> None:
-        engine = [] if kind == "reorder" else [dnnl.engine]
-        self._descriptor = dnnl.create(
-            f"{kind}_primitive_desc_create",
-            "primitive_desc",
-            *engine,
-            *map(_for_c, arguments),
-            _attributes(post_ops),
-        )
         self.slots = tuple(slots)
-        self._scratchpad_bytes = self.memory(Slot.SCRATCHPAD).nbytes
-        self._compiled: Any = None
-        self._idle: list[_Binding] = []
+        engine = () if kind == "reorder" else (dnnl.engine,)
+        self._function = f"{kind}_primitive_desc_create"
+        self._arguments = *engine, *map(_for_c, arguments), _attributes(tuple(post_ops))
+        self._variants: dict[int, _Variant] = {}
+        if threads := dnnl.openmp.assured():
+            self._first = self._add_variant(threads)
+        else:
+            with dnnl.openmp.pinned():
+                self._first = self._add_variant(dnnl.openmp.assured())
 
     @property
     def implementation(self) -> str:
-        name = ffi.new("const char **")
-        dnnl.c.dnnl_primitive_desc_query(self._descriptor, _QUERY_IMPLEMENTATION, 0, name)
+        name = ffi.new(_NEW_TEXT)
+        dnnl.c.dnnl_primitive_desc_query(self._first.descriptor, _QUERY_IMPLEMENTATION, 0, name)
         return str(ffi.string(name[0]), "ascii")  # type: ignore[arg-type]
 
     @property
     def is_fast(self) -> bool:
         """The library's reference code is hundreds of times slower than the rest."""
-        is_reference = re.search(r"\bref", self.implementation)
-        return not is_reference and self._scratchpad_bytes <= _MAX_SCRATCHPAD_BYTES
+        is_reference = _REFERENCE.search(self.implementation)
+        return not is_reference and self._first.scratchpad_bytes <= _MAX_SCRATCHPAD_BYTES
 
     def memory(self, slot: int) -> Memory:
         """The arrangement that it needs of one argument."""
-        borrowed = dnnl.c.dnnl_primitive_desc_query_md(self._descriptor, _QUERY_ARGUMENT, slot)
-        return Memory(dnnl.create("memory_desc_clone", "memory_desc", borrowed))
+        return self._first.memory(slot)
 
     def __call__(self, *buffers: Any) -> None:
+        if threads := dnnl.openmp.assured():
+            (self._variants.get(threads) or self._add_variant(threads)).run(buffers)
+        else:
+            with dnnl.openmp.pinned():
+                self(*buffers)
+
+    def bound(self, scratch: Scratch, *buffers: Any) -> Call:
+        """A call on these buffers, for one thread at a time.
+
+        It does nothing but execute, for as long as the number of OpenMP threads stays as it is.
+        """
+        assured, execute = dnnl.openmp.assured, dnnl.c.dnnl_primitive_execute
+        threads = assured()
+        variant = threads and (self._variants.get(threads) or self._add_variant(threads))
+        if not variant or variant.repacks:
+            return partial(self, *buffers)
+        binding = variant.bind()
+        kept = variant.point(binding, buffers, scratch)
+
+        def call() -> None:  # naming `kept` keeps the scratchpad alive
+            if assured() != threads:
+                self(*buffers)
+            elif status := execute(variant.compiled, binding.stream, len(kept), binding.arguments):
+                check(status, "primitive_execute")
+
+        return call
+
+    def _add_variant(self, threads: int) -> _Variant:
+        descriptor = dnnl.create(self._function, "primitive_desc", *self._arguments)
+        variant = _Variant(descriptor, self.slots)
+        if self._variants:  # the library may want its weights in other blocks this time
+            pairs = enumerate((self.memory(slot), variant.memory(slot)) for slot in self.slots)
+            variant.repacks = {at: reorder(*pair) for at, pair in pairs if pair[0] != pair[1]}
+        return self._variants.setdefault(threads, variant)
+
+
+class _Variant:
+    """A primitive for one number of threads. Compile and run it under that number alone."""
+
+    def __init__(self, descriptor: Any, slots: tuple[int, ...]) -> None:
+        self.descriptor = descriptor
+        self.scratchpad_bytes = dnnl.c.dnnl_memory_desc_get_size(self._borrow(Slot.SCRATCHPAD))
+        self.compiled: Any = None
+        self.repacks: dict[int, Reorder] = {}  # by position, from what the first variant needs
+        self._slots = (*slots, Slot.SCRATCHPAD) if self.scratchpad_bytes else slots
+        self._idle: list[_Binding] = []
+
+    def memory(self, slot: int) -> Memory:
+        return Memory(dnnl.create("memory_desc_clone", "memory_desc", self._borrow(slot)))
+
+    def run(self, buffers: Sequence[Any]) -> None:
         try:
             binding = self._idle.pop()
         except IndexError:
-            binding = self._bind()
-        buffers = self._point(binding, buffers, fresh_scratch)
+            binding = self.bind()
+        if self.repacks:
+            buffers = list(buffers)
+            for at, repack in self.repacks.items():
+                buffers[at] = repack.cached(buffers[at])
+        buffers = self.point(binding, buffers, fresh_scratch)
         status = dnnl.c.dnnl_primitive_execute(
-            self._compiled, binding.stream, len(buffers), binding.arguments
+            self.compiled, binding.stream, len(buffers), binding.arguments
         )
         self._idle.append(binding)
         if status:
             check(status, "primitive_execute")
 
-    def bound(self, scratch: Scratch, *buffers: Any) -> Call:
-        """A call on these buffers that does nothing else, for one thread at a time."""
-        binding, execute = self._bind(), dnnl.c.dnnl_primitive_execute
-        buffers = self._point(binding, buffers, scratch)
-
-        def call() -> None:  # naming `buffers` keeps them alive
-            if status := execute(self._compiled, binding.stream, len(buffers), binding.arguments):
-                check(status, "primitive_execute")
-
-        return call
-
-    def _point(
-        self, binding: _Binding, buffers: tuple[Any, ...], scratch: Scratch
-    ) -> tuple[Any, ...]:
+    def point(self, binding: _Binding, buffers: Sequence[Any], scratch: Scratch) -> Sequence[Any]:
         """Aim `binding` at `buffers` and a scratchpad. It returns them all, to be kept alive."""
-        if self._scratchpad_bytes:
-            buffers = (*buffers, scratch(self._scratchpad_bytes))
+        if self.scratchpad_bytes:
+            buffers = (*buffers, scratch(self.scratchpad_bytes))
         point, address = dnnl.c.dnnl_memory_set_data_handle, ffi.from_buffer
         for memory, buffer in zip(binding.memories, buffers, strict=True):
             point(memory, address(buffer))
         return buffers
 
-    def _bind(self) -> _Binding:
-        if self._compiled is None:
-            self._compiled = dnnl.create("primitive_create", "primitive", self._descriptor)
-        slots = [*self.slots, Slot.SCRATCHPAD] if self._scratchpad_bytes else self.slots
+    def bind(self) -> _Binding:
+        if self.compiled is None:
+            compiled = dnnl.create("primitive_create", "primitive", self.descriptor)
+            self.compiled = self.compiled or compiled  # another thread may be running its own
         memories = [
-            dnnl.create("memory_create", "memory", self.memory(slot).handle, dnnl.engine, ffi.NULL)
-            for slot in slots
+            dnnl.create("memory_create", "memory", self._borrow(slot), dnnl.engine, ffi.NULL)
+            for slot in self._slots
         ]
         stream = dnnl.create("stream_create", "stream", dnnl.engine, _DEFAULT_STREAM_FLAGS)
-        arguments = ffi.new("argument[]", list(zip(slots, memories, strict=True)))
+        arguments = ffi.new(_NEW_ARGUMENTS, list(zip(self._slots, memories, strict=True)))
         return _Binding(memories, arguments, stream)
+
+    def _borrow(self, slot: int) -> Any:
+        return dnnl.c.dnnl_primitive_desc_query_md(self.descriptor, _QUERY_ARGUMENT, slot)
 
 
 class _Binding(NamedTuple):
@@ -136,6 +181,12 @@ class _Binding(NamedTuple):
     memories: list[Any]
     arguments: Any
     stream: Any
+
+
+class _Packed(np.ndarray):
+    """What a `Reorder` made. Nobody writes to it, so it can keep its other arrangements."""
+
+    others: dict[Reorder, np.ndarray]
 
 
 class Reorder:
@@ -148,9 +199,17 @@ class Reorder:
         )
 
     def __call__(self, buffer: np.ndarray) -> np.ndarray:
-        result = allocate(self._shape, _BYTE)
+        result = allocate(self._shape, _BYTE).view(_Packed)
+        result.others = {}
         self.into(buffer, result)
         return result
+
+    def cached(self, buffer: np.ndarray) -> np.ndarray:
+        """As a call, but done only once for a buffer that another reorder made."""
+        others = getattr(buffer, "others", {})
+        if self not in others:
+            others[self] = self(buffer)
+        return others[self]
 
 
 # One object per pair, so that plans of different shapes share a constant's packed form.
@@ -165,7 +224,8 @@ def _for_c(argument: Any) -> Any:
     return ffi.NULL if argument is None else argument
 
 
-def _attributes(post_ops: Sequence[Eltwise | Binary]) -> Any:
+@lru_cache(256)
+def _attributes(post_ops: tuple[Eltwise | Binary, ...]) -> Any:
     c = dnnl.c
     chain = dnnl.create("post_ops_create", "post_ops")
     for step in post_ops:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from opreg.cache import cached_property
 from opreg.config.schema import Config
 from opreg.devices.core import HOST, Device, known_devices
 from opreg.dispatching.catalog import Catalog

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
+from opreg.cache import cached_property
 from opreg.config.validation import Place
 from opreg.dispatching.backend_table import Target
 from opreg.dispatching.rules import Rules

@@ -8,14 +8,13 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opreg import observers
-from opreg.cache import BoundedCache, freeze
+from opreg.cache import BoundedCache, cached_property, freeze
 from opreg.devices.core import HOST, Spec
 from opreg.dispatching.catalog import SHARED, Catalog
 from opreg.dispatching.observing import run_fully

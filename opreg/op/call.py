@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from opreg import dtypes as element_types
+from opreg.cache import cached_property
 from opreg.devices.core import HOST, Device, Spec
 from opreg.errors import (
     InvalidArgumentError,

@@ -6,10 +6,10 @@ import inspect
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 from opreg import dtypes as element_types
+from opreg.cache import cached_property
 from opreg.devices.core import outline
 from opreg.errors import (
     InvalidArgumentError,

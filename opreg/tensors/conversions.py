@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from time import perf_counter
 from typing import Literal
 
 from opreg import observers
+from opreg.cache import cached_property
 from opreg.devices.core import HOST, Array, Spec, Step
 
 

@@ -12,7 +12,6 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Protocol
 
 from cuda import core
@@ -22,6 +21,7 @@ from opreg import OutOfMemoryError
 from opreg.backends.cuda.language import VECTOR_BYTES
 from opreg.backends.cuda.runtime import neighbours
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu
+from opreg.cache import cached_property
 
 # A stream recycles blocks itself, many times quicker than the driver's pool. It keeps up to one
 # part in SPARE_SHARE of the GPU's memory, in up to SPARE_SIZES sizes.
