@@ -40,6 +40,6 @@ class CpuBackend(Backend):
         import numba
         import numpy as np
 
-        from opreg.backends.cpu.threads import THREADS
+        from opreg.backends.cpu.threads import allowed_threads
 
-        return f"NumPy {np.__version__}, numba {numba.__version__}, {THREADS} thread(s)"
+        return f"NumPy {np.__version__}, numba {numba.__version__}, {allowed_threads()} thread(s)"

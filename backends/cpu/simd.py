@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from opreg.backends.cpu.jit import inline
+from opreg.backends.cpu.numba_internals import cgutils
 
 Pointer = Any
 Vector = Any

@@ -5,6 +5,7 @@ enter it, and choosing between them is a setting of the whole process.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,18 @@ from typing import Any
 import numba
 import numpy as np
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS  # by default, the CPUs that we may run on
+from opreg.backends.cpu.numba_internals import numba_threads
+
+_IS_SIZED_BY_NUMBA = "NUMBA_NUM_THREADS" in os.environ
+
+
+def _pool_size() -> int:
+    """numba's default is the CPUs that we may run on."""
+    size, openmp = numba.config.NUMBA_NUM_THREADS, os.getenv("OMP_NUM_THREADS", "").split(",")[0]
+    return size if _IS_SIZED_BY_NUMBA or not openmp.isdecimal() else min(int(openmp) or size, size)
+
+
+THREADS = _pool_size()
 
 # Waking a thread takes about as long as going through this many elements.
 MIN_WORK_PER_THREAD = 1 << 17
@@ -80,13 +92,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.forget_threads)
 
 
+def allowed_threads() -> int:
+    """How many of the pool's threads a call may use now, the caller included."""
+    limits = [THREADS, numba_threads() or THREADS]
+    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    if torch_threads and not _IS_SIZED_BY_NUMBA:
+        limits.append(torch_threads())
+    return min(limits)
+
+
 def for_ranges(function: Callable[[int, int], Any], count: int, work: int) -> list[Any]:
     """Call `function(start, stop)` on ranges that cover `count` tasks; the results have no order.
 
     `work` is the number of elements that all tasks together go through.
     """
-    threads = min(THREADS, count, work // MIN_WORK_PER_THREAD)
-    if threads < 2:
+    threads = min(count, work // MIN_WORK_PER_THREAD)
+    if threads < 2 or (threads := min(threads, allowed_threads())) < 2:
         return [function(0, count)]
     job = _Job(function, count, min(count, threads * _RANGES_PER_THREAD))
     _pool.offer(job, threads - 1)

@@ -85,3 +85,22 @@ def test_folders_that_cannot_be_written_to(package, run, monkeypatch):
     assert run() == (1, ["loaded"])
     set_home(monkeypatch, package / "__pycache__")
     assert run() == (1, [])
+
+
+DAMAGES = {
+    "empty": lambda data: b"",
+    "truncated": lambda data: data[: len(data) // 2],
+    "garbage": lambda data: data[::-1],
+    "zeros inside": lambda data: data[: len(data) // 4] + bytes(64) + data[len(data) // 4 + 64 :],
+}
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_file_is_replaced(package, run, suffix, damage):
+    run()
+    [file] = package.glob(f"__pycache__/*.{suffix}")
+    file.write_bytes(DAMAGES[damage](file.read_bytes()))
+    value, actions = run()
+    assert (value, actions[-1]) == (1, "saved")
+    assert run() == (1, ["loaded"])

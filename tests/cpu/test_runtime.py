@@ -3,12 +3,15 @@
 import multiprocessing
 import os
 import sys
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 import pytest
+import torch
 from processes import run_python
 
 import opreg
@@ -40,7 +43,7 @@ def test_four_threads_get_the_same_bits():
 @pytest.mark.parametrize("count", [1, 7])
 def test_the_number_of_threads_changes_no_bit(monkeypatch, count):
     want = results()
-    monkeypatch.setattr(threads, "THREADS", count)
+    monkeypatch.setattr(threads, "allowed_threads", lambda: count)
     assert results() == want
 
 
@@ -56,7 +59,7 @@ def test_a_forked_child_gets_the_same_bits():
 
 
 def test_an_error_in_any_range_reaches_the_caller(monkeypatch):
-    monkeypatch.setattr(threads, "THREADS", 2)
+    monkeypatch.setattr(threads, "allowed_threads", lambda: 2)
     with pytest.raises(ZeroDivisionError):
         threads.for_ranges(lambda start, stop: 1 / (stop - 8), 8, 1 << 30)
 
@@ -81,11 +84,56 @@ def test_numbas_thread_count_is_followed_and_its_settings_are_left_alone():
     script = """
         import threading, numba, numpy as np
         from opreg import ops
+        from opreg.backends.cpu.threads import allowed_threads
         x = np.ones(1 << 20, np.float32)
         ops.add(x, x, backend="cpu")
         print(threading.active_count(), numba.config.THREADING_LAYER)
+        numba.set_num_threads(2)
+        print(allowed_threads())
     """
-    assert run_python(script, NUMBA_NUM_THREADS="3").split() == ["3", "default"]
+    printed = run_python(script, NUMBA_NUM_THREADS="3", OMP_NUM_THREADS="1")
+    assert printed.split() == ["3", "default", "2"]
+
+
+@pytest.mark.parametrize(("setting", "size"), [("1", 1), ("3,2", 3), ("99", 8), ("0", 8), ("x", 8)])
+def test_openmps_variable_limits_the_pool(monkeypatch, setting, size):
+    monkeypatch.setattr(threads, "_IS_SIZED_BY_NUMBA", False)
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert threads._pool_size() == size
+
+
+def test_torchs_thread_count_is_followed(monkeypatch):
+    monkeypatch.setattr(threads, "_IS_SIZED_BY_NUMBA", False)
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        assert threads.for_ranges(lambda *tasks: tasks, 8, 1 << 30) == [(0, 8)]
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_while_another_thread_compiles():
+    compiling = threading.Event()
+
+    def slow():
+        pass
+
+    @numba.extending.overload(slow)
+    def _():
+        compiling.set()
+        time.sleep(0.2)
+        return lambda: None
+
+    threading.Thread(target=numba.njit(lambda: slow())).start()
+    assert compiling.wait(60)
+    child = multiprocessing.get_context("fork").Process(target=numba.njit(lambda: None))
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_the_backend_says_that_it_needs_the_compiler(monkeypatch, registry):
