@@ -29,7 +29,9 @@ def linear_sources(old: int, new: int, align_corners: bool, dtype: DType) -> lis
     else:
         source = np.maximum((target + 0.5) * (real(old) / real(new)) - 0.5, 0)
     first = np.minimum(source.astype(np.intp), old - 1)
-    return [first, np.minimum(first + 1, old - 1), np.clip(source - first.astype(real), 0, 1)]
+    # Along an axis that keeps its size, a NaN next door must not come in with a weight of zero.
+    second = first if new == old else np.minimum(first + 1, old - 1)
+    return [first, second, np.clip(source - first.astype(real), 0, 1)]
 
 
 def _normalize(x: Spec, *, size: Any, **flags: Any) -> Attrs:
@@ -83,7 +85,7 @@ def _bilinear_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
 def nearest_interp(
     x: TensorLike, size: Ints, data_format: str = "NCHW", **choice: Unpack[Choice]
 ) -> Tensor:
-    """Resize to `size`: pixel `i` of `new` copies pixel `floor(i * old / new)`."""
+    """Resize to `size`: pixel `i` of `new` copies pixel `floor(i * (old / new))`, in float32."""
 
 
 @define_op(

@@ -11,10 +11,11 @@ import numpy as np
 
 from opreg import Context, Spec, register_kernel
 from opreg.backends.cpu.axes import around, physical_axis
-from opreg.backends.cpu.jit import Input, Loop, Output, subroutine
+from opreg.backends.cpu.jit import Input, Loop, Output, inline, subroutine
 from opreg.backends.cpu.precision import in_sum_dtype
 from opreg.backends.cpu.scatter import gradient_args, scatter_add
 from opreg.backends.cpu.simd import (
+    Vector,
     any_lane,
     at,
     full,
@@ -31,6 +32,7 @@ Run = Callable[[Context, np.ndarray], Any]
 
 _NO_INDICES = np.empty((0, 0, 0, 0), np.int32)
 _NOBODY = -1
+_RUN = 128  # pixels of a row that are summed plainly
 
 
 @Loop
@@ -109,6 +111,18 @@ def _max_pixels(
                     store_first(at(saved_idx, image, y, z, c), winner, channels - c)
 
 
+@inline
+def _add_carefully(total: Vector, lost: Vector, term: Vector) -> tuple[Vector, Vector]:
+    """Kahan's summation: `lost` gathers what rounding takes from `total`."""
+    rounded = total + term
+    return rounded, lost + ((total - rounded) + term)
+
+
+@inline
+def _restored(total: Vector, lost: Vector) -> Vector:
+    return where(lost - lost == 0, total + lost, total)  # an infinite total lost nothing
+
+
 @Loop
 def _average_planes(
     start: int, stop: int, x: Input, out: Output, rows: Input, columns: Axis, widths: Input
@@ -116,15 +130,16 @@ def _average_planes(
     for task in range(start, stop):
         plane, y = divmod(task, len(rows))
         for z in range(0, columns.windows, lanes(x)):
-            total = full(x, 0)
+            total = lost = full(x, 0)
             for h in range(rows[y, 0], rows[y, 1]):
-                subtotal = full(x, 0)  # by rows, which keeps the error of a large window small
-                for j in range(columns.kernel):
-                    subtotal = subtotal + load_tap(at(x, 0, plane, h), columns, z, j, 0.0)
-                total = total + subtotal
+                for first in range(0, columns.kernel, _RUN):
+                    run = full(x, 0)
+                    for j in range(first, min(first + _RUN, columns.kernel)):
+                        run = run + load_tap(at(x, 0, plane, h), columns, z, j, 0.0)
+                    total, lost = _add_carefully(total, lost, run)
             left = columns.windows - z
             area = load_first(at(widths, z), left) * rows[y, 2]
-            store_first(at(out, 0, plane, y, z), total / area, left)
+            store_first(at(out, 0, plane, y, z), _restored(total, lost) / area, left)
 
 
 @Loop
@@ -136,14 +151,15 @@ def _average_pixels(
         image, y = divmod(task, len(rows))
         for z in range(len(columns)):
             for c in range(0, channels, lanes(x)):
-                total = full(x, 0)
+                total = lost = full(x, 0)
                 for h in range(rows[y, 0], rows[y, 1]):
-                    subtotal = full(x, 0)
-                    for w in range(columns[z, 0], columns[z, 1]):
-                        subtotal = subtotal + load_first(at(x, image, h, w, c), channels - c)
-                    total = total + subtotal
+                    for first in range(columns[z, 0], columns[z, 1], _RUN):
+                        run = full(x, 0)
+                        for w in range(first, min(first + _RUN, columns[z, 1])):
+                            run = run + load_first(at(x, image, h, w, c), channels - c)
+                        total, lost = _add_carefully(total, lost, run)
                 area = rows[y, 2] * columns[z, 2]
-                store_first(at(out, image, y, z, c), total / area, channels - c)
+                store_first(at(out, image, y, z, c), _restored(total, lost) / area, channels - c)
 
 
 def _has_rows_of_windows(ctx: Context, x: Spec, *, adaptive: bool, **attrs: Any) -> str | None:

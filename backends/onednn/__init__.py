@@ -10,6 +10,7 @@ _FAMILIES = (
     "activation",
     "arithmetic",
     "convolution",
+    "interpolation",
     "linalg",
     "manipulation",
     "normalization",

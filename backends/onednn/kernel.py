@@ -136,7 +136,8 @@ class Fitted:
 
     `describe(slots, memories)` creates the primitive, given a descriptor by slot. It is asked for
     the arrays as they lie, then in float32 (most CPUs have no bfloat16), then in each of `detours`
-    (nChw16c needs AVX-512), until the library answers with optimised code.
+    (nChw16c needs AVX-512), until the library answers with optimised code. With `in_float32`, it
+    is never asked for bfloat16.
     """
 
     def __init__(
@@ -145,10 +146,11 @@ class Fitted:
         inputs: Sequence[Operand | None],
         out: Spec,
         detours: Sequence[Layout] = (),
+        in_float32: bool = False,
     ) -> None:
         present = [(at, operand) for at, operand in enumerate(inputs) if operand]
         operands = [*(operand for _, operand in present), Operand(Slot.DST, "out", out)]
-        self.primitive, widened = _fastest(_attempts(describe, operands, detours))
+        self.primitive, widened = _fastest(_attempts(describe, operands, detours, in_float32))
         self._inputs = [
             (at, operand, operand.repacking(self.primitive.memory(operand.slot), widened))
             for at, operand in present
@@ -200,12 +202,13 @@ def require_modest(images: Sequence[Spec], *numbers: Sequence[int]) -> None:
 
 
 def _attempts(
-    describe: Describe, operands: Sequence[Operand], detours: Sequence[Layout]
+    describe: Describe, operands: Sequence[Operand], detours: Sequence[Layout], in_float32: bool
 ) -> Iterator[tuple[Primitive, bool]]:
     """Each primitive that the library offers, and whether its operands were widened."""
     is_narrow = any(operand.spec.dtype != _FLOAT32 for operand in operands)
     slots, refusals = [operand.slot for operand in operands], []
-    forms = list(product((None, *detours), (False, True) if is_narrow else (False,)))
+    widenings = (False, True) if is_narrow and not in_float32 else (in_float32,)
+    forms = list(product((None, *detours), widenings))
     for layout, widened in forms:
         try:
             yield describe(slots, {o.slot: o.memory(layout, widened) for o in operands}), widened

@@ -2,6 +2,8 @@
 
 from math import prod
 
+import numpy as np
+
 from opreg import Context, Layout, Spec
 from opreg.backends.onednn.kernel import (
     DETOURS,
@@ -23,6 +25,7 @@ _STATISTICS = {
     "bias": Slot.SHIFT,
 }
 _FLAGS: dict[int, int] = {Slot.MEAN: 0x1, Slot.SCALE: 0x2, Slot.SHIFT: 0x4}
+_LONGEST_SUM = 2**15  # beyond it, the library's running sum in float32 drifts
 
 
 @kernel("batch_norm", EVERY_LAYOUT, follows_option=True)
@@ -50,4 +53,15 @@ def softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
         src, dst = memory.values()
         return Primitive("softmax_forward", slots, INFERENCE, Algorithm.SOFTMAX, src, dst, axis)
 
-    return Fitted(describe, [Operand(Slot.SRC, "x", x)], x, [axis_innermost])
+    # The library keeps the powers in its output until it divides, so bfloat16 would round twice.
+    fitted = Fitted(describe, [Operand(Slot.SRC, "x", x)], x, [axis_innermost], in_float32=True)
+    if x.shape[axis] <= _LONGEST_SUM or x.dtype != np.float32 or not x.layout.is_plain:
+        return fitted
+
+    @np.errstate(all="ignore")
+    def renormalized(ctx: Context, array: np.ndarray) -> np.ndarray:
+        lines = (out := fitted(ctx, array)).reshape(x.shape)
+        lines /= lines.sum(axis, np.float64, keepdims=True).astype(np.float32)
+        return out
+
+    return renormalized

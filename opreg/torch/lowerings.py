@@ -11,11 +11,13 @@ from math import prod
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opreg.dtypes import as_dtype
+from opreg.ops.interpolation import nearest_sources
 from opreg.torch.steps import Source, Value
 from opreg.torch.table import register_lowering
 
@@ -236,6 +238,12 @@ def _mean(call: Call, input: Value, dim: Any = None, keepdim: bool = False) -> A
     return out if keepdim else call("reshape", out, out.shape[:2])
 
 
+def _picks_alike(old: int, new: int) -> bool:
+    """For float64, some of torch's kernels find a pixel's source in float64, and some as we do."""
+    sources = (np.arange(new) * (old / new)).astype(np.float32).astype(np.intp)
+    return np.array_equal(sources, nearest_sources(old, new))
+
+
 @register_lowering(functional.interpolate)
 def _interpolate(
     call: Call,
@@ -256,6 +264,9 @@ def _interpolate(
         agrees = recompute_scale_factor or align_corners or list(size) == exact
         _require(agrees, f"the scale factor {scale_factor} gives no whole size")
     if mode == "nearest":
+        if input.dtype == np.float64:
+            agrees = all(map(_picks_alike, input.shape[2:], _pair(size)))
+            _require(agrees, "in float64, torch's pixels for this size depend on its own kernel")
         return call("nearest_interp", input, _pair(size))
     return call("bilinear_interp", input, _pair(size), bool(align_corners))
 

@@ -1,11 +1,14 @@
 """Layouts that last, constants that are packed once, and the library's set-up."""
 
+import shutil
+
 import numpy as np
 import pytest
-from processes import run_python
+from processes import run, run_python
 
 import opreg
 from opreg import ops
+from opreg.backends.onednn.library import Library
 from opreg.ops.sampling import values
 from opreg.testing import assert_close
 
@@ -71,6 +74,18 @@ def test_a_missing_library_is_explained_and_auto_does_without(tmp_path):
     chosen, message = run_python(code, OPREG_CONFIG=str(config)).splitlines()
     assert chosen == "cpu"
     assert "cannot load /no/such/libdnnl.so" in message
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_build_for_sycl_is_refused(tmp_path):
+    source, library = tmp_path / "sycl.c", tmp_path / "libsycl_dnnl.so"
+    source.write_text("""
+        struct { int number[3]; char *hash; unsigned cpu, gpu; } v = {3, 13, 0, 0, 512, 512};
+        void *dnnl_version(void) { return &v; }
+    """)
+    run("cc", "-shared", "-fPIC", "-o", library, source)
+    with pytest.raises(opreg.BackendUnavailableError, match="for OpenMP.*got one for SYCL"):
+        Library().load(str(library))
 
 
 @pytest.mark.parametrize("isa", ["SSE41", "AVX2"])

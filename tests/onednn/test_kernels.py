@@ -15,7 +15,7 @@ OPS = [
     *FORMULAS,
     *("add", "subtract", "multiply", "divide", "matmul", "linear", "softmax", "batch_norm"),
     *("conv2d", "fused_conv2d", "conv2d_transpose", "pool2d"),
-    *("concat", "reshape", "transpose", "cast"),
+    *("concat", "reshape", "transpose", "cast", "nearest_interp", "bilinear_interp"),
 ]
 # Adaptive pooling with cells of unequal size, which the library does not have.
 REFUSED = {"pool2d_06", "pool2d_16", "pool2d_17"}
@@ -74,6 +74,19 @@ def test_random_geometry(op, layout):
             continue
         assert_close(opreg.dispatch(op, *inputs, **attrs, backend="onednn"), want)
         checked += 1
+
+
+@pytest.mark.parametrize("arriving", ["PLAIN", "NHWC", "nChw8c", "nChw16c"])
+def test_resizing_by_whole_factors(arriving, rng):
+    for _ in range(10):
+        x = values(rng, "f", 2, rng.choice([16, 19]), *pick(rng, 1, 40))
+        x.flat[rng.integers(x.size, size=30)] = rng.choice([np.nan, np.inf, -np.inf, 1e-40], 30)
+        for mode, factors in (("nearest", [1, 2, 4, 5]), ("bilinear", [1, 2, 4, 8])):
+            size = (x.shape[2:] * rng.choice(factors, 2)).tolist()
+            want = torch.nn.functional.interpolate(torch.tensor(x), size, mode=mode).numpy()
+            with opreg.use("onednn"), opreg.options(fallback="error"):
+                got = opreg.dispatch(f"{mode}_interp", opreg.tensor(x, layout=arriving), size=size)
+            np.testing.assert_allclose(got.numpy(), want, 0, 1e-5 * (mode == "bilinear"))
 
 
 def test_one_channel_mean_clipped_by_ceil_mode(layout):

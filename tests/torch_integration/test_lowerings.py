@@ -18,6 +18,18 @@ def run(function, *shapes, dynamic=None):
     return check(fast, function, *(torch.randn(shape) for shape in shapes))
 
 
+@pytest.mark.parametrize("size", [(46, 46), (92, 92), (56, 84)])
+def test_nearest_resizing_in_float64_copies_the_pixels_that_torch_copies(size):
+    """Pixel 46 of 92 lies on the edge of pixel 14 of 28, and so does 23 of 46."""
+
+    def enlarge(x):
+        return F.interpolate(x.relu(), size)
+
+    x = torch.arange(28 * 28, dtype=torch.float64).view(1, 1, 28, 28)
+    trace = check(compiled(enlarge, backend="reference"), enlarge, x, share=0)
+    assert size != (56, 84) or "nearest_interp" in ops_in(trace)
+
+
 def mapped(x, w, b):
     return [
         F.conv2d(x, w, b, stride=(2, 1), padding=[1], dilation=(1, 2)),
