@@ -18,8 +18,9 @@ import opreg
 from opreg.cache import BoundedCache
 from opreg.dispatching.backend_table import AUTO
 from opreg.errors import ConfigError, KernelNotFoundError, unknown
-from opreg.registry import default_dispatcher
+from opreg.registry import Registry, default_registry
 from opreg.tensors.core import Tensor
+from opreg.torch import table
 from opreg.torch.graph import Graph, Symbols
 from opreg.torch.partition import Partition
 from opreg.torch.program import Env, Program
@@ -32,6 +33,7 @@ MAX_PROGRAMS = 16
 class CompileOptions(msgspec.Struct):
     backend: str | None = None
     freeze: bool = False
+    registry: Registry | None = None
 
 
 def compile_graph(
@@ -53,7 +55,7 @@ def compile_graph(
             stacklevel=1,
         )
     weights = graph.weights if chosen.freeze and not graph.is_training else []
-    return CompiledGraph(graph, chosen.backend, weights)
+    return CompiledGraph(graph, chosen, weights)
 
 
 def _validated(options: Mapping[str, Any]) -> CompileOptions:
@@ -91,8 +93,9 @@ def _constant(constants: dict[Source, Tensor], source: Source, env: Env) -> Tens
 class CompiledGraph:
     """Dynamo passes in the weights, and uses one graph for every module of the same build."""
 
-    def __init__(self, graph: Graph, backend: str | None, weights: Sequence[int]) -> None:
-        self._graph, self._backend = graph, backend
+    def __init__(self, graph: Graph, options: CompileOptions, weights: Sequence[int]) -> None:
+        self._graph, self._backend = graph, options.backend
+        self._dispatcher = (options.registry or default_registry).dispatcher
         self._is_weight = [at in weights for at in range(len(graph.inputs))]  # to be frozen
         self._snapshots: set[Snapshot] = set()
 
@@ -104,7 +107,8 @@ class CompiledGraph:
         if snapshot is None:
             self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))
         key = (
-            default_dispatcher.state(),
+            self._dispatcher.state(),
+            table.version,
             *[float(arguments[at]).hex() for at in self._graph.numbers],
         )
         program = snapshot.programs.get(key)
@@ -113,7 +117,7 @@ class CompiledGraph:
         return program(arguments)
 
     def _program(self, arguments: Sequence[Any], snapshot: Snapshot) -> Program:
-        graph, scope = self._graph, default_dispatcher.scope()
+        graph, scope = self._graph, self._dispatcher.scope()
         settings = scope.config.settings
         named = self._backend or scope.used_backend or settings.default_backend
         asked = scope.resolve(named)[0]
@@ -121,12 +125,14 @@ class CompiledGraph:
         weights = set(compress(graph.inputs, self._is_weight))
         freeze = partial(_constant, snapshot.constants)
         symbols = Symbols(graph, arguments)
-        program = Partition(graph, symbols, self._backend, asked, weights, freeze).program
+        program = Partition(
+            self._dispatcher, graph, symbols, self._backend, asked, weights, freeze
+        ).program
         if program.fallbacks and settings.fallback == "error":
             reasons = dict.fromkeys(f"  {f.op} ({f.dtype}): {f.reason}" for f in program.fallbacks)
             heading = "[torch.compile] `fallback: error` forbids leaving these calls in torch:"
             raise KernelNotFoundError("\n".join((heading, *reasons)))
         if settings.fallback == "warn" and asked != AUTO:
             for fallback in program.fallbacks:
-                default_dispatcher.warn_once(fallback)
+                self._dispatcher.warn_once(fallback)
         return program

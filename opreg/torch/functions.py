@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for
 
-import opreg
 from opreg.devices.core import Spec
+from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dispatching.gradients import input_gradients, needed_names
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, InvalidTypeError, KernelNotFoundError
@@ -41,7 +41,7 @@ def _wrapped(definition: Op) -> Callable[..., Any]:
 
     @wraps(definition.function, updated=())
     def function(*inputs: Any, **attrs: Any) -> Any:
-        return dispatch(name, *inputs, **attrs)
+        return dispatch(default_dispatcher, name, *inputs, **attrs)
 
     if definition.infer is None:
         return torch.compiler.disable(function)  # a graph needs the shapes ahead of the values
@@ -49,9 +49,9 @@ def _wrapped(definition: Op) -> Callable[..., Any]:
     return torch.compiler.allow_in_graph(function)
 
 
-def dispatch(name: str, /, *inputs: Any, **attrs: Any) -> Any:
+def dispatch(dispatcher: Dispatcher, name: str, /, *inputs: Any, **attrs: Any) -> Any:
     """`opreg.dispatch` for torch tensors."""
-    op = default_dispatcher.op(name)
+    op = dispatcher.op(name)
     choice = {key: attrs.pop(key) for key in ("backend", "kernel") if key in attrs}
     try:
         bound = op.signature.bind(*inputs, **attrs)
@@ -62,7 +62,7 @@ def dispatch(name: str, /, *inputs: Any, **attrs: Any) -> Any:
     arguments = map_leaves(partial(_set_aside, tensors), bound.arguments | choice)
     if not tensors:
         raise InvalidTypeError(f"[{name}] expected a torch tensor among the inputs, got none")
-    results = _Differentiable.apply(op, arguments, *tensors)
+    results = _Differentiable.apply(dispatcher, op, arguments, *tensors)
     return results[0] if len(results) == 1 else results
 
 
@@ -85,15 +85,17 @@ def _filled(arguments: Attrs, tensors: Sequence[Any]) -> Attrs:
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Op, arguments: Attrs, *tensors: torch.Tensor) -> Any:
+    def forward(
+        ctx: Any, dispatcher: Dispatcher, op: Op, arguments: Attrs, *tensors: torch.Tensor
+    ) -> Any:
         if all(type(tensor) in _REAL for tensor in tensors):
-            results = _compute(op.name, arguments, tensors)
+            results = _compute(dispatcher, op.name, arguments, tensors)
         else:  # a compiler is tracing, and must find an op of torch's
             results = _traceable(op.name, _encoded(op, arguments), list(tensors))
-        ctx.op, ctx.arguments, ctx.count = op, arguments, len(tensors)
+        ctx.dispatcher, ctx.op, ctx.arguments, ctx.count = dispatcher, op, arguments, len(tensors)
         ctx.thread, ctx.context = threading.get_ident(), contextvars.copy_context()
         names = [*_names(op, arguments, len(tensors)), *map(op.output_name, range(len(results)))]
-        wanted = needed_names(default_dispatcher, op) if any(ctx.needs_input_grad) else ()
+        wanted = needed_names(dispatcher, op) if any(ctx.needs_input_grad) else ()
         pairs = zip(names, (*tensors, *results), strict=True)
         ctx.save_for_backward(*(tensor if name in wanted else None for name, tensor in pairs))
         return tuple(results)
@@ -121,22 +123,24 @@ def _names(op: Op, arguments: Attrs, count: int) -> list[str]:
 def _backward(ctx: Any, grads: Sequence[torch.Tensor]) -> tuple[Any, ...]:
     op, saved = ctx.op, ctx.saved_tensors
     arguments = _filled(ctx.arguments, saved)
-    call = partial(dispatch, backend=arguments.get("backend"))
-    found = input_gradients(default_dispatcher, op, arguments, saved[ctx.count :], grads, call)
+    call = partial(dispatch, ctx.dispatcher, backend=arguments.get("backend"))
+    found = input_gradients(ctx.dispatcher, op, arguments, saved[ctx.count :], grads, call)
     members = {name: iter(g if isinstance(g, list | tuple) else [g]) for name, g in found.items()}
     results = []
     names = _names(op, ctx.arguments, ctx.count)
-    for name, is_needed in zip(names, ctx.needs_input_grad[2:], strict=True):
+    for name, is_needed in zip(names, ctx.needs_input_grad[3:], strict=True):
         if is_needed and name not in members:
             raise KernelNotFoundError(f"[{op.name}] expected a gradient for {name}, got none")
         results.append(next(members[name]) if name in members else None)
-    return None, None, *results
+    return None, None, None, *results
 
 
-def _compute(name: str, arguments: Attrs, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _compute(
+    dispatcher: Dispatcher, name: str, arguments: Attrs, tensors: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
     device = _device(tensors)
     with on_current_stream(device):
-        result = opreg.dispatch(name, **_filled(arguments, list(map(from_torch, tensors))))
+        result = dispatcher.dispatch(name, **_filled(arguments, list(map(from_torch, tensors))))
         outputs = outputs_of(result)
         return [to_torch(out, device, _strides(out.shape, tensors[0])) for out in outputs]
 
@@ -167,7 +171,7 @@ def _decoded(text: str) -> Attrs:
 
 @torch.library.custom_op("opreg::call", mutates_args=())
 def _traceable(op: str, arguments: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return _compute(op, _decoded(arguments), tensors)
+    return _compute(default_dispatcher, op, _decoded(arguments), tensors)
 
 
 @_traceable.register_fake

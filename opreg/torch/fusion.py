@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
+from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dtypes import sum_dtype
 from opreg.errors import KernelNotFoundError
 from opreg.ops.activation import FORMULAS
-from opreg.registry import default_dispatcher
 from opreg.torch.steps import Source, Step, Value, spec_of, substitute
 
 _CONVOLUTIONS = ("conv2d", "fused_conv2d", "conv2d_transpose")
 _STATISTICS = ("mean", "variance", "scale", "bias")
 
 
-def fuse(steps: list[Step], results: Iterable[Value]) -> list[Step]:
+def fuse(dispatcher: Dispatcher, steps: list[Step], results: Iterable[Value]) -> list[Step]:
     """A merged step runs in the place of its last part, when every input is ready."""
     uses = Counter([*results, *(value for step in steps for value in step.inputs)])
     fused: list[Step] = []
     open_ends: dict[Value, Step] = {}  # convolutions whose result only one step reads
     for step in steps:
         for convolution in filter(None, map(open_ends.get, step.inputs)):
-            if merged := _merged(convolution, step):
+            if merged := _merged(dispatcher, convolution, step):
                 fused.remove(convolution)
                 step = merged
                 break
@@ -35,12 +35,12 @@ def fuse(steps: list[Step], results: Iterable[Value]) -> list[Step]:
     return fused
 
 
-def _merged(convolution: Step, follower: Step) -> Step | None:
+def _merged(dispatcher: Dispatcher, convolution: Step, follower: Step) -> Step | None:
     (out,), name = convolution.outputs, follower.op.name
     if convolution.choice["kernel"] or convolution.choice != follower.choice:
         return None
     if name == "batch_norm":
-        changes = _folded(convolution, follower)
+        changes = {} if _is_users(dispatcher, follower) else _folded(convolution, follower)
     elif convolution.op.name == "conv2d_transpose":
         return None
     elif name == "add":
@@ -49,9 +49,7 @@ def _merged(convolution: Step, follower: Step) -> Step | None:
         changes = {"activation": name} if name in FORMULAS and _has_defaults(follower) else {}
     if not changes:
         return None
-    op = (
-        default_dispatcher.op("fused_conv2d") if convolution.op.name == "conv2d" else convolution.op
-    )
+    op = dispatcher.op("fused_conv2d") if convolution.op.name == "conv2d" else convolution.op
     defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
     arguments = defaults | convolution.arguments | changes
     return replace(convolution, op=op, arguments=arguments, outputs=follower.outputs)
@@ -74,7 +72,7 @@ def _folded(convolution: Step, norm: Step) -> dict[str, Any]:
     sources = [weight.source for weight in weights if weight]
     if not all(source and not source.prepare for source in sources):
         return {}
-    if given.get("residual") or norm.arguments["data_format"] != "NCHW" or _is_users(norm):
+    if given.get("residual") or norm.arguments["data_format"] != "NCHW":
         return {}
     _, bias, mean, variance, scale, shift = nodes = [w and w.source.nodes[0] for w in weights]
     epsilon = norm.arguments["epsilon"]
@@ -93,11 +91,11 @@ def _folded(convolution: Step, norm: Step) -> dict[str, Any]:
     }
 
 
-def _is_users(step: Step) -> bool:
+def _is_users(dispatcher: Dispatcher, step: Step) -> bool:
     """Whether the step would run a kernel that the user pinned or brought."""
     specs = substitute(step.arguments, spec_of)
     try:
-        selection = step.op.bind(default_dispatcher.select)(**specs, **step.choice)
+        selection = step.op.bind(dispatcher.select)(**specs, **step.choice)
         return selection.is_favoured
     except KernelNotFoundError:
         return False

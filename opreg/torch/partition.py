@@ -11,6 +11,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dispatching.selection import Fallback
 from opreg.errors import InvalidArgumentError
 from opreg.torch.fusion import fuse
@@ -30,6 +31,7 @@ class Partition:
 
     def __init__(
         self,
+        dispatcher: Dispatcher,
         graph: Graph,
         symbols: Symbols,
         backend: str | None,
@@ -38,7 +40,7 @@ class Partition:
         freeze: Freeze,
     ) -> None:
         self._graph, self._symbols, self._backend, self._asked = graph, symbols, backend, asked
-        self._frozen, self._freeze = set(weights), freeze
+        self._dispatcher, self._frozen, self._freeze = dispatcher, set(weights), freeze
         self._parts: list[Part] = []
         self._numbers: dict[Node, Any] = {}  # those that the sizes decide
         self._fallbacks: list[Fallback] = []
@@ -99,7 +101,7 @@ class Partition:
             self._end_stretch()  # autograd must see the inputs, too
         args, kwargs = map_arg((node.args, node.kwargs), self._argument)
         args, kwargs = _as_builtins(args), _as_builtins(kwargs)
-        writer = Writer(self._backend, needs_grad)
+        writer = Writer(self._dispatcher, self._backend, needs_grad)
         try:
             inspect.signature(lowering).bind(writer, *args, **kwargs)
         except TypeError as error:
@@ -152,10 +154,12 @@ class Partition:
             and any(user not in self._made and user not in self._numbers for user in node.users)
         ]
         if results and needs_grad:
-            self._parts.append(Differentiated(self._steps, results))
+            self._parts.append(Differentiated(self._dispatcher, self._steps, results))
         elif results:
-            steps = fuse(self._steps, [result.value for result in results])
-            self._parts.append(Replayed(steps, results, self._frozen, self._freeze))
+            steps = fuse(self._dispatcher, self._steps, [result.value for result in results])
+            self._parts.append(
+                Replayed(self._dispatcher, steps, results, self._frozen, self._freeze)
+            )
         self._steps, self._made, self._given = [], {}, {}
 
 

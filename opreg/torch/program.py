@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -10,12 +11,11 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-import opreg
 from opreg import observers
 from opreg.capturing import Captured
+from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dispatching.selection import Fallback
 from opreg.errors import CaptureError
-from opreg.registry import default_dispatcher
 from opreg.tensors.core import Tensor
 from opreg.torch import functions
 from opreg.torch.graph import Example, Graph
@@ -65,8 +65,8 @@ class TorchCall:
 class Stretch:
     """Steps that run with no call of torch between them."""
 
-    def __init__(self, steps: list[Step], results: list[Result]) -> None:
-        self._steps, self._results = steps, results
+    def __init__(self, dispatcher: Dispatcher, steps: list[Step], results: list[Result]) -> None:
+        self._dispatcher, self._steps, self._results = dispatcher, steps, results
         given = [*(value for step in steps for value in step.inputs), *(r.value for r in results)]
         self._sources = {value: value.source for value in given if value.source}
         self.reads = [node for source in self._sources.values() for node in source.nodes if node]
@@ -87,7 +87,7 @@ class Differentiated(Stretch):
 
     def __call__(self, env: Env) -> None:
         tensors = {value: source.fetch(env) for value, source in self._sources.items()}
-        outputs = self._run(functions.dispatch, tensors)
+        outputs = self._run(partial(functions.dispatch, self._dispatcher), tensors)
         for (node, _, example), tensor in zip(self._results, outputs, strict=True):
             if tensor.stride() != example.strides:
                 tensor = tensor.new_empty_strided(example.shape, example.strides).copy_(tensor)
@@ -98,9 +98,14 @@ class Replayed(Stretch):
     """The steps are captured. What comes of `frozen` nodes alone is a constant."""
 
     def __init__(
-        self, steps: list[Step], results: list[Result], frozen: set[Node], freeze: Freeze
+        self,
+        dispatcher: Dispatcher,
+        steps: list[Step],
+        results: list[Result],
+        frozen: set[Node],
+        freeze: Freeze,
     ) -> None:
-        super().__init__(steps, results)
+        super().__init__(dispatcher, steps, results)
         self._live = {
             value: source
             for value, source in self._sources.items()
@@ -141,10 +146,10 @@ class Replayed(Stretch):
 
         def compiled_model(*inputs: Tensor) -> list[Tensor]:
             return self._run(
-                opreg.dispatch, dict([*constants, *zip(self._live, inputs, strict=True)])
+                self._dispatcher.dispatch, dict([*constants, *zip(self._live, inputs, strict=True)])
             )
 
-        self._replay = Captured(default_dispatcher, compiled_model, is_sealed=True)
+        self._replay = Captured(self._dispatcher, compiled_model, is_sealed=True)
         return self._replay
 
 

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from opreg.devices.core import Spec
+from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dtypes import is_inexact
+from opreg.errors import UnknownNameError
 from opreg.layouts import Shape
 from opreg.op.call import Call
 from opreg.op.definition import Op
@@ -70,12 +72,18 @@ class Step:
 class Writer:
     """The `call` that a lowering gets. It raises what running the op would have raised."""
 
-    def __init__(self, backend: str | None, needs_grad: bool) -> None:
+    def __init__(self, dispatcher: Dispatcher, backend: str | None, needs_grad: bool) -> None:
         self.steps: list[Step] = []
-        self._backend, self._needs_grad = backend, needs_grad
+        self._dispatcher, self._backend, self._needs_grad = dispatcher, backend, needs_grad
 
     def __call__(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Any:
-        return default_dispatcher.op(op).bind(self._write)(*inputs, **attrs)
+        try:
+            definition = self._dispatcher.op(op)
+        except UnknownNameError:  # the table serves every registry; a misspelt name still raises
+            raise NotImplementedError(
+                f"this registry has no {default_dispatcher.op(op).name}"
+            ) from None
+        return definition.bind(self._write)(*inputs, **attrs)
 
     def _write(self, op: Op, inputs: Any, attrs: Any, backend: Any, kernel: Any) -> Any:
         given = list(values_in(inputs))

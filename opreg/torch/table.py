@@ -7,11 +7,11 @@ import torch
 
 from opreg.errors import RegistrationError
 from opreg.op.definition import F
-from opreg.registry import default_dispatcher
 
 Lowering = Callable[..., Any]
 
 _lowerings: dict[Any, Lowering] = {}
+version = 0  # programs that were made from an earlier table are not used again
 
 
 def register_lowering(*targets: Callable[..., Any]) -> Callable[[F], F]:
@@ -28,8 +28,9 @@ def register_lowering(*targets: Callable[..., Any]) -> Callable[[F], F]:
         )
 
     def register(lowering: F) -> F:
+        global version
         _lowerings.update(dict.fromkeys(map(_key, targets), lowering))
-        default_dispatcher.invalidate()
+        version += 1
         return lowering
 
     return register

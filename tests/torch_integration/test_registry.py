@@ -44,6 +44,29 @@ def test_fusion_never_hides_a_users_kernel(kernel, model, x, monkeypatch):
     opreg._default.dispatcher.invalidate()
 
 
+def test_each_registry_runs_the_model_with_its_own_kernels(model, x):
+    ours, other = opreg.Registry(), opreg.Registry()
+    ours.register_kernel("batch_norm", "cpu", priority=10)(users_batch_norm)
+    for registry in (ours, None, other, ours):
+        trace = check(compiled(model, freeze=True, registry=registry), model, x)
+        assert ("users_batch_norm" in {call.kernel for call in trace.calls}) == (registry is ours)
+
+
+def test_a_private_registry_serves_gradients_and_knows_only_its_own_ops(registry, x):
+    @opreg.define_op("torch_tests::negate", infer=lambda x: x)
+    def negate(x):
+        return -x
+
+    wrapped = opreg.torch.wrap(negate)
+    assert "registry has no" in str(
+        check(compiled(lambda x: wrapped(x), registry=registry), torch.neg, x).fallbacks
+    )
+    fast = compiled(lambda x: nn.functional.unfold(x, 2), registry=registry)
+    with torch.enable_grad(), registry.use("reference"), opreg.trace() as trace:
+        fast(x.requires_grad_()).sum().backward()
+    assert [call.backend for call in trace.calls] == ["reference"] * 2
+
+
 def test_rules_and_options_apply(model, x):
     fast = compiled(model)
     with opreg.options(rules=[{"op": "fused_conv2d", "backend": "reference"}]):
@@ -73,6 +96,7 @@ def test_a_call_left_in_torch_is_a_fallback(x, monkeypatch):
     [
         ({"frieze": True}, opreg.ConfigError, "did you mean 'freeze'"),
         ({"freeze": "yes"}, opreg.ConfigError, "freeze"),
+        ({"registry": "mine"}, opreg.ConfigError, "Registry"),
         ({"backend": "onedn"}, opreg.UnknownNameError, "did you mean 'onednn'"),
     ],
 )
