@@ -313,8 +313,14 @@ def _is_torch(values: Any) -> bool:
 
 
 def _without_autograd(values: Any) -> Any:
+    torch = sys.modules["torch"]
+    if torch.autograd.forward_ad.unpack_dual(values).tangent is not None:
+        raise InvalidArgumentError(
+            "this torch tensor has a forward-mode tangent, which the result would lose; "
+            "pass its .detach()"
+        )
     if values.requires_grad:
-        if sys.modules["torch"].is_grad_enabled():
+        if torch.is_grad_enabled():
             raise InvalidArgumentError(
                 "this torch tensor requires grad, which the result would lose; "
                 "pass its .detach(), or call under torch.no_grad()"

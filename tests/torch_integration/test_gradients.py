@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from compiling import assert_same, compiled, left_in_torch, ops_in
 from torch import nn
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
 
 import opreg
 import opreg.torch as ot
@@ -108,6 +108,15 @@ def test_a_gradient_is_never_lost_silently():
     (grad,) = torch.autograd.grad(ot.top_pool(x)[0].square().sum(), x, create_graph=True)
     with pytest.raises(opreg.KernelNotFoundError, match="top_pool_grad"):
         grad.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_plain_op_refuses_a_tangent(mode):
+    with mode(), forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        with pytest.raises(opreg.InvalidArgumentError, match="tangent"):
+            opreg.ops.relu(dual)
+        assert opreg.ops.relu(dual.detach()).numpy().tolist() == [1, 1]
 
 
 def test_mistaken_calls():
