@@ -138,10 +138,10 @@ def plain(rank: int) -> Layout:
 
 def strides_of(shape: Shape, layout: Layout = PLAIN) -> Shape:
     """The strides in elements of each logical axis, for a layout without blocks."""
-    order = layout.order or range(len(shape))
-    return tuple(
-        prod(shape[inner] for inner in order[order.index(axis) + 1 :]) for axis in range(len(shape))
-    )
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(layout.order or range(len(shape))):
+        strides[axis], step = step, step * shape[axis]
+    return tuple(strides)
 
 
 def as_layout(name: Any) -> Layout:

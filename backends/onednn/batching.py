@@ -21,11 +21,13 @@ def cache_budget() -> int:
 def fit_images(describe: Describe, inputs: Sequence[Operand | None], out: Spec) -> Run:
     """As `Fitted`, for a primitive that treats each image of its data by itself."""
     whole, batch = Fitted(describe, inputs, out, DETOURS), out.shape[0]
+    if batch == 1 or not whole.takes_detour:
+        return whole
     images = {at: each for at, each in enumerate(inputs) if each and each.role is Role.DATA}
     total = out.nbytes + sum(each.spec.nbytes for each in images.values())
     step = max(batch * cache_budget() // total, 1)
     is_cached = any(each.spec.constant for each in images.values())  # as a whole, on the constant
-    if step >= batch or is_cached or not whole.takes_detour:
+    if step >= batch or is_cached:
         return whole
 
     def fit(count: int) -> Fitted:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import wraps
@@ -150,13 +150,16 @@ class Fitted:
     ) -> None:
         present = [(at, operand) for at, operand in enumerate(inputs) if operand]
         operands = [*(operand for _, operand in present), Operand(Slot.DST, "out", out)]
-        self.primitive, widened = _fastest(_attempts(describe, operands, detours, in_float32))
+        self.primitive, memories, widened = _fastest(describe, operands, detours, in_float32)
+        for operand in operands:
+            if operand.role is Role.WEIGHTS:
+                memories[operand.slot] = self.primitive.memory(operand.slot)
         self._inputs = [
-            (at, operand, operand.repacking(self.primitive.memory(operand.slot), widened))
+            (at, operand, operand.repacking(memories[operand.slot], widened))
             for at, operand in present
         ]
         self._narrows = operands[-1].widens(widened)
-        left, wanted = self.primitive.memory(Slot.DST), operands[-1].memory(None, widened)
+        left, wanted = memories[Slot.DST], operands[-1].memory(None, widened)
         self._detour = left != wanted and ((left.nbytes,), reorder(left, wanted).into)
 
     @property
@@ -201,27 +204,23 @@ def require_modest(images: Sequence[Spec], *numbers: Sequence[int]) -> None:
         raise Refused("takes images below 2 GiB each")
 
 
-def _attempts(
+def _fastest(
     describe: Describe, operands: Sequence[Operand], detours: Sequence[Layout], in_float32: bool
-) -> Iterator[tuple[Primitive, bool]]:
-    """Each primitive that the library offers, and whether its operands were widened."""
+) -> tuple[Primitive, dict[int, Memory], bool]:
+    """The first fast primitive, what it was asked for, and whether its operands were widened."""
     is_narrow = any(operand.spec.dtype != _FLOAT32 for operand in operands)
-    slots, refusals = [operand.slot for operand in operands], []
     widenings = (False, True) if is_narrow and not in_float32 else (in_float32,)
-    forms = list(product((None, *detours), widenings))
-    for layout, widened in forms:
+    slow, refusals = [], []
+    for layout, widened in product((None, *detours), widenings):
         try:
-            yield describe(slots, {o.slot: o.memory(layout, widened) for o in operands}), widened
+            memories = {operand.slot: operand.memory(layout, widened) for operand in operands}
+            primitive = describe(list(memories), memories)
         except Refused as refusal:
             refusals.append(refusal)
-    if len(refusals) == len(forms):
+            continue
+        if primitive.is_fast:
+            return primitive, memories, widened
+        slow.append((primitive, memories, widened))
+    if not slow:
         raise refusals[0]
-
-
-def _fastest(attempts: Iterator[tuple[Primitive, bool]]) -> tuple[Primitive, bool]:
-    slow = []
-    for attempt in attempts:
-        if attempt[0].is_fast:
-            return attempt
-        slow.append(attempt)
     return slow[0]

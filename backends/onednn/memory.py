@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from opreg import Spec, bfloat16
+from opreg import Layout, Spec, bfloat16
 from opreg.backends.onednn.library import Refused, dnnl
-from opreg.layouts import strides_of
+from opreg.layouts import Shape, strides_of
 
 _MAX_RANK = 12
+_KEPT = 256  # one op's output is the next one's input, and weights outlast the images' sizes
 _TYPES = {bfloat16: 2, np.dtype(np.float32): 3, np.dtype(np.uint8): 6}
 _ANY_TAG = 1
 _BLOCKED_TAGS = {"nChw8c": 102, "nChw16c": 78}
@@ -26,13 +28,17 @@ class Memory:
 
     @classmethod
     def of(cls, spec: Spec) -> Memory:
-        if spec.layout.blocks:
-            if spec.layout not in _BLOCKED_TAGS:
-                raise Refused(f"has no layout {spec.layout}")
-            return cls._create("tag", spec.shape, spec.dtype, _BLOCKED_TAGS[spec.layout])
-        return cls.strided(
-            spec.shape or (1,), spec.dtype, strides_of(spec.shape, spec.layout) or [1]
-        )
+        return cls._laid_out(spec.shape, spec.dtype, spec.layout, spec.layout.order)
+
+    @classmethod
+    @lru_cache(_KEPT)
+    def _laid_out(cls, shape: Shape, dtype: np.dtype[Any], layout: Layout, order: Any) -> Memory:
+        """`order` is for the cache, since layouts of one name are equal."""
+        if not layout.blocks:
+            return cls.strided(shape or (1,), dtype, strides_of(shape, layout) or [1])
+        if layout not in _BLOCKED_TAGS:
+            raise Refused(f"has no layout {layout}")
+        return cls._create("tag", shape, dtype, _BLOCKED_TAGS[layout])
 
     @classmethod
     def for_moving(cls, spec: Spec) -> Memory:
@@ -49,6 +55,7 @@ class Memory:
         return cls._create("strides", shape, dtype, list(strides))
 
     @classmethod
+    @lru_cache(_KEPT)
     def unarranged(cls, spec: Spec) -> Memory:
         """A request that the primitive choose the arrangement."""
         return cls._create("tag", spec.shape, spec.dtype, _ANY_TAG)
@@ -65,7 +72,7 @@ class Memory:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Memory):
             return NotImplemented
-        return bool(dnnl.c.dnnl_memory_desc_equal(self.handle, other.handle))
+        return self is other or bool(dnnl.c.dnnl_memory_desc_equal(self.handle, other.handle))
 
     def __hash__(self) -> int:
         return self.nbytes

@@ -84,7 +84,7 @@ def test_a_build_for_sycl_is_refused(tmp_path):
         void *dnnl_version(void) { return &v; }
     """)
     run("cc", "-shared", "-fPIC", "-o", library, source)
-    with pytest.raises(opreg.BackendUnavailableError, match="for OpenMP.*got one for SYCL"):
+    with pytest.raises(opreg.BackendUnavailableError, match=r"for OpenMP.*got one for SYCL"):
         Library().load(str(library))
 
 

@@ -54,7 +54,7 @@ def test_limits_in_the_environment(limit):
     run(sys.executable, Path(__file__).with_name("thread_counts.py"), **dict([limit.split("=")]))
 
 
-def test_torchs_count_holds_in_every_thread():
+def test_torchs_count_holds_in_new_threads_too():
     before = torch.get_num_threads()
     try:
         for count in (1, 5):
