@@ -43,6 +43,7 @@ _hooks.find_device = lambda name: _default.dispatcher.scope().find_device(name)
 bench = _default.bench
 capture = _default.capture
 compare = _default.compare
+define_elementwise = _default.define_elementwise
 define_op = _default.define_op
 dispatch = _default.dispatch
 explain = _default.explain
@@ -89,6 +90,7 @@ __all__ = [
     "capture",
     "compare",
     "constant",
+    "define_elementwise",
     "define_op",
     "dispatch",
     "explain",

@@ -12,7 +12,9 @@ bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 COMPLEX = ("complex64", "complex128")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-ALL = ("bool", *INTEGERS, *FLOATS, *COMPLEX)
+NUMBERS = (*INTEGERS, *FLOATS)
+REAL = ("bool", *NUMBERS)
+ALL = (*REAL, *COMPLEX)
 SUPPORTED = frozenset(map(np.dtype, ALL))
 
 
@@ -29,6 +31,16 @@ def as_dtype(value: Any) -> np.dtype[Any]:
 
 def is_inexact(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fc" or dtype == bfloat16
+
+
+def promoted(*dtypes: np.dtype[Any]) -> np.dtype[Any]:
+    """NumPy's promotion. `np.result_type` does not know bfloat16, but the ufuncs do."""
+    if bfloat16 not in dtypes:
+        return np.result_type(*dtypes)
+    result = bfloat16
+    for dtype in dtypes:
+        result = np.add.resolve_dtypes((result, dtype, None))[-1]
+    return result
 
 
 def sum_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:

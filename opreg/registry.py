@@ -21,6 +21,7 @@ from opreg.kernel.backend import Backend
 from opreg.kernel.definition import ArgRule, Kernel
 from opreg.layouts import register_layout
 from opreg.op.definition import Definition, F, Op
+from opreg.op.elementwise import elementwise_op
 from opreg.op.origins import Origin
 from opreg.tensors.core import Tensor, constant, tensor
 from opreg.tools import tracing
@@ -64,21 +65,61 @@ class Registry:
         Inputs stand before the `*` and attributes after it, unless `inputs` names the inputs. With
         `reference`, the decorated function gives only the signature and the documentation.
         """
-        for keyword in definition.keys() - Definition.__annotations__:
-            raise RegistrationError(unknown("keyword", keyword, Definition.__annotations__))
+        _check_keywords(definition)
         if callable(name):
             return self.define_op(**definition)(name)
 
         def define(function: Callable[..., Any]) -> Callable[..., Any]:
-            origin = Origin.of(function)
-            op = Op(
-                name or function.__name__, function, reference or function, origin, **definition
-            )
-            if not (loading.get() or origin.is_within("opreg")):
-                self.dispatcher.load_ops()  # so that a clash is blamed on this one
-            return self.dispatcher.add_op(op)
+            title, origin = name or function.__name__, Origin.of(function)
+            return self._add_op(Op(title, function, reference or function, origin, **definition))
 
         return define
+
+    @overload
+    def define_elementwise(self, name: Callable[..., Any], /) -> Callable[..., Any]: ...
+    @overload
+    def define_elementwise(
+        self,
+        name: str | None = None,
+        *,
+        formula: Callable[..., Any],
+        edges: Sequence[float] = (),
+        **_: Unpack[Definition],
+    ) -> Callable[[F], F]: ...
+    @overload
+    def define_elementwise(
+        self, name: str | None = None, *, edges: Sequence[float] = (), **_: Unpack[Definition]
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+
+    def define_elementwise(
+        self,
+        name: Any = None,
+        *,
+        formula: Any = None,
+        edges: Sequence[float] = (),
+        **definition: Unpack[Definition],
+    ) -> Any:
+        """Decorate a NumPy formula to make it an op that runs on every backend, and fuses.
+
+        `edges` are values for the samples to include. With `formula`, the decorated function gives
+        only the signature and the documentation. The other keywords are those of `define_op`.
+        """
+        _check_keywords(definition)
+        if callable(name):
+            return self.define_elementwise(edges=edges, **definition)(name)
+
+        def define(function: Callable[..., Any]) -> Callable[..., Any]:
+            title = name or function.__name__
+            return self._add_op(
+                elementwise_op(title, function, formula or function, edges, {**definition})
+            )
+
+        return define
+
+    def _add_op(self, op: Op) -> Callable[..., Any]:
+        if not (loading.get() or op.origin.is_within("opreg")):
+            self.dispatcher.load_ops()  # so that a clash is blamed on this one
+        return self.dispatcher.add_op(op)
 
     def register_kernel(
         self,
@@ -248,6 +289,11 @@ class DefaultRegistry(Registry):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return resolve_name, ("opreg:_default",)  # so `opreg.dispatch` can go to a worker
+
+
+def _check_keywords(definition: Definition) -> None:
+    for keyword in definition.keys() - Definition.__annotations__:
+        raise RegistrationError(unknown("keyword", keyword, Definition.__annotations__))
 
 
 def _searched(usual: Plan, operands: Sequence[Any]) -> Plan:

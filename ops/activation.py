@@ -1,110 +1,134 @@
-"""Activations: functions of one element."""
+"""Activations. Each has its true limit at the infinities, and gives NaN for NaN."""
 
 import math
-from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 import numpy as np
 
-from opreg import Sample, Spec, Tensor, define_op
-from opreg.dtypes import FLOATS
-from opreg.op import Choice, F
-from opreg.ops import checks
-from opreg.ops.sampling import AWKWARD_CHANNELS, DType, Rng, values
+from opreg import Tensor, define_elementwise
+from opreg.op import Choice, erfc
 from opreg.tensors import TensorLike
 
-_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+# Every gate below is 0 from here down, even in float64.
+_CLOSED = -1000.0
 
-# Each takes float64, and has the op's defaults: `fused_conv2d` applies them by name.
-FORMULAS: dict[str, Callable[..., np.ndarray]] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "relu6": lambda x: np.clip(x, 0, 6),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "tanh": np.tanh,
-    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
-    "swish": lambda x: x / (1 + np.exp(-x)),
-    "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
-    "leaky_relu": lambda x, negative_slope=0.01: np.where(x >= 0, x, negative_slope * x),
-    "hard_sigmoid": lambda x, slope=1 / 6, offset=0.5: np.clip(slope * x + offset, 0, 1),
-}
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 
 
-def _activation(**sample_attrs: float) -> Callable[[F], F]:
-    def samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
-        yield Sample(values(rng, dtype))
-        yield Sample(np.array([-90, -6, -3, -0.0, 0, 1e-4, 3, 6, 90], dtype))
-        yield Sample(values(rng, dtype, 0, 16, 2, 2))
-        yield Sample(values(rng, dtype, 3, 67), **sample_attrs)
-        for channels in AWKWARD_CHANNELS:
-            yield Sample((4 * values(rng, dtype, 2, channels, 3, 5)).astype(dtype))
-
-    def define(function: F) -> F:
-        @np.errstate(all="ignore")
-        def reference(x: np.ndarray, **attrs: float) -> np.ndarray:
-            return np.asarray(FORMULAS[function.__name__](x.astype(np.float64), **attrs), x.dtype)
-
-        return define_op(
-            inputs=["x"],
-            dtypes=FLOATS,
-            normalize=_numbers,
-            infer=_like_input,
-            reference=reference,
-            samples=samples,
-        )(function)
-
-    return define
+def _gated(x: Any, gate: Any) -> Any:
+    """`x * gate`, but 0 and not NaN at minus infinity."""
+    return np.maximum(x, _CLOSED) * gate
 
 
-def _numbers(x: Spec, **attrs: Any) -> dict[str, float]:
-    return {name: checks.number(name, value) for name, value in attrs.items()}
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
 
 
-def _like_input(x: Spec, **attrs: float) -> Spec:
-    return x
+def _softplus(x: Any) -> Any:
+    return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
 
 
-@_activation()
+def _elu(x: Any, *, alpha: float) -> Any:
+    return np.where(x > 0, x, alpha * np.expm1(x))
+
+
+def _gelu_tanh(x: Any) -> Any:
+    return _gated(x, _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)))
+
+
+@define_elementwise(formula=lambda x: np.maximum(x, 0))
 def relu(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`max(x, 0)`."""
 
 
-@_activation()
+@define_elementwise(formula=lambda x: np.clip(x, 0, 6), edges=[6])
 def relu6(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`clip(x, 0, 6)`."""
 
 
-@_activation()
+@define_elementwise(formula=_sigmoid)
 def sigmoid(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`1 / (1 + exp(-x))`."""
 
 
-@_activation()
+@define_elementwise(formula=np.tanh)
 def tanh(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """The hyperbolic tangent."""
 
 
-@_activation()
+@define_elementwise(formula=lambda x: _gated(x, erfc(x * -math.sqrt(0.5)) / 2))
 def gelu(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`x * (1 + erf(x / sqrt(2))) / 2`, not the tanh approximation."""
 
 
-@_activation()
+@define_elementwise(formula=_gelu_tanh)
+def gelu_tanh(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`."""
+
+
+@define_elementwise(formula=lambda x: np.maximum(x, _CLOSED) / (1 + np.exp(-x)))
 def swish(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`x * sigmoid(x)`, also known as SiLU."""
 
 
-@_activation()
+@define_elementwise(formula=lambda x: _gated(x, np.clip(x + 3, 0, 6) * (1 / 6)), edges=[-3, 3])
 def hard_swish(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`x * clip(x + 3, 0, 6) / 6`."""
 
 
-@_activation(negative_slope=1.5)
+@define_elementwise(formula=lambda x, *, negative_slope: np.where(x < 0, negative_slope * x, x))
 def leaky_relu(x: TensorLike, negative_slope: float = 0.01, **choice: Unpack[Choice]) -> Tensor:
     """`x` where it is not negative, else `negative_slope * x`."""
 
 
-@_activation(slope=0.4, offset=0.25)
+@define_elementwise(formula=lambda x, slope: np.where(x < 0, slope * x, x))
+def prelu(x: TensorLike, slope: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x` where it is not negative, else `slope * x`. The two broadcast."""
+
+
+@define_elementwise(
+    formula=lambda x, *, slope, offset: np.clip(slope * x + offset, 0, 1), edges=[-3, 3]
+)
 def hard_sigmoid(
     x: TensorLike, slope: float = 1 / 6, offset: float = 0.5, **choice: Unpack[Choice]
 ) -> Tensor:
     """`clip(slope * x + offset, 0, 1)`."""
+
+
+@define_elementwise(formula=lambda x, *, beta: _softplus(beta * x) / beta)
+def softplus(x: TensorLike, beta: float = 1.0, **choice: Unpack[Choice]) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`."""
+
+
+@define_elementwise(formula=lambda x: np.where(np.isinf(x), np.sign(x), x / (1 + abs(x))))
+def softsign(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x / (1 + abs(x))`."""
+
+
+@define_elementwise(formula=lambda x: _gated(x, np.tanh(_softplus(x))))
+def mish(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+
+
+@define_elementwise(formula=_elu)
+def elu(x: TensorLike, alpha: float = 1.0, **choice: Unpack[Choice]) -> Tensor:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+
+
+@define_elementwise(formula=lambda x, *, scale, alpha: scale * _elu(x, alpha=alpha))
+def selu(
+    x: TensorLike, scale: float = _SELU_SCALE, alpha: float = _SELU_ALPHA, **choice: Unpack[Choice]
+) -> Tensor:
+    """`scale * elu(x, alpha)`."""
+
+
+# What `fused_conv2d` takes by name. Users' kernels for it know these alone, so it never grows.
+ACTIVATIONS: dict[str, Any] = {
+    function.__name__: function
+    for function in (relu, relu6, sigmoid, tanh, gelu, swish, hard_swish, leaky_relu, hard_sigmoid)
+}
+
+
+def activated(name: str | None, x: np.ndarray) -> np.ndarray:
+    """The reference of one of `ACTIVATIONS`, with its defaults."""
+    return ACTIVATIONS[name].op.reference(x) if name else x

@@ -1,37 +1,18 @@
-"""Arithmetic, with NumPy's broadcasting and promotion. Kernels get both inputs in one dtype."""
+"""Arithmetic, with NumPy's broadcasting and promotion. Kernels get the inputs in one dtype.
 
-from collections.abc import Callable, Iterator, Sequence
+A Python scalar takes the tensor's dtype. Integers wrap around, and dividing one by 0 gives 0.
+"""
+
+from collections.abc import Iterator
 from typing import Any, Unpack
 
 import numpy as np
 
-from opreg import InvalidArgumentError, Sample, Spec, Tensor, bfloat16, define_op
-from opreg.dtypes import FLOATS
-from opreg.op import Choice, F
+from opreg import Sample, Tensor, define_elementwise
+from opreg.dtypes import NUMBERS, REAL, is_inexact
+from opreg.op import Choice
 from opreg.ops.sampling import AWKWARD_CHANNELS, DType, Rng, values
 from opreg.tensors import TensorLike
-
-_WITH_INTEGERS = (*FLOATS, "int32", "int64")
-
-
-def promoted(*dtypes: DType) -> DType:
-    """NumPy's promotion. `np.result_type` does not know bfloat16, but the ufuncs do."""
-    if bfloat16 not in dtypes:
-        return np.result_type(*dtypes)
-    result = bfloat16
-    for dtype in dtypes:
-        result = np.add.resolve_dtypes((result, dtype, None))[-1]
-    return result
-
-
-def _specs(x: Spec, y: Spec) -> Spec:
-    try:
-        shape = np.broadcast_shapes(x.shape, y.shape)
-    except ValueError:
-        raise InvalidArgumentError(
-            f"expected shapes that broadcast, got {x.shape} and {y.shape}"
-        ) from None
-    return Spec(shape, promoted(x.dtype, y.dtype))
 
 
 def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
@@ -52,32 +33,73 @@ def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     yield Sample(3, values(rng, dtype, 2, 17, 3, 5))
 
 
-def _binary(ufunc: np.ufunc, dtypes: Sequence[str]) -> Callable[[F], F]:
-    return define_op(
-        inputs=["x", "y"],
-        dtypes=dtypes,
-        dtype_from="out",
-        infer=_specs,
-        reference=np.errstate(all="ignore")(ufunc),
-        samples=_samples,
-    )
+def _trunc_divide(x: Any, y: Any) -> Any:
+    return np.trunc(x / y) if is_inexact(x.dtype) else (x - np.fmod(x, y)) // y
 
 
-@_binary(np.add, _WITH_INTEGERS)
+def _pow(x: Any, y: Any) -> Any:
+    if is_inexact(x.dtype):
+        return x**y
+    return np.where((y < 0) & (abs(x) != 1), 0, x ** np.where(y < 0, y & 1, y))
+
+
+@define_elementwise(formula=np.add, dtypes=NUMBERS, samples=_samples)
 def add(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
-    """`x + y`. A Python scalar takes the tensor's dtype."""
+    """`x + y`."""
 
 
-@_binary(np.subtract, _WITH_INTEGERS)
+@define_elementwise(formula=np.subtract, dtypes=NUMBERS, samples=_samples)
 def subtract(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
-    """`x - y`. A Python scalar takes the tensor's dtype."""
+    """`x - y`."""
 
 
-@_binary(np.multiply, _WITH_INTEGERS)
+@define_elementwise(formula=np.multiply, dtypes=NUMBERS, samples=_samples)
 def multiply(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
-    """`x * y`. A Python scalar takes the tensor's dtype."""
+    """`x * y`."""
 
 
-@_binary(np.divide, FLOATS)
+@define_elementwise(formula=np.divide, samples=_samples)
 def divide(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
-    """`x / y`, for floats. A Python scalar takes the tensor's dtype."""
+    """`x / y`, for floats."""
+
+
+@define_elementwise(formula=np.floor_divide, dtypes=NUMBERS)
+def floor_divide(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x // y`."""
+
+
+@define_elementwise(formula=_trunc_divide, dtypes=NUMBERS)
+def trunc_divide(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x / y`, rounded towards zero."""
+
+
+@define_elementwise(formula=np.remainder, dtypes=NUMBERS)
+def remainder(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x % y`, which has the sign of `y`."""
+
+
+@define_elementwise(formula=np.fmod, dtypes=NUMBERS)
+def fmod(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """What `trunc_divide` leaves, which has the sign of `x`."""
+
+
+@define_elementwise(formula=_pow, dtypes=NUMBERS)
+def pow(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`x ** y`. An integer to a negative power is rounded towards zero."""
+
+
+@define_elementwise(formula=np.maximum, dtypes=REAL)
+def maximum(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """The greater of the two, or NaN if either is."""
+
+
+@define_elementwise(formula=np.minimum, dtypes=REAL)
+def minimum(x: TensorLike, y: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """The lesser of the two, or NaN if either is."""
+
+
+@define_elementwise(
+    formula=lambda x, low, high: np.minimum(np.maximum(x, low), high), dtypes=NUMBERS
+)
+def clip(x: TensorLike, low: TensorLike, high: TensorLike, **choice: Unpack[Choice]) -> Tensor:
+    """`minimum(maximum(x, low), high)`."""

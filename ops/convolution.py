@@ -9,7 +9,7 @@ from opreg import Sample, Spec, Tensor, define_op
 from opreg.dtypes import FLOATS
 from opreg.op import Attrs, Choice
 from opreg.ops import checks, windows
-from opreg.ops.activation import FORMULAS
+from opreg.ops.activation import ACTIVATIONS, activated
 from opreg.ops.checks import Ints
 from opreg.ops.sampling import DType, Rng, channels_last, geometries, pick, values
 from opreg.tensors import TensorLike
@@ -62,14 +62,14 @@ def _conv2d_specs(input: Spec, filter: Spec, **attrs: Any) -> Spec:
     return out
 
 
-def _fused_specs(
+def fused_conv2d_specs(
     input: Spec, filter: Spec, bias: Spec | None, residual: Spec | None, **attrs: Any
 ) -> Spec:
     out = _conv2d_specs(input, filter, **attrs)
     checks.shape("bias", bias, out.shape[1:2])
     checks.shape("residual", residual, out.shape)
     if attrs["activation"] is not None:
-        checks.choice("activation", attrs["activation"], FORMULAS)
+        checks.choice("activation", attrs["activation"], ACTIVATIONS)
     checks.dtype("bias", bias, input.dtype, np.float32)
     checks.dtype("residual", residual, input.dtype)
     return out
@@ -104,7 +104,7 @@ def _reference(
         out += bias.astype(np.float64)[:, None, None]
     if residual is not None:
         out += residual.astype(np.float64)
-    return (FORMULAS[activation](out) if activation else out).astype(input.dtype)
+    return activated(activation, out).astype(input.dtype)
 
 
 def _unfused(
@@ -149,8 +149,8 @@ def _conv2d_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
         yield sample((2, channels, *size), (*pick(rng, 1, 20, 1), channels, *kernel), **window)
 
 
-def _fused_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
-    activations = [None, *FORMULAS]
+def fused_conv2d_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
+    activations = [None, *ACTIVATIONS]
     for index, sample in enumerate(_conv2d_samples(rng, dtype)):
         input, filter = sample.inputs
         is_last = sample.attrs.get("data_format") == "NHWC"
@@ -200,10 +200,10 @@ def conv2d(
     images=["input", "residual", "out"],
     dtypes=FLOATS,
     normalize=normalize,
-    infer=_fused_specs,
+    infer=fused_conv2d_specs,
     reference=_reference,
     decompose=_unfused,
-    samples=_fused_samples,
+    samples=fused_conv2d_samples,
 )
 def fused_conv2d(
     input: TensorLike,

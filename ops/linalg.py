@@ -35,7 +35,7 @@ def _matmul_specs(x: Spec, y: Spec, transpose_x: bool = False, transpose_y: bool
     return Spec((*batch, *rows, *columns), x.dtype)
 
 
-def _linear_specs(x: Spec, weight: Spec, bias: Spec | None) -> Spec:
+def linear_specs(x: Spec, weight: Spec, bias: Spec | None) -> Spec:
     checks.rank("weight", weight, 2)
     checks.shape("bias", bias, weight.shape[1:])
     out = _matmul_specs(x, weight)
@@ -84,7 +84,7 @@ def _matmul_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     yield Sample(values(rng, dtype, k), values(rng, dtype, n, k), **both)
 
 
-def _linear_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
+def linear_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     k, n = pick(rng, 1, 70)
     for batch in ((), (0,), (1,), (17,), (2, 3), (2, 17, 3)):
         x, weight = values(rng, dtype, *batch, k), values(rng, dtype, k, n)
@@ -114,10 +114,10 @@ def matmul(
 @define_op(
     inputs=["x", "weight", "bias"],
     dtypes=FLOATS,
-    infer=_linear_specs,
+    infer=linear_specs,
     reference=_reference,
     decompose=_linear_as_matmul,
-    samples=_linear_samples,
+    samples=linear_samples,
 )
 def linear(
     x: TensorLike, weight: TensorLike, bias: TensorLike | None = None, **choice: Unpack[Choice]

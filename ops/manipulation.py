@@ -7,10 +7,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from opreg import Sample, Spec, Tensor, define_op
-from opreg.dtypes import ALL, as_dtype
+from opreg.dtypes import ALL, as_dtype, promoted
 from opreg.op import Attrs, Choice
 from opreg.ops import checks
-from opreg.ops.arithmetic import promoted
 from opreg.ops.checks import Ints
 from opreg.ops.sampling import DType, Rng, values
 from opreg.tensors import TensorLike
@@ -120,3 +119,6 @@ def transpose(x: TensorLike, perm: Sequence[int], **choice: Unpack[Choice]) -> T
 )
 def cast(x: TensorLike, dtype: Any, **choice: Unpack[Choice]) -> Tensor:
     """Convert each element, as `ndarray.astype` does."""
+
+
+cast.op.formula = cast.op.reference  # type: ignore[attr-defined]  # so that it fuses

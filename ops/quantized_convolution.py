@@ -10,7 +10,7 @@ from opreg import InvalidArgumentError, KernelNotFoundError, Sample, Spec, Tenso
 from opreg.dtypes import as_dtype
 from opreg.op import Attrs, Choice
 from opreg.ops import checks, convolution
-from opreg.ops.activation import FORMULAS
+from opreg.ops.activation import ACTIVATIONS
 from opreg.ops.checks import Ints
 from opreg.ops.sampling import DType, Rng, geometries, pick, values
 from opreg.tensors import TensorLike
@@ -37,7 +37,6 @@ ACT_TYPES = {
     17: "relu6",
 }
 MAX_TENSOR_LENGTH = 6
-_SLOPED = ("leaky_relu", "hard_sigmoid")
 
 
 def levels(dtype: Any) -> int:
@@ -189,8 +188,8 @@ def _reference(
     elif branch is not None:
         y += branch
     if activation := ACT_TYPES[act_type]:
-        formula = FORMULAS[activation]
-        y = formula(y, act_param) if activation in _SLOPED else formula(y)
+        op = ACTIVATIONS[activation].op
+        y = op.reference(y, **dict.fromkeys(op.attrs[:1], act_param))  # its slope, if it has one
     y = y.astype(np.float32)
     if out_dtype != np.int8:
         out = y.astype(out_dtype)

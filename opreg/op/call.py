@@ -50,6 +50,11 @@ class Call:
                 if spec is None and name not in op.optional:
                     raise InvalidArgumentError(f"expected a tensor for {name}, got None")
                 if spec is not None and channels_last and name in op.images:
+                    # Its axes would no longer line up with those of the image.
+                    if name in op.broadcasts and spec.ndim != 4 and spec.size != 1:
+                        raise InvalidArgumentError(
+                            f"expected {name} of rank 4 with data_format 'NHWC', got {spec.shape}"
+                        )
                     spec = spec.transposed(_channels_first(spec.ndim, op.channel_axis))
                 inputs.append(spec)
             if op.normalize:

@@ -62,6 +62,7 @@ class Definition(TypedDict, total=False):
     decompose: Callable[..., Any]
     gradient: str | Callable[..., Any]
     returns: Literal["tensor", "like_input"]
+    broadcasts: Sequence[str]
 
 
 @dataclass(eq=False)
@@ -84,6 +85,8 @@ class Op:
     decompose: Callable[..., Any] | None = None
     gradient: str | Callable[..., Any] | None = None
     returns: Literal["tensor", "like_input"] = "tensor"
+    broadcasts: Sequence[str] = ()
+    formula: Callable[..., Any] | None = None  # of an elementwise op
 
     signature: inspect.Signature = field(init=False)
     attrs: tuple[str, ...] = field(init=False)
@@ -186,9 +189,10 @@ class Op:
         """One entry per tensor: the members of a list input take its place."""
         if (at := self.list_input) is None:
             return tuple(inputs)
-        if not isinstance(inputs[at], list | tuple) or not inputs[at]:
+        name = self.inputs[at]
+        if not isinstance(inputs[at], list | tuple) or not (inputs[at] or name in self.optional):
             raise InvalidArgumentError(
-                f"[{self.name}] expected {self.inputs[at]} to be a list of one or more tensors"
+                f"[{self.name}] expected {name} to be a list of one or more tensors"
             )
         return (*inputs[:at], *inputs[at], *inputs[at + 1 :])
 

@@ -24,7 +24,8 @@ def arrays_of(operands: Sequence[Any]) -> list[Any]:
 def specs_of(operands: Sequence[Any]) -> list[Spec | None]:
     """The spec of each operand. A spec stands for itself, and None for an absent input."""
     specs = [v if is_literal(v) else _spec_of(v) for v in operands]
-    beside = next((spec.dtype for spec in specs if type(spec) is Spec), None)
+    dtypes = (spec.dtype for spec in specs if type(spec) is Spec)
+    beside = min(dtypes, key=lambda dtype: dtype.kind == "b", default=None)  # the first but masks
     return [Spec((), scalar_dtype(type(s), beside)) if type(s) in SCALARS else s for s in specs]
 
 

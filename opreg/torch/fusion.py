@@ -10,7 +10,7 @@ import torch
 from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dtypes import sum_dtype
 from opreg.errors import KernelNotFoundError
-from opreg.ops.activation import FORMULAS
+from opreg.ops.activation import ACTIVATIONS
 from opreg.torch.steps import Source, Step, Value, spec_of, substitute
 
 _CONVOLUTIONS = ("conv2d", "fused_conv2d", "conv2d_transpose")
@@ -46,7 +46,7 @@ def _merged(dispatcher: Dispatcher, convolution: Step, follower: Step) -> Step |
     elif name == "add":
         changes = _residual(convolution, [v for v in follower.inputs if v is not out])
     else:
-        changes = {"activation": name} if name in FORMULAS and _has_defaults(follower) else {}
+        changes = {"activation": name} if name in ACTIVATIONS and _has_defaults(follower) else {}
     if not changes:
         return None
     op = dispatcher.op("fused_conv2d") if convolution.op.name == "conv2d" else convolution.op

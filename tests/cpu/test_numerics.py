@@ -5,7 +5,7 @@ import pytest
 
 import opreg
 from opreg import bfloat16, ops
-from opreg.ops.activation import FORMULAS
+from opreg.ops.activation import ACTIVATIONS
 from opreg.ops.corner_pooling import SCANS
 from opreg.ops.sampling import contested
 
@@ -115,7 +115,7 @@ def test_an_index_out_of_range_is_an_error(layout, past):
             opreg.dispatch(f"{name}_grad", x, indices(200), x)
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 @pytest.mark.parametrize(("dtype", "rtol", "limit"), [("float32", 4e-6, 8), ("float64", 2e-13, 30)])
 def test_activations_are_accurate_in_relative_terms(name, dtype, rtol, limit):
     magnitudes = np.geomspace(1e-20, limit, 2000)

@@ -105,7 +105,7 @@ def products(rng, scale):
 
 def pointwise(rng, scale):
     x = values(rng, SINGLE, scale, 8, 2 * scale, 4)
-    for name in ops.activation.FORMULAS:
+    for name in ops.activation.ACTIVATIONS:
         yield Case(name, (4 * x,))
     yield Case("add", (x.astype("int32"), x.astype("int32")))
     for name in ("subtract", "multiply", "divide"):

@@ -7,12 +7,12 @@ from golden_cases import arrays, check_golden, each_golden_case
 
 import opreg
 from opreg import ops
-from opreg.ops.activation import FORMULAS
+from opreg.ops.activation import ACTIVATIONS
 from opreg.ops.sampling import pick, values
 from opreg.testing import assert_close, check_kernel
 
 OPS = [
-    *FORMULAS,
+    *ACTIVATIONS,
     *("add", "subtract", "multiply", "divide", "matmul", "linear", "softmax", "batch_norm"),
     *("conv2d", "fused_conv2d", "conv2d_transpose", "pool2d"),
     *("concat", "reshape", "transpose", "cast", "nearest_interp", "bilinear_interp"),

@@ -9,7 +9,7 @@ from processes import run_python
 
 import opreg
 from opreg import ops
-from opreg.ops.activation import FORMULAS
+from opreg.ops.activation import activated
 from opreg.ops.sampling import pick, values
 from opreg.testing import assert_close, check_kernel
 
@@ -47,7 +47,7 @@ def test_random_convolutions(layout, seed):
     activation = [None, "relu", "relu6", "swish"][seed % 4]
     with winograd("always"):
         got = ops.fused_conv2d(x, filter, bias, residual, 1, pads, activation=activation, **KERNEL)
-    assert_close(got, (FORMULAS[activation](want) if activation else want).astype("f"))
+    assert_close(got, activated(activation, want).astype("f"))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import opreg
-from opreg.ops.activation import FORMULAS
+from opreg.ops.activation import ACTIVATIONS
 from opreg.ops.sampling import pick, values
 from opreg.testing import assert_close
 
@@ -17,7 +17,7 @@ def reference(op, *inputs, **attrs):
     return opreg.dispatch(op, *inputs, **attrs, backend="reference")
 
 
-@pytest.mark.parametrize("op", FORMULAS)
+@pytest.mark.parametrize("op", ACTIVATIONS)
 def test_activations_alone_and_fused(op, rng):
     activate = getattr(functional, TORCH_NAMES.get(op, op))
     shapes = (2, 4, 5, 5), (6, 2, 3, 3), (6,), (2, 6, 3, 3)

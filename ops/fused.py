@@ -1,0 +1,190 @@
+"""Runs of elementwise ops as one op, alone or after a convolution or a matrix product."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from opreg import KernelNotFoundError, Sample, Spec, Tensor, define_op
+from opreg.dtypes import FLOATS, REAL
+from opreg.op import Choice, Expr, broadcast_shape, lower
+from opreg.ops import checks, convolution, linalg
+from opreg.ops.activation import leaky_relu, relu, swish
+from opreg.ops.arithmetic import add, maximum, multiply
+from opreg.ops.checks import Ints
+from opreg.ops.logic import less, where
+from opreg.ops.sampling import DType, Rng, values
+from opreg.tensors import TensorLike
+
+_X, _Y, _Z = map(Expr.input, range(3))
+
+
+def _fused_specs(x: list[Spec], *, expression: Expr) -> Spec:
+    checks.expect(isinstance(expression, Expr), "an opreg.op.Expr", repr(expression))
+    checks.expect(None not in x, "a tensor for each operand", None)
+    unread = sorted(set(range(len(x))) - expression.inputs)
+    checks.expect(not unread, f"only the inputs that {expression} reads", f"also {unread}")
+    return Spec(broadcast_shape(x), lower(expression, tuple(spec.dtype for spec in x)).dtype)
+
+
+def _after(product: Spec, operands: list[Spec], epilogue: Expr) -> Spec:
+    out = _fused_specs([product, *operands], expression=epilogue)
+    got, wanted = (f"{spec.dtype}{list(spec.shape)}" for spec in (out, product))
+    checks.expect(got == wanted, f"an epilogue that gives {wanted}", got)
+    return out
+
+
+def _conv2d_specs(
+    input: Spec,
+    filter: Spec,
+    bias: Spec | None,
+    operands: list[Spec],
+    *,
+    epilogue: Expr,
+    **attrs: Any,
+) -> Spec:
+    product = convolution.fused_conv2d_specs(input, filter, bias, None, activation=None, **attrs)
+    return _after(product, operands, epilogue)
+
+
+def _linear_specs(
+    x: Spec, weight: Spec, bias: Spec | None, operands: list[Spec], *, epilogue: Expr
+) -> Spec:
+    return _after(linalg.linear_specs(x, weight, bias), operands, epilogue)
+
+
+def _fused_reference(x: list[np.ndarray], *, expression: Expr) -> np.ndarray:
+    return lower(expression, tuple(array.dtype for array in x)).evaluate(*x)
+
+
+def _reference_after(product: Any) -> Callable[..., np.ndarray]:
+    def reference(
+        x: Any, weight: Any, bias: Any, operands: Any, epilogue: Expr, **attrs: Any
+    ) -> Any:
+        program = lower(epilogue, tuple(array.dtype for array in (x, *operands)))
+        unrounded = product.op.reference(x.astype(np.float64), weight, bias, **attrs)
+        return program.evaluate(unrounded, *operands)
+
+    return reference
+
+
+def _in_turn(call: Callable[..., Any], inputs: Sequence[Any], expression: Expr) -> Any:
+    return expression.evaluate(lambda op, *args, **attrs: call(op.name, *args, **attrs), inputs)
+
+
+def _unfused(call: Callable[..., Any], x: Sequence[Any], *, expression: Expr) -> Any:
+    first, *rest = [node.op for node in expression.nodes() if node.op] or [None]
+    if first and first.decompose and not rest:  # it would decompose into this call again
+        raise KernelNotFoundError(f"has nothing to take apart in {expression}")
+    return _in_turn(call, x, expression)
+
+
+def _unfused_after(product: str) -> Callable[..., Any]:
+    def decompose(
+        call: Any, x: Any, weight: Any, bias: Any, operands: Any, epilogue: Expr, **attrs: Any
+    ) -> Any:
+        return _in_turn(call, [call(product, x, weight, bias, **attrs), *operands], epilogue)
+
+    return decompose
+
+
+def _fused_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
+    expression = Expr.apply(where, Expr.apply(less, _X, _Y), _Z, Expr.apply(maximum, _X, _Z))
+    image = (2, 17, 3, 5)
+    for shapes in ((image, image, image), (image, (17, 1, 1), ()), ((3, 1), (67,), (2, 1, 1))):
+        yield Sample([values(rng, dtype, *shape) for shape in shapes], expression=expression)
+    if dtype.name in FLOATS:
+        gated = Expr.apply(multiply, Expr.apply(swish, Expr.apply(add, _X, 0.5)), _Y)
+        yield Sample(
+            [values(rng, dtype, *image), values(rng, dtype, 2, 17, 1, 1)], expression=gated
+        )
+
+
+def _with_epilogues(
+    rng: Rng, dtype: DType, product: Any, samples: Iterator[Sample]
+) -> Iterator[Sample]:
+    epilogues = [
+        Expr.apply(leaky_relu, _X, negative_slope=0.25),
+        Expr.apply(relu, Expr.apply(add, _X, _Y)),
+        Expr.apply(add, Expr.apply(multiply, Expr.apply(swish, _X), _Y), _Z),
+    ]
+    for index, sample in enumerate(samples):
+        inputs, epilogue = (*sample.inputs, None)[:3], epilogues[index % len(epilogues)]
+        attrs = {name: value for name, value in sample.attrs.items() if name != "activation"}
+        full = np.array(product(*inputs, **attrs, backend="reference").shape)
+        shapes = [np.where(rng.random(len(full)) < 0.4, 1, full), full]
+        operands = [values(rng, dtype, *shape) for shape in shapes[: len(epilogue.inputs) - 1]]
+        yield Sample(*inputs, operands, epilogue=epilogue, **attrs)
+
+
+@define_op(
+    inputs=["*x"],
+    dtypes=REAL,
+    infer=_fused_specs,
+    reference=_fused_reference,
+    decompose=_unfused,
+    samples=_fused_samples,
+)
+def fused_elementwise(
+    x: Sequence[TensorLike], *, expression: Expr, **choice: Unpack[Choice]
+) -> Tensor:
+    """`expression` of the tensors `x`, in one pass. 16-bit floats are rounded only at the end."""
+
+
+@define_op(
+    inputs=["input", "filter", "bias?", "*operands?"],
+    images=["input", "operands", "out"],
+    broadcasts=["operands"],
+    dtypes=FLOATS,
+    normalize=convolution.normalize,
+    infer=_conv2d_specs,
+    reference=_reference_after(convolution.fused_conv2d),
+    decompose=_unfused_after("fused_conv2d"),
+    samples=lambda rng, dtype: _with_epilogues(
+        rng, dtype, convolution.fused_conv2d, convolution.fused_conv2d_samples(rng, dtype)
+    ),
+)
+def conv2d_with_epilogue(
+    input: TensorLike,
+    filter: TensorLike,
+    bias: TensorLike | None = None,
+    operands: Sequence[TensorLike] = (),
+    strides: Ints = (1, 1),
+    paddings: Ints = (0, 0),
+    padding_algorithm: str = "EXPLICIT",
+    dilations: Ints = (1, 1),
+    groups: int = 1,
+    data_format: str = "NCHW",
+    *,
+    epilogue: Expr,
+    **choice: Unpack[Choice],
+) -> Tensor:
+    """`epilogue` of `conv2d(input, filter) + bias`, as its input 0, and of `operands`.
+
+    It keeps the convolution's shape and dtype. With "NHWC" an operand has rank 4 or one element.
+    """
+
+
+@define_op(
+    inputs=["x", "weight", "bias?", "*operands?"],
+    dtypes=FLOATS,
+    infer=_linear_specs,
+    reference=_reference_after(linalg.linear),
+    decompose=_unfused_after("linear"),
+    samples=lambda rng, dtype: _with_epilogues(
+        rng, dtype, linalg.linear, linalg.linear_samples(rng, dtype)
+    ),
+)
+def linear_with_epilogue(
+    x: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
+    operands: Sequence[TensorLike] = (),
+    *,
+    epilogue: Expr,
+    **choice: Unpack[Choice],
+) -> Tensor:
+    """`epilogue` of `x @ weight + bias`, as its input 0, and of `operands`.
+
+    It keeps the product's shape and dtype.
+    """
