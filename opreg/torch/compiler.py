@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,22 +11,27 @@ from typing import Any
 
 import msgspec
 import torch
-from torch.autograd import forward_ad
 
 import opreg
+from opreg import observers
 from opreg.cache import BoundedCache
 from opreg.dispatching.backend_table import AUTO
+from opreg.dispatching.selection import Fallback
 from opreg.errors import ConfigError, KernelNotFoundError, unknown
 from opreg.registry import Registry, default_registry
 from opreg.tensors.core import Tensor
-from opreg.torch import table
+from opreg.torch import compat, table
 from opreg.torch.graph import Graph, Symbols
 from opreg.torch.partition import Partition
 from opreg.torch.program import Env, Program
 from opreg.torch.steps import Source
 from opreg.torch.tensors import from_torch
+from opreg.torch.watching import Watch
 
 MAX_PROGRAMS = 16
+
+# The latest graph of each function, by dynamo's number for it.
+_graphs: weakref.WeakValueDictionary[int | None, CompiledGraph] = weakref.WeakValueDictionary()
 
 
 class CompileOptions(msgspec.Struct):
@@ -55,7 +59,16 @@ def compile_graph(
             stacklevel=1,
         )
     weights = graph.weights if chosen.freeze and not graph.is_training else []
-    return CompiledGraph(graph, chosen, weights)
+    _graphs[compat.current_frame()] = compiled = CompiledGraph(graph, chosen, weights)
+    return compiled
+
+
+compile_graph.reset = _graphs.clear  # type: ignore[attr-defined]  # torch.compiler.reset calls it
+
+
+def report_recompile_limit() -> None:
+    if compiled := _graphs.get(compat.current_frame()):
+        compiled.leave_to_torch("dynamo has reached its recompile_limit for this function")
 
 
 def _validated(options: Mapping[str, Any]) -> CompileOptions:
@@ -75,13 +88,11 @@ def _raise(error: Exception, *_: Any) -> None:
 class Snapshot:
     """The constants and the programs for one set of weights. It goes with the first of them."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], forget: Callable[[Snapshot], Any]) -> None:
+    def __init__(self, weights: Sequence[torch.Tensor], forget: Callable[[Any], Any]) -> None:
         self.programs: BoundedCache[Hashable, Program] = BoundedCache(MAX_PROGRAMS)
         self.constants: dict[Source, Tensor] = {}
-        self._weights = [weakref.ref(weight, lambda _: forget(self)) for weight in weights]
-
-    def is_of(self, weights: Sequence[torch.Tensor]) -> bool:
-        return all(map(operator.is_, map(operator.call, self._weights), weights))
+        this = weakref.ref(self)  # no cycle, so that stale copies are freed at once
+        self.watch = Watch(weights, lambda: forget(this()))
 
 
 def _constant(constants: dict[Source, Tensor], source: Source, env: Env) -> Tensor:
@@ -100,12 +111,11 @@ class CompiledGraph:
         self._snapshots: set[Snapshot] = set()
 
     def __call__(self, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:  # our ops have no tangents, and would drop them
+        if self._graph.makes_tangents or compat.is_in_forward_mode():
+            self.leave_to_torch("opreg's ops have no forward-mode derivatives")
             return self._graph.module(*arguments)
         weights = list(compress(arguments, self._is_weight))
-        snapshot = next((known for known in self._snapshots.copy() if known.is_of(weights)), None)
-        if snapshot is None:
-            self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))
+        snapshot = self._snapshot(weights)
         key = (
             self._dispatcher.state(),
             table.version,
@@ -116,23 +126,45 @@ class CompiledGraph:
             program = snapshot.programs.keep(key, self._program(arguments, snapshot))
         return program(arguments)
 
+    def leave_to_torch(self, reason: str) -> None:
+        """Report that all of a call runs in torch."""
+        fallback = Fallback("the whole graph", self._asked(), "any dtype", "torch", reason)
+        self._apply_policy([fallback])
+        for watcher in observers.active.get():
+            watcher.on_fallback(fallback)
+
+    def _snapshot(self, weights: Sequence[torch.Tensor]) -> Snapshot:
+        for known in self._snapshots.copy():
+            if known.watch.is_of(weights):
+                if not known.watch.has_changed(weights):
+                    return known
+                self._snapshots.discard(known)
+        self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))
+        return snapshot
+
     def _program(self, arguments: Sequence[Any], snapshot: Snapshot) -> Program:
-        graph, scope = self._graph, self._dispatcher.scope()
-        settings = scope.config.settings
-        named = self._backend or scope.used_backend or settings.default_backend
-        asked = scope.resolve(named)[0]
-        scope.require(named)  # it must be available even if everything stays in torch
-        weights = set(compress(graph.inputs, self._is_weight))
+        graph, asked = self._graph, self._asked()
+        weights = dict(compress(zip(graph.inputs, arguments, strict=True), self._is_weight))
         freeze = partial(_constant, snapshot.constants)
         symbols = Symbols(graph, arguments)
         program = Partition(
             self._dispatcher, graph, symbols, self._backend, asked, weights, freeze
         ).program
-        if program.fallbacks and settings.fallback == "error":
-            reasons = dict.fromkeys(f"  {f.op} ({f.dtype}): {f.reason}" for f in program.fallbacks)
+        self._apply_policy(program.fallbacks)
+        return program
+
+    def _asked(self) -> str:
+        scope = self._dispatcher.scope()
+        named = self._backend or scope.used_backend or scope.config.settings.default_backend
+        scope.require(named)  # it must be available even if everything stays in torch
+        return scope.resolve(named)[0]
+
+    def _apply_policy(self, fallbacks: Sequence[Fallback]) -> None:
+        policy = self._dispatcher.scope().config.settings.fallback
+        if fallbacks and policy == "error":
+            reasons = dict.fromkeys(f"  {f.op} ({f.dtype}): {f.reason}" for f in fallbacks)
             heading = "[torch.compile] `fallback: error` forbids leaving these calls in torch:"
             raise KernelNotFoundError("\n".join((heading, *reasons)))
-        if settings.fallback == "warn" and asked != AUTO:
-            for fallback in program.fallbacks:
+        for fallback in fallbacks:
+            if policy == "warn" and fallback.backend != AUTO:
                 self._dispatcher.warn_once(fallback)
-        return program

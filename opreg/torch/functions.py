@@ -10,7 +10,6 @@ from functools import lru_cache, partial, wraps
 from typing import Any
 
 import torch
-from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for
 
 from opreg.devices.core import Spec
 from opreg.dispatching.dispatcher import Dispatcher
@@ -23,6 +22,7 @@ from opreg.registry import default_dispatcher
 from opreg.tensors.core import outputs_of
 from opreg.tensors.operands import specs_of
 from opreg.tensors.trees import flatten, map_leaves
+from opreg.torch.compat import channels_last_strides, contiguous_strides
 from opreg.torch.table import register_lowering
 from opreg.torch.tensors import from_torch, on_current_stream, to_torch
 
@@ -45,8 +45,9 @@ def _wrapped(definition: Op) -> Callable[..., Any]:
 
     if definition.infer is None:
         return torch.compiler.disable(function)  # a graph needs the shapes ahead of the values
+    torch.compiler.allow_in_graph(function)
     register_lowering(function)(lambda call, /, *inputs, **attrs: call(name, *inputs, **attrs))
-    return torch.compiler.allow_in_graph(function)
+    return function
 
 
 def dispatch(dispatcher: Dispatcher, name: str, /, *inputs: Any, **attrs: Any) -> Any:
@@ -153,8 +154,8 @@ def _strides(shape: tuple[int, ...], first: torch.Tensor) -> tuple[int, ...]:
     """As in torch, images are channels-last if the first input is."""
     is_last = first.is_contiguous(memory_format=torch.channels_last) and not first.is_contiguous()
     if is_last and len(shape) == 4:
-        return make_channels_last_strides_for(shape)
-    return make_contiguous_strides_for(shape)
+        return channels_last_strides(shape)
+    return contiguous_strides(shape)
 
 
 def _encoded(op: Op, arguments: Attrs) -> str:

@@ -16,15 +16,20 @@ from opreg.torch.steps import Source, Step, Value, spec_of, substitute
 _CONVOLUTIONS = ("conv2d", "fused_conv2d", "conv2d_transpose")
 _STATISTICS = ("mean", "variance", "scale", "bias")
 
+Weights = dict[torch.fx.Node, torch.Tensor]
 
-def fuse(dispatcher: Dispatcher, steps: list[Step], results: Iterable[Value]) -> list[Step]:
+
+def fuse(
+    dispatcher: Dispatcher, steps: list[Step], results: Iterable[Value], frozen: Weights
+) -> list[Step]:
     """A merged step runs in the place of its last part, when every input is ready."""
     uses = Counter([*results, *(value for step in steps for value in step.inputs)])
     fused: list[Step] = []
     open_ends: dict[Value, Step] = {}  # convolutions whose result only one step reads
     for step in steps:
         for convolution in filter(None, map(open_ends.get, step.inputs)):
-            if merged := _merged(dispatcher, convolution, step):
+            merged = _merged(dispatcher, convolution, step)
+            if merged and (step.op.name != "batch_norm" or _may_fold(dispatcher, merged, frozen)):
                 fused.remove(convolution)
                 step = merged
                 break
@@ -89,6 +94,18 @@ def _folded(convolution: Step, norm: Step) -> dict[str, Any]:
         "filter": replace(filter, source=filter_source),
         "bias": Value(norm.arguments["mean"].shape, bias_dtype, bias_source),
     }
+
+
+def _may_fold(dispatcher: Dispatcher, folded: Step, frozen: Weights) -> bool:
+    """In 16 bits a user's kernel may take no float32 bias, and float16 weights may overflow."""
+    dtype = folded.arguments["filter"].dtype
+    if dtype.itemsize == 2 and _is_users(dispatcher, folded):
+        return False
+    sources = [folded.arguments[name].source for name in ("filter", "bias")]
+    return dtype != "float16" or all(
+        frozen.keys() >= set(filter(None, source.nodes)) and source.fetch(frozen).isfinite().all()
+        for source in sources
+    )
 
 
 def _is_users(dispatcher: Dispatcher, step: Step) -> bool:

@@ -9,15 +9,16 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
+from opreg.torch import compat
 from opreg.torch.tensors import DTYPES
 
 _LAYERS = ("batch_norm", "conv2d", "conv_transpose2d", "linear")
@@ -39,7 +40,7 @@ def example_of(node: Node) -> Any:
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in compat.tree_leaves(example_of(node)) if isinstance(leaf, torch.Tensor)]
 
 
 def name_of(node: Node) -> str:
@@ -51,6 +52,12 @@ def is_number(node: Node) -> bool:
     example = example_of(node)
     members = example if isinstance(example, tuple) else [example]
     return all(isinstance(member, (int, float, *_SYMBOLIC)) for member in members)
+
+
+def is_arithmetic(node: Node) -> bool:
+    """Whether the node computes a number from numbers."""
+    inputs = node.all_input_nodes
+    return bool(inputs) and is_number(node) and all(map(is_number, inputs))
 
 
 class Graph:
@@ -69,6 +76,7 @@ class Graph:
         }
         self.numbers = [at for at, node in enumerate(self.inputs) if _holds_number(node)]
         self.weights = [at for at, node in enumerate(self.inputs) if self._is_weight(node)]
+        self.makes_tangents = any(name_of(node) == "_make_dual" for node in self.nodes)
         self.is_training = torch.is_grad_enabled() and any(
             tensor.requires_grad
             for node in self.nodes
@@ -101,7 +109,7 @@ class Graph:
 
     def describe(self, node: Node, tensor: torch.Tensor, symbols: Symbols) -> Example:
         """One of the node's tensors, unless it is of a kind that only torch can work on."""
-        if type(tensor) is not FakeTensor or tensor.layout != torch.strided or tensor.is_nested:
+        if not _is_dense(tensor):
             raise NotImplementedError("opreg takes only ordinary dense tensors")
         if tensor.dtype not in DTYPES or tensor.device.type not in ("cpu", "cuda"):
             raise NotImplementedError(f"opreg takes no {tensor.dtype} on {tensor.device}")
@@ -136,12 +144,12 @@ class Graph:
     def _is_written(self, node: Node) -> bool:
         tensors = [tensor for alias in self._aliases[node] for tensor in self._tensors[alias]]
         users = (user for alias in self._aliases[node] for user in alias.users)
-        is_counted = any(tensor.is_inference() or tensor._version for tensor in tensors)
+        is_counted = any(tensor.is_inference() or compat.version_of(tensor) for tensor in tensors)
         return is_counted or any(map(_writes_uncounted, users))
 
     def _is_weight(self, node: Node) -> bool:
         """A parameter, or a buffer of a layer. Other buffers may be state that is written to."""
-        if "_dynamo_static_input_type" not in node.meta.get("tensor_dict", ()):
+        if not compat.is_module_state(node) or not _is_dense(example_of(node)):
             return False
         is_of_layers = all(name_of(u) in _LAYERS and node in u.args[1:] for u in node.users)
         is_parameter = isinstance(example_of(node), torch.nn.Parameter)
@@ -149,7 +157,10 @@ class Graph:
 
 
 class Symbols:
-    """The values of a dynamic graph's symbols in one call."""
+    """The values of a dynamic graph's symbols in one call.
+
+    sympy rearranges sums and products of floats, so Python redoes the graph's own arithmetic.
+    """
 
     def __init__(self, graph: Graph, arguments: Sequence[Any]) -> None:
         self._values: dict[Any, Any] = {}
@@ -161,6 +172,23 @@ class Symbols:
             for user in node.users:
                 if isinstance(number := example_of(user), _SYMBOLIC):
                     self._values[number.node.expr] = given.item()
+        self._computed: dict[Node, Any] = {}
+        self._ambiguous: set[Any] = set()  # one expression to sympy, and two values to Python
+        for node in graph.nodes if graph.numbers else ():
+            if node.op == "call_function" and is_arithmetic(node):
+                with suppress(NotImplementedError, ArithmeticError, ValueError):
+                    self._compute(node)
+
+    def _compute(self, node: Node) -> None:
+        args, kwargs = map_arg((node.args, node.kwargs), self.number)
+        self._computed[node] = value = node.target(*args, **kwargs)
+        if isinstance(example := example_of(node), torch.SymInt):
+            expression = example.node.expr
+            if self._values.setdefault(expression, value) != value:
+                self._ambiguous.add(expression)
+
+    def number(self, node: Node) -> Any:
+        return self._computed[node] if node in self._computed else self.evaluate(example_of(node))
 
     def evaluate(self, number: Any) -> Any:
         if isinstance(number, tuple):
@@ -168,25 +196,29 @@ class Symbols:
         if not isinstance(number, _SYMBOLIC):
             return number
         expression = number.node.expr
+        if expression.has(*self._ambiguous):
+            raise NotImplementedError("a size depends on how floats are rounded")
         if expression not in self._values:
             if not expression.free_symbols <= self._values.keys():
                 raise NotImplementedError("a size or an attribute depends on the data")
             if re.search(r"floor.*\d\.\d", str(expression), re.IGNORECASE):
                 raise NotImplementedError("sympy rounds a float's // otherwise than Python does")
-            given = {symbol: self._values[symbol] for symbol in expression.free_symbols}
-            self._values[expression] = expression.subs(given)
+            self._values[expression] = expression.xreplace(self._values)
         return number.node.pytype(self._values[expression])
 
 
 def _holds_number(node: Node) -> bool:
     """Dynamo passes a dynamic int as it is, and a dynamic float in a tensor."""
-    is_float = getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
-    return is_float or isinstance(example_of(node), _SYMBOLIC)
+    return compat.is_float_in_tensor(node) or isinstance(example_of(node), _SYMBOLIC)
 
 
 def _memory(tensor: torch.Tensor) -> Any:
-    has_storage = type(tensor) is FakeTensor and tensor.layout == torch.strided
-    return StorageWeakRef(tensor.untyped_storage()) if has_storage else id(tensor)
+    return StorageWeakRef(tensor.untyped_storage()) if _is_dense(tensor) else id(tensor)
+
+
+def _is_dense(tensor: Any) -> bool:
+    is_plain = type(tensor) is compat.FakeTensor
+    return is_plain and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _is_idle_dropout(node: Node) -> bool:

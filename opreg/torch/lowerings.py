@@ -293,7 +293,8 @@ def _fold(
 
 @register_lowering(*_spellings("cat", "concat", "concatenate"))
 def _cat(call: Call, tensors: tuple[Value, ...], dim: int = 0, *, axis: int | None = None) -> Any:
-    return call("concat", tensors, dim if axis is None else axis)
+    parts = [part for part in tensors if part.shape != (0,)]  # torch skips these, at any rank
+    return call("concat", parts or tensors, dim if axis is None else axis)
 
 
 @register_lowering(*_spellings("reshape", "view"))

@@ -15,7 +15,16 @@ from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dispatching.selection import Fallback
 from opreg.errors import InvalidArgumentError
 from opreg.torch.fusion import fuse
-from opreg.torch.graph import Example, Graph, Symbols, example_of, is_number, name_of, tensors_of
+from opreg.torch.graph import (
+    Example,
+    Graph,
+    Symbols,
+    example_of,
+    is_arithmetic,
+    is_number,
+    name_of,
+    tensors_of,
+)
 from opreg.torch.program import Differentiated, Freeze, Part, Program, Replayed, Result, TorchCall
 from opreg.torch.steps import Source, Step, Value, Writer, values_in
 from opreg.torch.table import find_lowering
@@ -36,11 +45,14 @@ class Partition:
         symbols: Symbols,
         backend: str | None,
         asked: str,
-        weights: set[Node],
+        weights: dict[Node, torch.Tensor],
         freeze: Freeze,
     ) -> None:
         self._graph, self._symbols, self._backend, self._asked = graph, symbols, backend, asked
         self._dispatcher, self._frozen, self._freeze = dispatcher, set(weights), freeze
+        self._weights = weights
+        # Dynamo gives a batch norm its input's odd strides, which torch's kernels may not keep.
+        self._misdescribed: set[Node] = set()
         self._parts: list[Part] = []
         self._numbers: dict[Node, Any] = {}  # those that the sizes decide
         self._fallbacks: list[Fallback] = []
@@ -57,12 +69,17 @@ class Partition:
     def _add(self, node: Node) -> None:
         graph, inputs = self._graph, node.all_input_nodes
         is_waiting = any(given in self._made for given in inputs)
-        is_arithmetic = inputs and is_number(node) and all(map(is_number, inputs))
+        if name_of(node) == "batch_norm" or not self._misdescribed.isdisjoint(inputs):
+            with suppress(NotImplementedError):
+                if any(_is_odd(graph.describe(node, t, self._symbols)) for t in tensors_of(node)):
+                    self._misdescribed.add(node)
         if node.op == "output":
             self._keep(node)
         elif (number := self._answer(node)) is not None:
             self._numbers[node] = number
-        elif node.op == "get_attr" or is_arithmetic or (graph.is_view(node) and not is_waiting):
+        elif (
+            node.op == "get_attr" or is_arithmetic(node) or (graph.is_view(node) and not is_waiting)
+        ):
             self._parts.append(TorchCall(node, graph.module))
             if inputs and self._frozen.issuperset(inputs):
                 self._frozen.add(node)
@@ -92,6 +109,8 @@ class Partition:
     def _lower(self, node: Node, is_waiting: bool) -> None:
         if not (lowering := find_lowering(node)) or not tensors_of(node):
             raise NotImplementedError("no op is mapped to it")
+        if node in self._misdescribed:
+            raise NotImplementedError("only torch knows the strides of its result")
         members = [] if isinstance(example_of(node), torch.Tensor) else list(node.users)
         if any(member.target is not operator.getitem for member in members):
             raise NotImplementedError("its results are used as one tuple")
@@ -126,7 +145,7 @@ class Partition:
         if node in self._made:
             return self._made[node]
         if is_number(node):
-            return self._symbols.evaluate(example)
+            return self._symbols.number(node)
         if not isinstance(example, torch.Tensor):
             raise NotImplementedError(f"its argument {node.name} is no tensor and no number")
         if node not in self._given:
@@ -156,11 +175,19 @@ class Partition:
         if results and needs_grad:
             self._parts.append(Differentiated(self._dispatcher, self._steps, results))
         elif results:
-            steps = fuse(self._dispatcher, self._steps, [result.value for result in results])
+            steps = fuse(
+                self._dispatcher, self._steps, [result.value for result in results], self._weights
+            )
             self._parts.append(
                 Replayed(self._dispatcher, steps, results, self._frozen, self._freeze)
             )
         self._steps, self._made, self._given = [], {}, {}
+
+
+def _is_odd(example: Example) -> bool:
+    """Whether the tensor is neither contiguous nor channels-last."""
+    like = torch.empty_strided(example.shape, example.strides, device="meta")
+    return not (like.is_contiguous() or like.is_contiguous(memory_format=torch.channels_last))
 
 
 def _as_builtins(tree: Any) -> Any:

@@ -1,5 +1,7 @@
 """The table that maps torch's functions to our ops."""
 
+import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 
 from opreg.errors import RegistrationError
 from opreg.op.definition import F
+from opreg.torch.compat import is_allowed_in_graph, overload_packet
 
 Lowering = Callable[..., Any]
 
@@ -26,23 +29,34 @@ def register_lowering(*targets: Callable[..., Any]) -> Callable[[F], F]:
         raise RegistrationError(
             f"[register_lowering] expected one or more of torch's functions, got {targets!r}"
         )
+    for target in targets:
+        _check_target(target)
 
     def register(lowering: F) -> F:
         global version
-        _lowerings.update(dict.fromkeys(map(_key, targets), lowering))
+        _lowerings.update(dict.fromkeys(map(overload_packet, targets), lowering))
         version += 1
         return lowering
 
     return register
 
 
+def _check_target(target: Any) -> None:
+    """Dynamo traces into modules and Python functions, so that no graph holds a call of them."""
+    if isinstance(target, type | torch.nn.Module):
+        raise RegistrationError(
+            f"[register_lowering] expected a function, got {target!r}; map those that it calls"
+        )
+    is_users = inspect.isfunction(target) and f"{target.__module__}.".split(".")[0] != "torch"
+    if is_users and not is_allowed_in_graph(target):
+        warnings.warn(
+            f"[register_lowering] {target.__name__} is lowered only if it is under "
+            "torch.compiler.allow_in_graph",
+            stacklevel=3,
+        )
+
+
 def find_lowering(node: torch.fx.Node) -> Lowering | None:
     if node.op == "call_method":
         return _lowerings.get(getattr(torch.Tensor, node.target, None))
-    return _lowerings.get(_key(node.target)) if node.op == "call_function" else None
-
-
-def _key(target: Any) -> Any:
-    """A `torch.library` op has three faces: its definition, its overloads and their packet."""
-    overload = getattr(target, "_opoverload", target)
-    return getattr(overload, "overloadpacket", overload)
+    return _lowerings.get(overload_packet(node.target)) if node.op == "call_function" else None

@@ -13,6 +13,7 @@ from opreg.devices.core import HOST, Device, Spec, known_devices
 from opreg.dtypes import SUPPORTED, bfloat16
 from opreg.layouts import NHWC, PLAIN, Layout, Shape
 from opreg.tensors.core import Tensor, as_tensor, find_device
+from opreg.torch.compat import raw_stream
 
 _DEFAULT_STREAM = 1  # DLPack's number for it
 _MAX_COPIED_BYTES = 2**20  # a GPU copies a result of this size sooner than DLPack shares it
@@ -103,7 +104,7 @@ def _is_capturing(index: int) -> bool:
 
 
 def _stream(index: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(index)
+    return raw_stream(index)
 
 
 def _gpu(index: int) -> Any:

@@ -229,5 +229,5 @@ def test_a_forward_mode_tangent_survives():
 
 
 def test_scalars_keep_pythons_and_torchs_meaning():
-    assert "add" in left_in_torch(run(lambda x: x + x.shape[0] // 0.2, (5, 2), dynamic=True))
+    assert "add" in ops_in(run(lambda x: x + x.shape[0] // 0.2, (5, 2), dynamic=True))
     assert "add" in left_in_torch(run(lambda x: x.int() + 2**40, (3,)))

@@ -1,6 +1,5 @@
 """Whole models against eager torch."""
 
-import copy
 import gc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,12 +97,12 @@ def test_without_freeze_every_change_of_the_weights_is_seen(strict):
     check(fast, model, x)
 
 
-def test_freeze_takes_a_snapshot_and_packs_it_once(strict):
+def test_freeze_packs_once_and_a_reset_shows_an_uncounted_write(strict):
     model, x = block(), torch.randn(2, 3, 8, 8)
-    fast, before = compiled(model, backend=HOST, freeze=True), copy.deepcopy(model)
+    fast = compiled(model, backend=HOST, freeze=True)
     fast(x)
-    model.load_state_dict(block(seed=1).state_dict())
-    assert {step.argument for step in check(fast, before, x).transforms} <= {"input", "x", "tensor"}
+    assert {step.argument for step in check(fast, model, x).transforms} <= {"input", "x", "tensor"}
+    model.head.weight.data.mul_(2)
     torch.compiler.reset()
     check(fast, model, x)
 

@@ -1,0 +1,83 @@
+"""Every private name of torch's that opreg relies on."""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from opreg.errors import BackendUnavailableError
+
+
+def private(name: str) -> Any:
+    """The object called `module:attribute`."""
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise BackendUnavailableError(
+            f"[opreg.torch] expected torch 2.11 to 2.14, got {torch.__version__}, "
+            f"which has no {name}"
+        ) from error
+
+
+FakeTensor = private("torch._subclasses:FakeTensor")
+tree_leaves = private("torch.utils._pytree:tree_leaves")
+contiguous_strides = private("torch._prims_common:make_contiguous_strides_for")
+channels_last_strides = private("torch._prims_common:make_channels_last_strides_for")
+is_allowed_in_graph = private("torch._dynamo.trace_rules:is_callable_allowed")
+version_of = private("torch:Tensor._version").__get__
+
+_compile_id = private("torch._guards:CompileContext.current_compile_id")
+_convert_frame = private("torch._dynamo.convert_frame")
+_exceeds_limit = private("torch._dynamo.convert_frame:exceeds_recompile_limit")
+_set_strategy = private("torch._C._dynamo.eval_frame:set_code_exec_strategy")
+_SKIP = private("torch._dynamo.types:FrameAction.SKIP")
+_SKIP_ALL = private("torch._dynamo.types:FrameExecStrategy")(_SKIP, _SKIP)
+private("torch.autograd.forward_ad:_current_level")
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_module_state(node: Node) -> bool:
+    """Whether an input of a graph is a parameter or a buffer."""
+    return "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
+
+
+def is_float_in_tensor(node: Node) -> bool:
+    return getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False)
+
+
+def overload_packet(target: Any) -> Any:
+    """A `torch.library` op has three faces: its definition, its overloads and their packet."""
+    overload = getattr(target, "_opoverload", target)
+    return getattr(overload, "overloadpacket", overload)
+
+
+def skip_in_dynamo(function: Callable[..., Any]) -> None:
+    _set_strategy(function.__code__, _SKIP_ALL)
+    vars(function)["_torchdynamo_disable"] = True
+
+
+def current_frame() -> int | None:
+    """Dynamo's number for the function that it is compiling."""
+    return getattr(_compile_id(), "frame_id", None)
+
+
+def on_recompile_limit(callback: Callable[[], None]) -> None:
+    """Call back before dynamo gives a function up to eager torch. It has no hook for that."""
+
+    def exceeds_limit(*args: Any, **kwargs: Any) -> Any:
+        verdict = _exceeds_limit(*args, **kwargs)
+        if verdict[0]:
+            callback()
+        return verdict
+
+    _convert_frame.exceeds_recompile_limit = exceeds_limit
+
+
+def raw_stream(index: int) -> int:
+    """The current stream of a GPU. Only CUDA builds have this name."""
+    return torch._C._cuda_getCurrentRawStream(index)
