@@ -1,4 +1,4 @@
-"""Long sums, roundings and values that are not finite, in pools, softmax and resizing."""
+"""Long sums, roundings and values that are not finite, in pools, products, softmax and resizing."""
 
 import numpy as np
 import pytest
@@ -48,6 +48,12 @@ def test_a_long_softmax_sums_to_one(backend, shape, axis):
     x = np.full(shape, -300, "f")
     np.moveaxis(x, axis, 0)[0] += 2.3
     np.testing.assert_allclose(ops.softmax(x, axis).numpy().sum(axis, "d"), 1, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [((), ()), ((1,), (2,)), ((2, 3), (2,)), ((3,), ())])
+def test_a_long_product_does_not_drift(backend, rows, columns, rng):
+    x, y = level(rng, *rows, 2**20 + 5), np.ones((2**20 + 5, *columns), "f")
+    np.testing.assert_allclose(ops.matmul(x, y).numpy(), x.astype("d") @ y, rtol=3e-4)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

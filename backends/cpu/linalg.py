@@ -8,10 +8,18 @@ from opreg import Context, register_kernel
 from opreg.backends.cpu.precision import in_sum_dtype
 from opreg.backends.cpu.threads import for_slices
 
+_LONGEST_SUM = 2**14  # for thin matrices BLAS keeps one running sum, which would drift
+
 
 @np.errstate(all="ignore")
 def _product(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> np.ndarray:
-    if x.ndim > 2 and y.ndim == 2 and x.flags.c_contiguous:  # one tall product beats a batch
+    if x.shape[-1] > _LONGEST_SUM and out.dtype == np.float32:
+        total = np.zeros(out.shape)
+        for start in range(0, x.shape[-1], _LONGEST_SUM):
+            part = slice(start, start + _LONGEST_SUM)
+            total += _product(x[..., part], y[..., part, :] if y.ndim > 1 else y[part], out)
+        out[...] = total
+    elif x.ndim > 2 and y.ndim == 2 and x.flags.c_contiguous:  # one tall product beats a batch
         rows = prod(x.shape[:-1])
         np.matmul(x.reshape(rows, len(y)), y, out.reshape(rows, -1))
     else:

@@ -36,8 +36,8 @@ def _require(owner: Any, *attributes: str) -> None:
 cgutils = _find("numba.core.cgutils")
 _parallel = _find("numba.np.ufunc.parallel")
 _dumps = _find("numba.core.serialize:dumps")
-_FunctionCache = _find("numba.core.caching:FunctionCache")
-_IndexDataCacheFile = _find("numba.core.caching:IndexDataCacheFile")
+_FunctionCache: Any = _find("numba.core.caching:FunctionCache")
+_IndexDataCacheFile: Any = _find("numba.core.caching:IndexDataCacheFile")
 
 # Loops allocate nothing, so they can do without numba's reference counts, which are atomic.
 _find("numba.core.options:DefaultOptions._nrt")

@@ -34,7 +34,7 @@ class _Axis(NamedTuple):
     """How windows move along the height or the width."""
 
     size: int
-    count: int  # of windows
+    windows: int
     kernel: int = 1
     stride: int = 1
     before: int = 0
@@ -42,11 +42,11 @@ class _Axis(NamedTuple):
     @property
     def after(self) -> int:
         """The library knows no ceil mode: pad by as much as the last window overhangs."""
-        return max((self.count - 1) * self.stride + self.kernel - self.size - self.before, 0)
+        return max((self.windows - 1) * self.stride + self.kernel - self.size - self.before, 0)
 
     def in_stages(self) -> Iterator["_Axis"]:
         """One long window over the whole axis goes as many short ones, and one over those."""
-        if self.kernel == self.size > _LONGEST_SUM and (self.count, self.before) == (1, 0):
+        if self.kernel == self.size > _LONGEST_SUM and (self.windows, self.before) == (1, 0):
             runs = -(-self.size // (run := isqrt(self.size)))
             yield from (_Axis(self.size, runs, run, run), _Axis(runs, 1, runs))
         elif self.kernel > 1 or self.stride > 1:
@@ -74,12 +74,12 @@ def _mean_in_stages(x: Spec, out: Spec, axes: list[_Axis], attrs: Attrs) -> Run:
     rows, columns = axes
     *early, last = stages = [
         *([_Axis(rows.size, rows.size), each] for each in columns.in_stages()),
-        *([each, _Axis(columns.count, columns.count)] for each in rows.in_stages()),
+        *([each, _Axis(columns.windows, columns.windows)] for each in rows.in_stages()),
     ]
     gains = _gains(prod(axis.kernel for stage in stages for axis in stage), x, attrs)
     steps, name = [], "x"
     for stage in early:
-        shape = (*x.shape[:2], *(axis.count for axis in stage))
+        shape = (*x.shape[:2], *(axis.windows for axis in stage))
         means = out._replace(shape=shape, dtype=np.dtype(np.float32))
         describe = _describer(Algorithm.MEAN_WITH_PADDING, stage)
         inputs = [Operand(Slot.SRC, name, x)]
