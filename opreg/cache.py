@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -35,6 +36,16 @@ class BoundedCache(dict[K, V]):
                 del self[next(iter(self))]
         return value
 
+    def make_room(self) -> list[tuple[K, V]]:
+        """Take out the entry that the next `keep` would drop, if there is one."""
+        with writing:
+            oldest = list(islice(self, max(len(self) + 1 - self.limit, 0)))
+            return [(key, self.pop(key)) for key in oldest]
+
+    def take(self, key: K) -> V | None:
+        with writing:
+            return self.pop(key, None)
+
 
 class cached_property(Generic[V]):
     """Python 3.11's holds one lock for all instances, which a forked child may never get."""
@@ -55,6 +66,8 @@ def freeze(value: Any) -> Any:
         return kind, *[item if type(item) in _UNAMBIGUOUS else freeze(item) for item in value]
     if kind in _UNAMBIGUOUS:
         return value
+    if kind is bool:
+        return kind, value
     if kind is float or kind is complex:
         return kind, repr(value)
     if isinstance(value, tuple | frozenset):

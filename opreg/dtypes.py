@@ -15,11 +15,14 @@ INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 NUMBERS = (*INTEGERS, *FLOATS)
 REAL = ("bool", *NUMBERS)
 ALL = (*REAL, *COMPLEX)
-SUPPORTED = frozenset(map(np.dtype, ALL))
+NAMES = {np.dtype(name): name for name in ALL}  # `dtype.name` takes microseconds
+SUPPORTED = frozenset(NAMES)
 
 
 def as_dtype(value: Any) -> np.dtype[Any]:
     """Read a NumPy or torch dtype, a scalar type, or a name in any letter case."""
+    if isinstance(value, np.dtype) and value in NAMES:
+        return value
     try:
         name = np.dtype(value).name if value is not None else "None"
     except (TypeError, ValueError, SyntaxError):

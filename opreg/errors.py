@@ -29,6 +29,10 @@ class KernelNotFoundError(OpregError, NotImplementedError):
     """No kernel takes this call."""
 
 
+class Declined(OpregError):
+    """Raised by a preparing kernel, with its reason, to pass a call on to the next kernel."""
+
+
 class KernelResultError(OpregError, RuntimeError):
     """A kernel returned something other than what its op promises."""
 
@@ -58,7 +62,7 @@ class CaptureWarning(OpregError, UserWarning):
 
 
 class ConfigWarning(OpregError, UserWarning):
-    """A file was tuned on other hardware, and is ignored."""
+    """A file was tuned on other hardware and is ignored, or a rule can never match."""
 
 
 class PluginWarning(OpregError, UserWarning):

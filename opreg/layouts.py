@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg.cache import cached_property
 from opreg.errors import RegistrationError, UnknownNameError, unknown
 
 Shape = tuple[int, ...]
@@ -36,7 +37,7 @@ class Layout(str):
         self.order, self.blocks = order, blocks
         return self
 
-    @property
+    @cached_property
     def is_plain(self) -> bool:
         return not self.blocks and (self.order is None or list(self.order) == sorted(self.order))
 
@@ -45,8 +46,11 @@ class Layout(str):
 
     def physical_shape(self, shape: Shape) -> Shape:
         """The shape of the C-contiguous array that holds a tensor of `shape`."""
-        if self.order is None:
+        if self.is_plain:
             return shape
+        assert self.order
+        if not self.blocks:
+            return tuple([shape[axis] for axis in self.order])
         sizes = dict(self.blocks)
         outer = [-(-shape[axis] // sizes.get(axis, 1)) for axis in self.order]
         return (*outer, *sizes.values())
@@ -65,6 +69,8 @@ class Layout(str):
 
     def same_bytes(self, other: Layout, shape: Shape) -> bool:
         """Whether a tensor of `shape` is stored alike in both layouts, as when C or H*W is 1."""
+        if self is other or (self.is_plain and other.is_plain):
+            return True
         if self.spare_lanes(shape) or other.spare_lanes(shape):
             return (self.order, self.blocks) == (other.order, other.blocks)
         return self._runs(shape) == other._runs(shape)
@@ -111,10 +117,13 @@ class Layout(str):
 
 
 class _PlainImage(Layout):
-    """NCHW is what PLAIN is called at rank 4, so it answers to both names."""
+    """NCHW is what PLAIN is called at rank 4, so it answers to both strings.
+
+    As a key it is "NCHW", and so it differs from every other layout, `PLAIN` included.
+    """
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(other) in ("NCHW", "PLAIN")
+        return str.__eq__(self, other) is True or (type(other) is str and other == "PLAIN")
 
     def __ne__(self, other: object) -> bool:
         return not self == other

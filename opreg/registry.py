@@ -67,7 +67,7 @@ class Registry:
         """
         _check_keywords(definition)
         if callable(name):
-            return self.define_op(**definition)(name)
+            return self.define_op(reference=reference, **definition)(name)
 
         def define(function: Callable[..., Any]) -> Callable[..., Any]:
             title, origin = name or function.__name__, Origin.of(function)
@@ -138,14 +138,18 @@ class Registry:
     ) -> Callable[[F], F]:
         """Decorate `kernel(ctx, *inputs, **attrs)` to register it. `dtypes` defaults to the op's.
 
-        With `prepares`, the function gets specs, once per plan, and returns `run(ctx, *inputs)`.
+        With `prepares`, the function gets specs, once per plan, and returns `run(ctx, *inputs)`
+        or raises `Declined`.
         """
 
         def register(function: F) -> F:
+            origin = Origin.of(function)
+            is_ours = isinstance(op, str) and origin.is_within("opreg")
+            definition = self.dispatcher.op(f"opreg::{op}" if is_ours else op)
             kernels = make_kernels(
-                self.dispatcher.op(op),
+                definition,
                 function,
-                backend=self._kernel_backend(backend, Origin.of(function)),
+                backend=self._kernel_backend(backend, origin),
                 layout=layout,
                 dtypes=dtypes,
                 name=name,
@@ -156,7 +160,7 @@ class Registry:
                 deterministic=deterministic,
                 capturable=capturable,
             )
-            self.dispatcher.catalog.add_kernels(kernels)
+            self.dispatcher.catalog.add_kernels(definition.key, kernels)
             if not loading.get():
                 self.dispatcher.invalidate()
             return function
@@ -189,7 +193,9 @@ class Registry:
         """Say which kernel a call would run and why, without running it. Inputs may be specs."""
         from opreg.dispatching.explanation import Explanation
 
-        return Explanation(self.dispatcher.op(op).bind(self.dispatcher.select)(*inputs, **attrs))
+        definition = self.dispatcher.op(op)
+        arguments = definition.arguments(*inputs, **attrs)
+        return Explanation(self.dispatcher.select(definition, *arguments))
 
     def kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
         """The registered kernels. A backend that cannot run here has loaded none of its own."""

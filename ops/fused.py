@@ -73,8 +73,8 @@ def _in_turn(call: Callable[..., Any], inputs: Sequence[Any], expression: Expr) 
 
 
 def _unfused(call: Callable[..., Any], x: Sequence[Any], *, expression: Expr) -> Any:
-    first, *rest = [node.op for node in expression.nodes() if node.op] or [None]
-    if first and first.decompose and not rest:  # it would decompose into this call again
+    ops = [node.op for node in expression.nodes() if node.op]
+    if len(ops) == 1 and ops[0].decompose:  # it would decompose into this call again
         raise KernelNotFoundError(f"has nothing to take apart in {expression}")
     return _in_turn(call, x, expression)
 

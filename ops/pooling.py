@@ -227,7 +227,7 @@ def max_pool2d_v2(
     reference=_grad_reference,
     samples=_grad_samples,
 )
-def max_pool2d_v2_grad(
+def max_pool2d_v2_grad(  # type: ignore[misc]  # its `out` is an input
     x: TensorLike,
     out: TensorLike,
     saved_idx: TensorLike,

@@ -1,7 +1,9 @@
 """The books of the chip's two memories, global and L3, and of the copies to and from the host."""
 
 import os
+import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from opreg import OutOfMemoryError
@@ -61,7 +63,9 @@ class Block:
         size, self._size = self._size, 0
         self._enter(-size)
 
-    __del__ = release
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # by then this module's names may be gone
+            self.release()
 
     def _enter(self, change: int) -> None:
         with _lock:

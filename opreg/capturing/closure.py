@@ -1,5 +1,7 @@
 """Keeping up with the arrays that a captured function uses without being passed them."""
 
+import inspect
+import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -9,6 +11,7 @@ from typing import Any
 
 from opreg.cache import BoundedCache
 from opreg.dispatching.dispatcher import Dispatcher
+from opreg.op.definition import Op
 from opreg.tensors.core import Tensor
 from opreg.tensors.trees import is_array
 
@@ -23,19 +26,39 @@ class Reach:
     def __init__(self, roots: Iterable[Any]) -> None:
         self._objects = {id(root): root for root in roots}
         self._holders: dict[int, list[tuple[int, Lookup]]] = defaultdict(list)
-        pending = deque(self._objects.values())
-        while pending and len(self._objects) < MAX_OBJECTS:
-            holder = pending.popleft()
-            for lookup in _lookups(holder):
-                if type(held := lookup()) in (int, float, str, bool, type(None)):
-                    continue
-                self._holders[id(held)].append((id(holder), lookup))
-                if id(held) not in self._objects:
-                    self._objects[id(held)] = held
-                    pending.append(held)
+        self._pending = deque(self._objects.values())
+        # Modules and classes hold too much to search: only the names that some code uses count.
+        names, unasked = {"__call__", "__getitem__", "__getattr__", "__iter__"}, []
+        while self._pending:
+            while self._pending and len(self._objects) < MAX_OBJECTS:
+                holder = self._pending.popleft()
+                self._follow(holder, _lookups(holder))
+                if isinstance(holder, FunctionType):
+                    names |= _names(holder.__code__)
+                elif shared := _shared_names(holder):
+                    unasked.append((holder, shared))
+            self._pending.clear()
+            for holder, shared in unasked if len(self._objects) < MAX_OBJECTS else ():
+                self._follow(holder, (partial(_static, holder, name) for name in shared & names))
+                shared -= names
+        self._constants: dict[int, list[Tensor]] = {}
+        for each in self._objects.values():
+            if isinstance(each, Tensor) and each.spec.constant:
+                self._constants.setdefault(id(each._forms), []).append(each)
+
+    def _follow(self, holder: Any, lookups: Iterable[Lookup]) -> None:
+        for lookup in lookups:
+            if type(held := lookup()) in (int, float, str, bool, type(None)):
+                continue
+            self._holders[id(held)].append((id(holder), lookup))
+            if id(held) not in self._objects:
+                self._objects[id(held)] = held
+                self._pending.append(held)
 
     def find(self, operand: Any) -> list[Any]:
         """Those in reach of `operand` and the arrays that it is a view of."""
+        if isinstance(operand, Tensor) and operand.spec.constant:  # it may be a view of another
+            return self._constants.get(id(operand._forms), [])
         return [owner for owner in _owners(operand) if id(owner) in self._objects]
 
     def has_changeable_array(self) -> bool:
@@ -65,11 +88,11 @@ def _owners(array: Any) -> Iterator[Any]:
 
 
 def _lookups(holder: Any) -> Iterator[Lookup]:
-    if isinstance(holder, ModuleType | type | Dispatcher | BoundedCache) or is_array(holder):
+    if isinstance(holder, ModuleType | type) or _is_opaque(holder):
         return
     if isinstance(holder, dict):
         yield from (partial(holder.get, key) for key in list(holder))
-    elif isinstance(holder, list | tuple):
+    elif isinstance(holder, list | tuple | deque):
         yield from (partial(_item, holder, index) for index in range(len(holder)))
     elif isinstance(holder, FunctionType):
         yield from (partial(holder.__globals__.get, name) for name in _names(holder.__code__))
@@ -77,13 +100,39 @@ def _lookups(holder: Any) -> Iterator[Lookup]:
         yield from _attributes(holder, "__defaults__", "__kwdefaults__", "__wrapped__")
     elif isinstance(holder, MethodType):
         yield from _attributes(holder, "__self__", "__func__")
+    elif isinstance(holder, property | staticmethod | classmethod):
+        yield from _attributes(holder, "fget", "__func__")
     elif isinstance(holder, partial):
         yield from _attributes(holder, "func", "args", "keywords")
     else:
         attributes = getattr(holder, "__dict__", {})
         yield from (partial(attributes.get, name) for name in list(attributes))
-        yield from _attributes(holder, *getattr(type(holder), "__slots__", ()))
-        yield partial(vars(type(holder)).get, "__call__")
+        for kind in type(holder).__mro__:
+            yield from _attributes(holder, *vars(kind).get("__slots__", ()))
+
+
+def _is_opaque(holder: Any) -> bool:
+    return isinstance(holder, Dispatcher | BoundedCache | Op) or is_array(holder)
+
+
+def _shared_names(holder: Any) -> set[str]:
+    """The attributes of a module or a class, or those that an instance has from its class."""
+    if isinstance(holder, ModuleType):
+        return set() if _is_library(holder.__name__) else set(vars(holder))
+    kinds = (holder if isinstance(holder, type) else type(holder)).__mro__
+    return {name for kind in kinds if not _is_library(kind.__module__) for name in vars(kind)}
+
+
+def _is_library(module: str) -> bool:
+    package = str(module).partition(".")[0]
+    return package in ("opreg", "numpy", "torch") or package in sys.stdlib_module_names
+
+
+def _static(holder: Any, name: str) -> Any:
+    """An attribute as it is stored, so that no property runs and no method is bound."""
+    if isinstance(holder, ModuleType):
+        return vars(holder).get(name)
+    return inspect.getattr_static(holder, name, None)
 
 
 def _attributes(holder: Any, *names: str) -> Iterator[Lookup]:

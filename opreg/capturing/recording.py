@@ -91,13 +91,14 @@ class Recording:
         reach = Reach([function, *(leaf for leaf in leaves if not is_array(leaf))])
         used = [owner for operand in (*outsiders, *recorder.fixed) for owner in reach.find(operand)]
         self._bindings = reach.bindings(used)
+        outsiders += [each for each in recorder.fixed if isinstance(each, Tensor)]
         if reach.has_changeable_array():  # a NumPy scalar may be an element or a sum of it
             outsiders += [each for each in recorder.fixed if isinstance(each, np.generic)]
         for operand in outsiders:
             if not reach.find(operand):
                 self.obstacle = (
-                    f"it makes an array ({as_tensor(operand).spec}) outside opreg, perhaps from "
-                    "one that changes. Pass that array in, make it beforehand, or use ops."
+                    f"it makes an array ({as_tensor(operand).spec}) outside opreg, or gets it in a "
+                    "way that cannot be watched. Pass it in, make it beforehand, or use ops."
                 )
 
 
@@ -105,6 +106,7 @@ class Recorder(Observer):
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         self.fixed: list[Any] = []  # the constants and NumPy scalars that were used
+        self._converted: list[Any] = []  # the arrays of constants that it made of others
         self._in_kernel = False
 
     def trace(self, tensor: Tensor) -> Tensor:
@@ -148,11 +150,16 @@ class Recorder(Observer):
                 "constants beforehand."
             )
 
+    def on_write(self, tensor: Tensor) -> None:
+        if not self._in_kernel:
+            self.recording.obstacle = "it passes `out`. A replay plans its own buffers."
+
     def on_conversion(self, tensor: Tensor, conversion: Conversion, result: Tensor) -> Tensor:
         if self._in_kernel:
             return result
         if tensor.spec.constant and not self._owns(tensor):
             self.fixed.append(tensor)
+            self._converted.append(result._array)
             return result
         if tensor.spec.constant:
             self.recording.obstacle = "it converts a constant that it was passed. Do so beforehand."
@@ -179,7 +186,8 @@ class Recorder(Observer):
         if self._owns(operand):
             return Value(operand.number, operand.spec)
         if isinstance(operand, Tensor | np.generic):
-            self.fixed.append(operand)
+            if not any(getattr(operand, "_array", None) is each for each in self._converted):
+                self.fixed.append(operand)
             return as_tensor(operand)
         return operand
 

@@ -79,6 +79,7 @@ class Layer(NamedTuple):
 
     values: dict[str, Any]
     place: Place
+    reviews: set[bool]  # those that its rules have had
     file: str | None = None
 
     @classmethod
@@ -89,7 +90,7 @@ class Layer(NamedTuple):
 
     @classmethod
     def validate(cls, values: Any, place: Place) -> Layer:
-        return cls(clean(values, Settings, place), place)
+        return cls(clean(values, Settings, place), place, set())
 
 
 class Config:

@@ -13,6 +13,7 @@ MAX_DEPTH = 16
 MAX_ALIASES = 100
 MAX_VALUES = 100_000  # with aliases expanded
 
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _HINTS = {"'\\t'": "; indent with spaces, not tabs", "scanning an alias": '; write "*" in quotes'}
 
 Path = tuple[str | int, ...]
@@ -88,10 +89,20 @@ class _Loader(yaml.SafeLoader):
                 self.survey(item, child)
 
 
-# PyYAML reads 1e-5 as a string, since YAML 1.1 wants a dot in it.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+[eE][-+]?\d+$"), None
-)
+def _number(loader: _Loader, node: Any) -> Any:
+    """As YAML 1.2 reads it: in PyYAML's 1.1, 010 is eight, 1:30 is ninety and 1.5e3 is text."""
+    text = node.value.replace("_", "")
+    if ":" in text:
+        return node.value
+    if node.tag == _FLOAT:
+        return loader.construct_yaml_float(node)
+    return int(text, 10 if text.lstrip("+-").isdecimal() else 0)
+
+
+_Loader.add_implicit_resolver(_INT, re.compile(r"^[-+]?(\d+|0o[0-7]+)$"), None)
+_Loader.add_implicit_resolver(_FLOAT, re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), None)
+_Loader.add_constructor(_INT, _number)
+_Loader.add_constructor(_FLOAT, _number)
 
 
 def _require(condition: bool, problem: str, where: Any) -> None:

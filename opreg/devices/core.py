@@ -63,6 +63,10 @@ class Device(str):
         """Queue a copy between two of its arrays of one size."""
         raise NotImplementedError(f"{type(self).__name__} must define copy_into()")
 
+    def overlaps(self, first: Array, second: Array) -> bool:
+        """Whether two of its arrays may share memory."""
+        return True
+
     def prepare_copy(self, spec: Spec) -> Step:
         """A function that duplicates arrays of `spec`."""
         return self._through_host(np.copy)
@@ -106,6 +110,10 @@ class Device(str):
         """A DLPack capsule. `options` are those of `__dlpack__`."""
         return dlpack.export(self.copy_out(array), **options)
 
+    def defines(self, method: str) -> bool:
+        """Whether it has a method of its own in place of this class's."""
+        return getattr(type(self), method) is not getattr(Device, method)
+
     def _through_host(self, step: Callable[[np.ndarray], np.ndarray]) -> Step:
         return lambda array: self.copy_in(step(self.copy_out(array)))
 
@@ -128,6 +136,12 @@ class HostDevice(Device):
 
     def copy_out(self, array: np.ndarray) -> np.ndarray:
         return array
+
+    def copy_into(self, target: np.ndarray, source: np.ndarray) -> None:
+        np.copyto(target, source.reshape(target.shape))
+
+    def overlaps(self, first: np.ndarray, second: np.ndarray) -> bool:
+        return np.may_share_memory(first, second)
 
     def adopt(self, result: Any, inputs: list[Any]) -> np.ndarray:
         array = np.asarray(result, order="C")
@@ -178,7 +192,10 @@ class Spec(NamedTuple):
         return prod(self.physical_shape) * self.dtype.itemsize
 
     def in_layout(self, layout: Layout) -> Spec:
-        return self._replace(layout=plain(self.ndim) if layout.is_plain else layout)
+        shape, dtype, _, device, constant = self
+        return Spec(
+            shape, dtype, plain(len(shape)) if layout.is_plain else layout, device, constant
+        )
 
     def transposed(self, perm: Shape) -> Spec:
         """The same bytes, with their axes renamed."""

@@ -10,6 +10,7 @@ from opreg.cache import cached_property
 from opreg.config.schema import Config
 from opreg.devices.core import HOST, Device, known_devices
 from opreg.dispatching.catalog import Catalog
+from opreg.dispatching.interrupts import uninterrupted
 from opreg.errors import (
     BackendUnavailableError,
     ConfigError,
@@ -98,14 +99,17 @@ class BackendTable:
         if name == AUTO:
             raise InvalidArgumentError("expected the name of one backend here, got 'auto'")
         backend = self.backend(name, config)
-        with _blaming(name, excused=ConfigError):
+        shipped = (type(backend).__module__, *_as_list(backend.modules))
+        if self._shipping.get(name) != shipped:
+            self._shipping[name] = shipped
+            self._catalog.revision += 1
+        with uninterrupted(), _blaming(name, excused=ConfigError):
             options = Options(config.options(name, backend.options))
             if cause := backend.unavailable(options):
                 raise BackendUnavailableError(f"the backend {name} is unavailable: {cause}")
             for module in _as_list(backend.modules):
                 self._catalog.load(module)
-        self._shipping[name] = (type(backend).__module__, *_as_list(backend.modules))
-        with _blaming(name, excused=InvalidArgumentError):
+        with uninterrupted(), _blaming(name, excused=InvalidArgumentError):
             device = backend.device(options, index)
         if device != HOST:
             known_devices[device] = device

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from opreg.cache import cached_property
 from opreg.config.validation import Place
 from opreg.dispatching.backend_table import Target
-from opreg.dispatching.rules import Rules
+from opreg.errors import Declined
 from opreg.kernel.context import Context, Site
-from opreg.kernel.definition import Declined, Kernel
+from opreg.kernel.definition import Kernel
 from opreg.op.call import Call
 from opreg.tensors.conversions import Conversion, Transform
 
@@ -21,25 +21,24 @@ class Rejection(NamedTuple):
     reason: str
 
 
-@dataclass
+@dataclass(eq=False)
 class Candidate:
     """A kernel that has a form for every argument of the call."""
 
     kernel: Kernel
     site: Site
     pinned: Place | None = None  # by the rule there
-    parts: list[Candidate] = field(default_factory=list)  # those of a decomposition
+    parts: Sequence[Candidate] = ()  # those of a decomposition
     parts_backend: str | None = None
+    prepared: Callable[..., Any] | None = None  # what a preparing kernel returned
 
-    @cached_property
-    def conversions(self) -> dict[int, Conversion]:
-        """By position, for the inputs that are not yet as the kernel takes them."""
-        call = self.site.call
-        pairs = enumerate(zip(call.inputs, self.site.placement.inputs, strict=True))
-        return {
-            at: Conversion(given, taken, call.names[at])
-            for at, (given, taken) in pairs
-            if given and taken and given != taken
+    def __post_init__(self) -> None:
+        call, taken = self.site.call, self.site.placement.inputs
+        # By position, for the inputs that are not yet as the kernel takes them.
+        self.conversions = {
+            at: Conversion(given, taken[at], call.names[at])  # type: ignore[arg-type]
+            for at, given in enumerate(call.inputs)
+            if given != taken[at]
         }
 
     @property
@@ -48,47 +47,79 @@ class Candidate:
         return own + [step for part in self.parts for step in part.transforms]
 
     @property
-    def rank(self) -> tuple[bool, float, int, int]:
+    def cost(self) -> tuple[int, int]:
         """Lower is better. A constant is converted only once, so it does not count."""
         repeated = [each for each in self.conversions.values() if not each.source.constant]
-        steps = sum(len(each.transforms) for each in repeated)
-        return not self.pinned, -self.kernel.priority, steps, len(repeated)
+        return sum([len(each.transforms) for each in repeated]), len(repeated)
+
+
+class Entrant(NamedTuple):
+    kernel: Kernel
+    target: Target
+    pinned: Place | None
+    is_users: bool
 
 
 def rank(
-    call: Call, entrants: Sequence[tuple[Kernel, Target]], rules: Rules
-) -> tuple[Candidate | None, list[Rejection]]:
-    """The best kernel that accepts the call, and why each other is not. Ties go to the first."""
-    candidates, rejected = [], []
-    for kernel, target in entrants:
+    call: Call, entrants: Iterable[Entrant], rejected: list[Rejection], explains: bool
+) -> Candidate | None:
+    """The best kernel that accepts the call. `entrants` come pinned first, then by priority.
+
+    `rejected` gets why each other is not: for those after the winner only if it `explains`.
+    """
+    best = None
+    for _, equals in groupby(entrants, lambda each: (not each.pinned, each.kernel.priority)):
+        for candidate in _cheapest_first(call, equals, rejected):
+            objection = _outranked(candidate, best) if best else _objection(candidate)
+            if objection:
+                rejected.append(Rejection(candidate.kernel, objection))
+            elif explains:
+                best = candidate
+            else:
+                return candidate
+    return best
+
+
+def _cheapest_first(
+    call: Call, entrants: Iterable[Entrant], rejected: list[Rejection]
+) -> Iterator[Candidate]:
+    """Ties go to the first, so one that converts nothing need not wait for the rest."""
+    costly = []
+    for kernel, target, pinned, is_users in entrants:
         try:
-            if target.options.deterministic and not kernel.deterministic:
+            if not kernel.deterministic and target.options.deterministic:
                 raise Declined("is not deterministic")
             placement = kernel.place(call, target.device)
         except Declined as reason:
             rejected.append(Rejection(kernel, str(reason)))
+            continue
+        registration = kernel.registration if is_users else None
+        site = Site(call, placement, target.device, target.options, registration)
+        candidate = Candidate(kernel, site, pinned)
+        if candidate.conversions and any(candidate.cost):
+            costly.append(candidate)
         else:
-            site = Site(call, placement, target.device, target.options)
-            candidates.append(Candidate(kernel, site, rules.pinning(kernel)))
-    best = None
-    for candidate in sorted(candidates, key=lambda candidate: candidate.rank):
-        objection = _outranked(candidate, best) if best else _objection(candidate)
-        if objection:
-            rejected.append(Rejection(candidate.kernel, objection))
-        else:
-            best = candidate
-    return best, rejected
+            yield candidate
+    yield from sorted(costly, key=lambda candidate: candidate.cost)
 
 
 def _objection(candidate: Candidate) -> str | None:
-    site, supports = candidate.site, candidate.kernel.supports
-    if supports is None or site.call.is_empty:
+    """Ask the kernel, and have it prepare."""
+    kernel, call = candidate.kernel, candidate.site.call
+    if call.is_empty or not (kernel.supports or kernel.prepares):
         return None
-    context = Context(site)
-    reason: Any = supports(context, *context.inputs, **site.call.attrs)
-    if isinstance(reason, bool):  # a predicate reads the other way round
-        return None if reason else "declined the call"
-    return None if reason is None else str(reason)
+    context = Context(candidate.site)
+    reason: Any = kernel.supports and kernel.supports(context, *context.inputs, **call.attrs)
+    if reason is False:  # a predicate reads the other way round
+        return "declined the call"
+    if reason is not None and reason is not True and str(reason):
+        return str(reason)
+    if kernel.prepares:
+        try:
+            candidate.prepared = kernel.function(context, *context.inputs, **call.attrs)
+        except Declined as declined:
+            return str(declined) or "declined the call"
+    return None
 
 
 def _outranked(loser: Candidate, winner: Candidate) -> str:
@@ -97,6 +128,6 @@ def _outranked(loser: Candidate, winner: Candidate) -> str:
         return f"{winner.pinned} pins {name}"
     if winner.kernel.priority > loser.kernel.priority:
         return f"has priority {loser.kernel.priority}, below the {name.priority} of {name}"
-    if winner.rank < loser.rank:
+    if winner.cost < loser.cost:
         return f"needs more conversions than {name}"
     return f"ties with {name}, which comes first; give it a higher priority"

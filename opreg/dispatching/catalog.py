@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from opreg.cache import writing
+from opreg.dispatching.interrupts import uninterrupted
 from opreg.dtypes import as_dtype
 from opreg.errors import RegistrationError, UnknownNameError, unknown
 from opreg.kernel.definition import Kernel
@@ -21,44 +22,78 @@ from opreg.op.origins import Origin
 loading: ContextVar[bool] = ContextVar("loading", default=False)
 
 
+# These ops have been built in from the first release, and so no program can have its own. The name
+# of any later one may be a user's already, and keeps that meaning for them.
+_TAKEN = frozenset(
+    """add batch_norm bilinear_interp bottom_pool bottom_pool_grad cast col2im concat conv2d
+    conv2d_transpose conv2d_xpu divide fold fused_conv2d gelu hard_sigmoid hard_swish im2col
+    leaky_relu left_pool left_pool_grad linear matmul max_pool2d_v2 max_pool2d_v2_grad multiply
+    nearest_interp pool2d relu relu6 reshape right_pool right_pool_grad sigmoid softmax subtract
+    swish tanh top_pool top_pool_grad transpose unfold""".split()  # noqa: SIM905
+)
+
+
 class Catalog:
     def __init__(self) -> None:
-        self.ops: dict[str, Op] = {}
-        self._kernels: dict[str, tuple[Kernel, ...]] = {}
+        self.ops: dict[str, Op] = {}  # by name: a user's op, or else the built-in one
+        self.revision = 0  # it counts changes, those made while `loading` too
+        self._by_key: dict[str, Op] = {}
+        self._kernels: dict[str, list[Kernel]] = {}  # by their op's key
+        self._names: set[tuple[str, str, str]] = set()  # each kernel's op key, backend and name
         self._loaded: set[str] = set()
 
-    def op(self, name: str) -> Op:
-        if name not in self.ops:
-            raise UnknownNameError(unknown("op", name, self.ops))
-        return self.ops[name]
+    def find(self, name: str, caller: Op | None = None) -> Op | None:
+        """What `name` means to users, or in the decomposition or gradient of `caller`."""
+        own = caller and caller.is_built_in and self._by_key.get(f"opreg::{name}")
+        return own or self.ops.get(name) or self._by_key.get(name)
 
-    def kernels(self, op: str | None = None) -> Sequence[Kernel]:
+    def op(self, name: str | Op, caller: Op | None = None) -> Op:
+        op = name if isinstance(name, Op) else self.find(name, caller)
+        if op is None:
+            raise UnknownNameError(unknown("op", name, self.ops))
+        return op
+
+    def name_of(self, op: Op) -> str:
+        """What users must write to mean `op`."""
+        return op.name if self.ops.get(op.name) is op else op.key
+
+    def kernels(self, op: Op | None = None) -> Sequence[Kernel]:
         if op is not None:
-            return self._kernels.get(op, ())
-        return [kernel for kernels in list(self._kernels.values()) for kernel in kernels]
+            return tuple(self._kernels.get(op.key, ()))
+        return [kernel for kernels in list(self._kernels.values()) for kernel in tuple(kernels)]
 
     def add_op(self, op: Op) -> None:
-        if old := self.ops.get(op.name):
+        namesake = self.ops.get(op.name)
+        if old := namesake if op.name in _TAKEN else self._by_key.get(op.key):
             _require_same_origin(f"the op {op.name}", old.origin, op.origin)
             if (old.inputs, old.kernel_attrs) != (op.inputs, op.kernel_attrs):
-                self._kernels.pop(op.name, None)  # they were written for another signature
-        self.ops[op.name] = op
+                self._kernels.pop(op.key, None)  # they were written for another signature
+        self._by_key[op.key] = op
+        if not op.is_built_in or not namesake or namesake.is_built_in:
+            self.ops[op.name] = op
+        self.revision += 1
 
-    def add_kernels(self, added: Sequence[Kernel]) -> None:
+    def add_kernels(self, key: str, added: Sequence[Kernel]) -> None:
         """Add one registration. It takes the place of an earlier one of the same function."""
-        new = added[0]
+        name = key, added[0].backend, added[0].name
         with writing:
-            kernels = list(self.kernels(new.op))
-            replaced = [old for old in kernels if _is_replaced(old, added)]
+            kernels = self._kernels.setdefault(key, [])
+            namesakes = kernels if name in self._names else ()
+            replaced = [old for old in namesakes if _is_replaced(old, added)]
             at = kernels.index(replaced[0]) if replaced else len(kernels)
-            later = [kernel for kernel in kernels[at:] if kernel not in replaced]
-            self._kernels[new.op] = (*kernels[:at], *added, *later)
+            kernels[at:] = [*added, *(kernel for kernel in kernels[at:] if kernel not in replaced)]
+            self._names.add(name)
+            self.revision += 1
 
     def forget(self, module: str) -> None:
         """Drop what a module registered before its import failed."""
-        self.ops = {name: op for name, op in self.ops.items() if not op.origin.is_within(module)}
-        for op, kernels in list(self._kernels.items()):
-            self._kernels[op] = tuple(k for k in kernels if not k.origin.is_within(module))
+        with writing:
+            kept = [op for op in self._by_key.values() if not op.origin.is_within(module)]
+            self._by_key = {op.key: op for op in kept}
+            self.ops = {op.name: op for op in sorted(kept, key=lambda op: not op.is_built_in)}
+            for kernels in self._kernels.values():
+                kernels[:] = [kernel for kernel in kernels if not kernel.origin.is_within(module)]
+            self.revision += 1
 
     def load(self, name: str) -> ModuleType:
         """Import a module that defines ops or kernels, and take on what it defines.
@@ -67,7 +102,8 @@ class Catalog:
         """
         token = loading.set(True)
         try:
-            module = importlib.import_module(name)
+            with uninterrupted():
+                module = importlib.import_module(name)
         finally:
             loading.reset(token)
         if self is not SHARED and name not in self._loaded:
@@ -76,13 +112,18 @@ class Catalog:
         return module
 
     def _adopt(self, module: str) -> None:
-        for op in list(SHARED.ops.values()):
-            if op.origin.is_within(module):
-                self.ops.setdefault(op.name, op)
-        for kernel in SHARED.kernels():
-            if kernel.origin.is_within(module) and kernel not in self.kernels(kernel.op):
-                self._kernels[kernel.op] = (*self.kernels(kernel.op), kernel)
+        for key, op in list(SHARED._by_key.items()):
+            if op.origin.is_within(module) and key not in self._by_key:
+                self._by_key[key] = op
+                if not op.is_built_in or op.name not in self.ops:
+                    self.ops[op.name] = op
+        for key, shared in list(SHARED._kernels.items()):
+            if brought := [kernel for kernel in shared if kernel.origin.is_within(module)]:
+                known = set(own := self._kernels.setdefault(key, []))
+                own += [kernel for kernel in brought if kernel not in known]
+                self._names.update((key, kernel.backend, kernel.name) for kernel in brought)
         self._loaded.add(module)
+        self.revision += 1
 
 
 SHARED = Catalog()

@@ -8,15 +8,17 @@ import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opreg import observers
 from opreg.cache import BoundedCache, cached_property, freeze
-from opreg.devices.core import HOST, Spec
-from opreg.dispatching.catalog import SHARED, Catalog
+from opreg.dispatching.catalog import SHARED, Catalog, loading
+from opreg.dispatching.interrupts import uninterrupted
 from opreg.dispatching.observing import run_fully
 from opreg.dtypes import SUPPORTED
 from opreg.errors import (
@@ -26,7 +28,7 @@ from opreg.errors import (
     InvalidTypeError,
     UnknownNameError,
 )
-from opreg.layouts import NCHW, PLAIN
+from opreg.kernel.context import Context
 from opreg.op.call import Call
 from opreg.op.definition import Op
 from opreg.tensors.core import Tensor, as_tensor
@@ -41,6 +43,9 @@ if TYPE_CHECKING:
     from opreg.kernel.definition import Kernel
 
 MAX_PLANS = 1024
+MAX_SCOPES = 32
+
+_NDARRAY, _watchers = np.ndarray, observers.active.get
 
 
 class Dispatcher:
@@ -52,87 +57,110 @@ class Dispatcher:
     def __init__(self, search: Callable[[Plan, Sequence[Any]], Plan]) -> None:
         self.catalog = Catalog()
         self._search = search
+        # Plans that were used again are kept apart, so that a stream of new shapes leaves them be.
         self._plans: BoundedCache[Hashable, Plan] = BoundedCache(MAX_PLANS)
+        self._new_plans: BoundedCache[Hashable, Plan] = BoundedCache(MAX_PLANS)
+        self._scopes: BoundedCache[str, Scope] = BoundedCache(MAX_SCOPES)
         self._version = 0
-        self._functions: dict[str, Callable[..., Any]] = {}
-        self._warned: set[tuple[str, str, str]] = set()
+        self._functions: dict[str | Op, Callable[..., Any]] = {}
+        self._warned: set[Hashable] = set()
         self.local = ContextVar("local", default=_NOTHING_LOCAL)
 
     def call(
-        self, op: Op, operands: Sequence[Any], attrs: Sequence[Any], backend: Any, kernel: Any
+        self,
+        op: Op,
+        operands: Sequence[Any],
+        attrs: Sequence[Any],
+        backend: Any,
+        kernel: Any,
+        out: Any = None,
     ) -> Any:
         """Every dispatched call passes here, so it is written for speed."""
         if op.list_input is not None:
             operands = op.flatten(operands)
-        key: list[Any] = [op, backend, kernel, self.local.get().key, attrs and freeze(attrs)]
+        key: tuple[Any, ...] = op, backend, kernel, self.local.get().key, attrs and freeze(attrs)
         arrays = []
         for value in operands:
             kind = type(value)
-            if kind is np.ndarray and value.flags.carray and value.dtype in SUPPORTED:
-                shape = value.shape
-                key.append((shape, value.dtype, NCHW if len(shape) == 4 else PLAIN, HOST, False))
-            elif value is None or (kind is not Tensor and kind in SCALARS):
-                key.append(kind)
+            if kind is _NDARRAY and value.flags.carray and value.dtype in SUPPORTED:
+                key += value.shape, value.dtype
+            elif kind is Tensor:
+                key += (value.spec,)
+                value = value._array
+            elif value is None or kind in SCALARS:
+                key += (kind,)
             else:
-                if kind is not Tensor:
-                    value = as_tensor(value)
-                key.append(value.spec)
+                value = as_tensor(value)
+                key += (value.spec,)
                 value = value._array
             arrays.append(value)
         try:
-            plan = self._plans.get(tuple(key))
+            plan = self._plans.get(key)
         except TypeError as error:
             raise InvalidTypeError(f"[{op.name}] an attribute cannot be a key: {error}") from None
         if plan is None:
-            plan = self._plan(tuple(key), op, operands, attrs, backend, kernel)
-        if plan.is_simple and not observers.active.get():
-            return plan.run(operands, arrays)
-        return run_fully(plan, operands, arrays)
+            plan = self._cached_plan(key, op, operands, attrs, backend, kernel)
+        if out is not None:
+            from opreg.dispatching.destinations import run_into
 
-    def dispatch(self, op: str, /, *inputs: Any, **attrs: Any) -> Any:
+            return run_into(plan, operands, arrays, out)
+        if not plan.is_simple or _watchers():
+            return run_fully(plan, operands, arrays)
+        if plan.converters:  # from here on `plan.run`, but for the time that calling it takes
+            plan.convert(operands, arrays)
+        return plan.finish(plan.launch(Context(plan.site, operands, arrays), *arrays), arrays)
+
+    def dispatch(self, op: str | Op, /, *inputs: Any, **attrs: Any) -> Any:
         function = self._functions.get(op)
         if function is None:
-            definition = self.op(op)
-            function = self._functions[definition.name] = definition.bind(self.call)
+            function = self._functions[op] = self.op(op).bind(self.call)
         try:
             return function(*inputs, **attrs)
         except TypeError:
             self.op(op).check_arguments(inputs, attrs)
             raise
 
-    def _plan(self, key: tuple[Any, ...], op: Op, operands: Sequence[Any], *request: Any) -> Plan:
-        from opreg.dispatching.plan import Plan
+    def _cached_plan(self, key: Hashable, op: Op, operands: Sequence[Any], *request: Any) -> Plan:
+        plans, new_plans = self._plans, self._new_plans  # if they are replaced, the plan goes too
+        plan = new_plans.take(key)
+        if plan is None:
+            return new_plans.keep(key, self.plan(op, operands, *request))
+        for demoted in plans.make_room():
+            new_plans.keep(*demoted)
+        return plans.keep(key, plan)
 
-        plans = self._plans  # if this cache is replaced meanwhile, the plan goes with it
-        described = [
-            Spec(*entry) if isinstance(entry, tuple) else operand
-            for entry, operand in zip(key[-len(operands) :], operands, strict=True)
-        ]
-        selection = self.select(op, op.regroup(described), *request)
-        plan = Plan(self, selection, operands)
-        if selection.is_open_to_search:
+    def plan(
+        self, op: Op, operands: Sequence[Any], attrs: Sequence[Any], backend: Any, kernel: Any
+    ) -> Plan:
+        """A new plan, for flattened inputs."""
+        call = Call.validate(op, specs_of(operands), attrs)
+        selection = _planning().Selection(self.loaded_scope(), call, backend, kernel)
+        plan = _planning().Plan(self, selection, operands)
+        if plan.site.options.exhaustive_search and selection.is_open_to_search:
             plan = self._search(plan, operands)
         if plan.fallback and not selection.is_auto and plan.site.options.fallback == "warn":
             self.warn_once(plan.fallback)
-        return plans.keep(key, plan)
+        return plan
 
     def select(
         self, op: Op, inputs: Sequence[Any], attrs: Sequence[Any], backend: Any, kernel: Any
     ) -> Selection:
-        from opreg.dispatching.selection import Selection
-
+        """The whole search for a call, with a reason for every kernel. Inputs may be specs."""
         call = Call.validate(op, specs_of(op.flatten(inputs)), attrs)
-        self.load_ops()
-        return Selection(self.scope(), call, backend, kernel)
+        return _planning().Selection(self.loaded_scope(), call, backend, kernel, explains=True)
 
     def warn_once(self, fallback: Fallback) -> None:
-        key = (fallback.op, fallback.backend, fallback.dtype)
+        message = f"{fallback}. Set `fallback` to error or allow to refuse or accept this."
+        self._warn(FallbackWarning(message), (fallback.op, fallback.backend, fallback.dtype))
+
+    def _warn(self, warning: Warning, key: Hashable) -> None:
         if key not in self._warned:
-            message = f"{fallback}. Set `fallback` to error or allow to refuse or accept this."
-            warnings.warn(FallbackWarning(message), stacklevel=_first_frame_outside())
+            warnings.warn(warning, stacklevel=_first_frame_outside())
             self._warned.add(key)
 
     def invalidate(self) -> None:
+        self._scopes = BoundedCache(MAX_SCOPES)
+        self._new_plans = BoundedCache(MAX_PLANS)
         self._plans = BoundedCache(MAX_PLANS)
         self._version += 1
 
@@ -140,35 +168,60 @@ class Dispatcher:
         """Equal at two moments if every call would be planned alike at both."""
         return self._version, self.local.get().key
 
-    def op(self, op: str | Callable[..., Any]) -> Op:
-        name = op.op.name if hasattr(op, "op") else op
-        if name not in self.catalog.ops:
+    def op(self, op: str | Op | Callable[..., Any], caller: Op | None = None) -> Op:
+        """By its name or function. `caller` is the op whose gradient names it."""
+        if isinstance(op, Op):
+            return op
+        name = op.op.key if hasattr(op, "op") else str(op)
+        if not self.catalog.find(name, caller):
             self.load_ops()
-        return self.catalog.op(str(name))
+        return self.catalog.op(name, caller)
 
     def load_ops(self) -> None:
-        config = self.scope().config
-        for module in config.settings.ops:
-            config.place_of("ops").check(self.catalog.load, module)
+        scope = self.scope()
+        if not scope.has_ops:
+            for module in scope.config.settings.ops:
+                scope.config.place_of("ops").check(self.catalog.load, module)
+            scope.has_ops = not loading.get()  # or one of them may be but half imported
 
     def scope(self) -> Scope:
-        from opreg.dispatching.scope import Scope
-
-        local = self.local.get()
+        local, scopes = self.local.get(), self._scopes
+        if scope := scopes.get(local.key):
+            return scope
         config = self.config.overlaid(*local.layers)
-        return Scope(self.catalog, self.backends, config, local.backend)
+        scope = _planning().Scope(self.catalog, self.backends, config, local.backend)
+        return scopes.keep(local.key, scope)
+
+    def loaded_scope(self) -> Scope:
+        """The scope, ready for a search."""
+        self.load_ops()
+        scope = self.scope()
+        for layer in scope.config.layers:
+            if "rules" in layer.values:
+                self._review(layer, scope, expects_ops=False)
+        return scope
+
+    def _review(self, layer: Layer, scope: Scope, expects_ops: bool) -> None:
+        """Warn of the rules that can never match, once for each layer."""
+        if expects_ops not in layer.reviews:
+            from opreg.dispatching.idle_rules import idle_rules
+
+            layer.reviews.add(expects_ops)
+            for problem in idle_rules(scope, layer, expects_ops):
+                self._warn(ConfigWarning(problem), problem)
 
     def kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
         self.load_ops()
-        return self.scope().all_kernels(op and self.op(op).name, backend)
+        return self.scope().all_kernels(op and self.op(op).key, backend)
 
     def add_op(self, op: Op) -> Callable[..., Any]:
         """Returns the function that dispatches it."""
-        if op.name in self.catalog.ops:
-            self.invalidate()
+        is_known = op.name in self.catalog.ops
         self.catalog.add_op(op)
-        self._functions[op.name] = function = op.bind(self.call)
-        return function
+        self._functions = {}
+        if is_known:
+            self.invalidate()
+        return op.bind(self.call)
 
     def load_config(self, path: str | os.PathLike[str]) -> None:
         from opreg.config.schema import Config, Layer
@@ -178,6 +231,9 @@ class Dispatcher:
         kept = [old for old in loaded if old.file != layer.file]
         self.config = self.overlaid(Config(shipped, *kept), layer)
         self.invalidate()
+        if layer.values.get("rules") and self.config.layers[-1] is layer:
+            self.load_ops()
+            self._review(layer, self.scope(), expects_ops=True)
 
     @contextmanager
     def use(self, backend: str) -> Iterator[None]:
@@ -206,9 +262,8 @@ class Dispatcher:
 
     def overlaid(self, below: Config, layer: Layer) -> Config:
         """Add a layer, once the options that it gives to importable backends prove valid."""
-        from opreg.dispatching.scope import Scope
-
-        if difference := Scope(self.catalog, self.backends, below, None).foreign_hardware(layer):
+        scope = _planning().Scope(self.catalog, self.backends, below, None)
+        if difference := scope.foreign_hardware(layer):
             warning = ConfigWarning(f"{layer.place.source} is ignored: {difference}")
             warnings.warn(warning, stacklevel=_first_frame_outside())
             return below
@@ -222,9 +277,8 @@ class Dispatcher:
 
     @cached_property
     def backends(self) -> BackendTable:
-        from opreg.dispatching.backend_table import BackendTable
-
-        return vars(self).setdefault("backends", BackendTable(self.catalog))  # threads may race
+        table = _planning().BackendTable(self.catalog)
+        return vars(self).setdefault("backends", table)  # threads may race
 
     @cached_property
     def config(self) -> Config:
@@ -245,20 +299,37 @@ class DefaultDispatcher(Dispatcher):
             from opreg.dispatching.plugins import load_plugins
 
             self.plugins = {}
-            load_plugins(self.catalog, self.plugins)
+            try:
+                load_plugins(self.catalog, self.plugins)
+            except KeyboardInterrupt:
+                self.plugins = None
+                raise
             if self.plugins:
                 self.invalidate()  # another thread may have planned without them
 
     @cached_property
     def config(self) -> Config:
+        shipped, path = _shipped_config(), os.environ.get("OPREG_CONFIG")
         from opreg.config.schema import Layer
 
-        shipped, path = _shipped_config(), os.environ.get("OPREG_CONFIG")
         return self.overlaid(shipped, Layer.read(path)) if path else shipped
 
 
+@cache
+def _planning() -> Any:
+    """What only planning needs. It brings YAML and validation, which `import opreg` must not."""
+    with uninterrupted():
+        from opreg.dispatching.backend_table import BackendTable
+        from opreg.dispatching.plan import Plan
+        from opreg.dispatching.scope import Scope
+        from opreg.dispatching.selection import Selection
+
+    return SimpleNamespace(BackendTable=BackendTable, Plan=Plan, Scope=Scope, Selection=Selection)
+
+
 def _shipped_config() -> Config:
-    from opreg.config.schema import Config, Layer
+    with uninterrupted():
+        from opreg.config.schema import Config, Layer
 
     return Config(Layer.read(Path(__file__).parents[1] / "registry.yaml"))
 

@@ -1,5 +1,7 @@
 """What `explain` returns."""
 
+from itertools import islice
+
 from opreg.dispatching.candidates import Rejection
 from opreg.dispatching.selection import Fallback, Selection
 from opreg.kernel.definition import Kernel
@@ -23,7 +25,7 @@ class Explanation:
         self.fallback: Fallback | None = selection.fallback
         self.notes: list[str] = selection.notes + [
             f"{place} does not match: {reason}"
-            for place, reason in selection.rules.missed[:_MOST_RULES]
+            for place, reason in islice(selection.rules.missed(), _MOST_RULES)
         ]
         self.parts = list(map(Explanation, selection.parts))
         inputs = ", ".join(map(str, call.present))

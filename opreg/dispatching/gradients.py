@@ -24,7 +24,7 @@ def needed_names(dispatcher: Dispatcher, op: Op) -> list[str]:
     if op.gradient is None:
         return []
     if isinstance(op.gradient, str):
-        return list(dispatcher.op(op.gradient).signature.parameters)
+        return list(dispatcher.op(op.gradient, op).signature.parameters)
     _, *parameters = inspect.signature(op.gradient).parameters.values()
     named = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
     return named if len(named) == len(parameters) else [*named, *op.attrs]
@@ -47,16 +47,20 @@ def input_gradients(
     given = {name: known[name] for name in needed_names(dispatcher, op) if name in known}
     receivers = op.inputs
     if isinstance(op.gradient, str):
-        gradient = dispatcher.op(op.gradient)
+        gradient = dispatcher.op(op.gradient, op)
         if missing := set(gradient.inputs) - gradient.optional - known.keys():
             raise RegistrationError(
                 f"[{op.name}] expected the inputs of {gradient.name} to be among {list(known)}, "
                 f"got {sorted(missing)}"
             )
-        result = call(gradient.name, **given)
+        result = call(dispatcher.catalog.name_of(gradient), **given)
         named = [name.removesuffix("_grad") for name in gradient.outputs]
         receivers = named if set(named) <= set(op.inputs) else receivers
     else:
-        result = op.gradient(call, **given)
+
+        def call_as_meant(name: Any, /, *inputs: Any, **attrs: Any) -> Any:
+            return call(dispatcher.catalog.name_of(dispatcher.op(name, op)), *inputs, **attrs)
+
+        result = op.gradient(call_as_meant, **given)
     results = outputs_of(result)
     return {name: grad for name, grad in zip(receivers, results, strict=False) if grad is not None}

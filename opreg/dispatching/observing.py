@@ -47,16 +47,21 @@ class Observer:
         """`tensor.to()` made `result`. Returns that, or a stand-in."""
         return result
 
+    def on_write(self, tensor: Tensor) -> None:
+        """A call is about to overwrite its `out`."""
+
     def on_read(self, tensor: Tensor) -> None:
         """A tensor's values are about to leave opreg."""
 
 
-def run_fully(plan: Plan, operands: Sequence[Any], arrays: list[Any]) -> Any:
+def run_fully(
+    plan: Plan, operands: Sequence[Any], arrays: list[Any], buffers: dict[int, Array] | None = None
+) -> Any:
     """`plan.run`, with observers, checks and the caller's own array type."""
     watchers = observers.active.get()
     for watcher in watchers:
         operands = watcher.on_operands(operands)
-    proceed = partial(_run_watched, plan, watchers, operands, arrays)
+    proceed = partial(_run_watched, plan, watchers, operands, arrays, buffers)
     for watcher in reversed(watchers):
         proceed = partial(watcher.on_call, plan, operands, proceed)
     result = proceed()
@@ -67,7 +72,11 @@ def run_fully(plan: Plan, operands: Sequence[Any], arrays: list[Any]) -> Any:
 
 
 def _run_watched(
-    plan: Plan, watchers: Sequence[Observer], operands: Sequence[Any], arrays: list[Any]
+    plan: Plan,
+    watchers: Sequence[Observer],
+    operands: Sequence[Any],
+    arrays: list[Any],
+    buffers: Any,
 ) -> Any:
     if plan.fallback:
         for watcher in watchers:
@@ -79,7 +88,7 @@ def _run_watched(
             _require_finite(plan, spec, array, f"was given a non-finite value in {name}")
     timed = watchers if not plan.is_decomposition else ()
     start = perf_counter()
-    returned = plan.launch(Context(plan.site, operands, arrays), *arrays)
+    returned = plan.launch(Context(plan.site, operands, arrays, buffers), *arrays)
     if timed:
         plan.site.device.synchronize()
     end = perf_counter()

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from opreg.devices.core import Array, Spec
+from opreg.dispatching.catalog import Catalog
 from opreg.dispatching.scope import Scope
 from opreg.dispatching.selection import DECOMPOSITION, Selection
 from opreg.errors import InvalidArgumentError, KernelResultError
@@ -18,6 +19,7 @@ from opreg.kernel.context import Context
 from opreg.kernel.definition import Kernel
 from opreg.kernel.results import Finish, Results
 from opreg.op.call import Call
+from opreg.op.definition import Op
 from opreg.tensors.conversions import Conversion
 from opreg.tensors.core import Tensor, outputs_of, read_only
 from opreg.tensors.operands import SCALARS, arrays_of, specs_of
@@ -29,7 +31,7 @@ Converter = Callable[[Array, Any], Array]
 class Planner(Protocol):
     """The dispatcher that made a plan, as far as the plan and those who watch it need one."""
 
-    def dispatch(self, op: str, /, *inputs: Any, **attrs: Any) -> Any: ...
+    def dispatch(self, op: str | Op, /, *inputs: Any, **attrs: Any) -> Any: ...
     def scope(self) -> Scope: ...
     def state(self) -> Hashable: ...
     def options(self, **settings: Any) -> AbstractContextManager[None]: ...
@@ -58,10 +60,10 @@ class Plan:
         ]
         self.converters += [(at, _converter(step)) for at, step in self.conversions.items()]
         if self.is_decomposition:
-            self.launch = self._decomposed(partial(planner.dispatch, backend=chosen.parts_backend))
+            self.launch = self._decomposed(selection.scope.catalog, chosen.parts_backend)
             self.finish: Finish = self._finish_decomposed
         else:
-            self.launch = self._prepared()
+            self.launch = self._prepared(chosen.prepared)
             self.finish = Results(self.kernel, self.site, self.home).finish
         self.checks = self.site.options.check_nan_inf and not self.is_decomposition
         outputs = self.site.placement.outputs
@@ -97,14 +99,12 @@ class Plan:
         twin.converters = [(at, convert) for at, convert in self.converters if at in kept]
         return twin
 
-    def _prepared(self) -> Callable[..., Any]:
+    def _prepared(self, prepared: Any) -> Callable[..., Any]:
         call, function = self.call, self.kernel.function
         if call.is_empty:
             return _allocate_outputs
         if self.kernel.prepares:
-            context = Context(self.site)
-            function = function(context, *context.inputs, **call.attrs)
-            if not callable(function):
+            if not callable(function := prepared):
                 raise KernelResultError(
                     f"[{call.op.name}] expected the preparing kernel {self.kernel} to return "
                     f"run(ctx, *inputs), got {type(function).__name__}"
@@ -115,8 +115,12 @@ class Plan:
             return function
         return lambda ctx, *arrays: function(ctx, *call.op.regroup(arrays))
 
-    def _decomposed(self, dispatch: Callable[..., Any]) -> Callable[..., Any]:
-        call, decompose = self.call, self.kernel.function
+    def _decomposed(self, catalog: Catalog, backend: str | None) -> Callable[..., Any]:
+        call, decompose, planner = self.call, self.kernel.function, self.planner
+
+        def dispatch(op: str | Op, /, *inputs: Any, **attrs: Any) -> Any:
+            part = catalog.op(op, caller=call.op)
+            return planner.dispatch(part, *inputs, **{"backend": backend} | attrs)
 
         def launch(ctx: Context, *arrays: Array) -> Any:
             tensors = [

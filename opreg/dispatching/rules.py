@@ -1,33 +1,34 @@
 """Matching the configuration's rules against a call."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from opreg.config.schema import Rule
 from opreg.config.validation import Place
+from opreg.dispatching.menus import Menu
 from opreg.dispatching.scope import Scope
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, unknown
 from opreg.kernel.definition import Kernel
-from opreg.layouts import as_layout
+from opreg.layouts import NCHW, PLAIN, as_layout
 from opreg.op.call import Call
 from opreg.op.definition import Op
 
+Entry = tuple[Rule, Place]
+
 
 class Rules:
-    """The rules for one call's op: those that match it, in order, and why the others do not."""
+    """The rules that match one call, in order."""
 
     def __init__(self, scope: Scope, call: Call) -> None:
-        self.matching: list[tuple[Rule, Place]] = []
-        self.missed: list[tuple[Place, str]] = []
-        self._scope = scope
-        for rule, place in scope.config.rules:
-            if rule.op == call.op.name:
-                _check_conditions(rule, place, call.op)
-                if reason := _mismatch(rule, call):
-                    self.missed.append((place, reason))
-                else:
-                    _check_choice(scope, rule, place, call.op)
-                    self.matching.append((rule, place))
+        self._scope, self._call = scope, call
+        self._book = scope.memo(_Book, call.op)
+        self.matching = self._book.matching(call) if self._book.entries else []
+        self._first: dict[str | None, int] = {}  # by backend, the position of its first rule
+        for at, (rule, place) in enumerate(self.matching):
+            _check_choice(scope, rule, place, call.op)
+            self._first.setdefault(rule.backend and scope.resolve(rule.backend)[0], at)
 
     @property
     def backend(self) -> str | None:
@@ -35,12 +36,55 @@ class Rules:
 
     def pinning(self, kernel: Kernel) -> Place | None:
         """The place of the first rule for the kernel's backend, if that rule pins the kernel."""
-        for rule, place in self.matching:
-            if rule.backend is None or self._scope.resolve(rule.backend)[0] == kernel.backend:
-                is_named = rule.kernel in (None, kernel.name)
-                in_layout = rule.layout is None or as_layout(rule.layout) == kernel.layout
-                return place if (rule.kernel or rule.layout) and is_named and in_layout else None
-        return None
+        firsts = self._first and [
+            self._first[b] for b in (None, kernel.backend) if b in self._first
+        ]
+        if not firsts:
+            return None
+        rule, place = self.matching[min(firsts)]
+        is_named = rule.kernel in (None, kernel.name)
+        layouts = {as_layout(rule.layout or kernel.layout), kernel.layout}
+        in_layout = len(layouts) == 1 or layouts == {PLAIN, NCHW}
+        return place if (rule.kernel or rule.layout) and is_named and in_layout else None
+
+    def missed(self) -> Iterator[tuple[Place, str]]:
+        """The op's other rules, and why each does not match."""
+        for rule, place in self._book.entries:
+            if reason := _mismatch(rule, self._call):
+                yield place, reason
+
+
+class _Book:
+    """The rules for one op, filed under the shapes that they name: tuning writes thousands."""
+
+    def __init__(self, scope: Scope, op: Op) -> None:
+        self.entries: list[Entry] = [e for e in scope.config.rules if scope.means(e[0].op, op)]
+        # By the sizes that rules fix, as (input, axis) pairs, and then by the values of those.
+        self._filed: dict[tuple[tuple[str, int], ...], dict[tuple[int, ...], list[int]]] = {}
+        for at, (rule, place) in enumerate(self.entries):
+            _check_conditions(rule, place, op)
+            fixed = {
+                (name, axis): size
+                for name in op.inputs
+                for axis, size in enumerate(rule.when.get(name) or ())
+                if size != "*"
+            }
+            self._filed.setdefault(tuple(fixed), {}).setdefault((*fixed.values(),), []).append(at)
+
+    def matching(self, call: Call) -> list[Entry]:
+        sizes = {
+            (name, axis): size
+            for name in call.op.inputs
+            for axis, size in enumerate(_shape_of(call, name) or ())
+        }
+        shelves = (filed.get((*map(sizes.get, axes),), ()) for axes, filed in self._filed.items())  # type: ignore[arg-type]
+        entries = (self.entries[at] for at in sorted(chain(*shelves)))
+        return [entry for entry in entries if not _mismatch(entry[0], call)]
+
+
+def _shape_of(call: Call, name: str) -> list[int] | None:
+    spec = call.inputs[call.names.index(name)] if name in call.names else None
+    return None if spec is None else list(spec.shape)
 
 
 def check(scope: Scope, rule: Rule, place: Place) -> None:
@@ -57,11 +101,12 @@ def _check_choice(scope: Scope, rule: Rule, place: Place, op: Op) -> None:
         (place / "layout").check(as_layout, rule.layout)
     if not (rule.kernel or rule.layout):
         return
-    if not rule.backend and any(kernel.name == rule.kernel for kernel in scope.kernels(op)):
+    if not rule.backend and rule.kernel in scope.memo(Menu, op).backends_of:
         return  # without loading every backend to look for it
     backends = scope.available([rule.backend] if rule.backend else scope.backend_names)
-    names = {kernel.name for kernel in scope.kernels(op) if kernel.backend in backends}
-    if rule.kernel and backends and rule.kernel not in names:
+    owners = scope.memo(Menu, op).backends_of
+    if rule.kernel and backends and not owners.get(rule.kernel, set()).intersection(backends):
+        names = [name for name in owners if owners[name].intersection(backends)]
         raise (place / "kernel").error(
             f"{unknown(f'{op.name} kernel', rule.kernel, names)} (import your own first)"
         )
@@ -87,8 +132,7 @@ def _mismatch(rule: Rule, call: Call) -> str | None:
     for key, wanted in rule.when.items():
         found: Any
         if key in call.op.inputs:
-            spec = call.inputs[call.names.index(key)]
-            found = spec and list(spec.shape)
+            found = _shape_of(call, key)
             holds = wanted is found if wanted is None or found is None else _fits(wanted, found)
         elif key in attrs:
             continue

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, TypeVar
 
 from opreg.config.schema import Config, KernelEntry, Layer
 from opreg.config.validation import Place
@@ -20,36 +20,65 @@ from opreg.op.definition import Op
 from opreg.tensors.core import read_only
 from opreg.tensors.trees import map_leaves
 
+T = TypeVar("T")
 
-@dataclass
+
+@dataclass(eq=False)
 class Scope:
+    """It lasts until something is registered or configured, and remembers what it worked out."""
+
     catalog: Catalog
     backends: BackendTable
     config: Config
     used_backend: str | None
+    has_ops: bool = False  # whether the modules that the configuration names are loaded
     _declared: dict[Op, list[Kernel]] = field(default_factory=dict)
+    _resolved: dict[str, tuple[str, int | None]] = field(default_factory=dict)
+    _targets: dict[tuple[str, str], Target] = field(default_factory=dict)
+    _memos: dict[Any, tuple[int, Any]] = field(default_factory=dict)
+
+    def memo(self, make: Callable[..., T], *arguments: Hashable) -> T:
+        """`make(self, *arguments)`, made again only after the catalog has changed."""
+        key, revision = (make, arguments), self.catalog.revision
+        known = self._memos.get(key)
+        if known is None or known[0] != revision:
+            self._memos[key] = known = revision, make(self, *arguments)
+        return known[1]
 
     def resolve(self, backend: str) -> tuple[str, int | None]:
-        return self.backends.resolve(backend, self.config)
+        if type(backend) is not str:
+            return self.backends.resolve(backend, self.config)
+        if backend not in self._resolved:
+            self._resolved[backend] = self.backends.resolve(backend, self.config)
+        return self._resolved[backend]
 
     def target(self, backend: str, near: Device = HOST) -> Target:
         """Load a backend. Without an index it takes that of `near`, the inputs' device."""
         name, index = self.resolve(backend)
-        kind, _, near_index = near.partition(":")
-        if index is None and near_index and self.config.canonical(kind) == name:
-            index = int(near_index)
-        return self.backends.target(name, index, self.config)
+        if (backend, near) not in self._targets:
+            kind, _, near_index = near.partition(":")
+            if index is None and near_index and self.config.canonical(kind) == name:
+                index = int(near_index)
+            self._targets[backend, near] = self.backends.target(name, index, self.config)
+        return self._targets[backend, near]
+
+    def is_users(self, kernel: Kernel) -> bool:
+        return kernel.backend != REFERENCE and not self.backends.ships(kernel)
+
+    def means(self, name: str, op: Op) -> bool:
+        """Whether the configuration means `op` by `name`."""
+        return name == op.key or (name == op.name and self.catalog.name_of(op) == name)
 
     def find_device(self, name: str) -> Device:
         if str(name).lower() == HOST:
             return HOST
         try:
-            backend, index = self.resolve(name)
+            backend, _ = self.resolve(name)
         except UnknownNameError:
             if name not in known_devices:
                 raise
             return known_devices[name]
-        return HOST if backend == AUTO else self.backends.target(backend, index, self.config).device
+        return HOST if backend == AUTO else self.target(name).device
 
     def auto_backends(self, device: Device) -> list[str]:
         """The backends that `auto` tries on a device, best first."""
@@ -65,12 +94,12 @@ class Scope:
         if op not in self._declared:
             configured: dict[Any, Kernel] = {}
             for entry, place in self.config.kernels:
-                if entry.op == op.name:
+                if self.means(entry.op, op):
                     for kernel in self._configured_kernels(op, entry, place):
                         key = (kernel.backend, kernel.layout, kernel.dtypes, kernel.name)
                         configured.setdefault(key, kernel)
             self._declared[op] = [*configured.values(), _reference_kernel(op)]
-        return [*self.catalog.kernels(op.name), *self._declared[op]]
+        return [*self.catalog.kernels(op), *self._declared[op]]
 
     def all_kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
         """Those of one backend or of all. One that is unavailable has loaded none of its own."""

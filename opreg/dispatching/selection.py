@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from opreg.dispatching.backend_table import AUTO, REFERENCE, Target
-from opreg.dispatching.candidates import Candidate, Rejection, rank
+from opreg.dispatching.candidates import Candidate, Entrant, Rejection, rank
+from opreg.dispatching.menus import Menu, is_customised
 from opreg.dispatching.rules import Rules
 from opreg.dispatching.scope import Scope
 from opreg.errors import (
@@ -40,12 +41,15 @@ class Fallback(NamedTuple):
 
 
 class Selection:
-    """The search for one call, and its outcome: `chosen`, or None, and why the others were not."""
+    """The search for one call, and its outcome: `chosen`, or None, and why the others were not.
+
+    Unless it `explains`, it stops at the winner and says nothing of the kernels after that.
+    """
 
     def __init__(
-        self, scope: Scope, call: Call, backend: str | None, kernel: str | Kernel | None
+        self, scope: Scope, call: Call, backend: str | None, kernel: Any, explains: bool = False
     ) -> None:
-        self.scope, self.call = scope, call
+        self.scope, self.call, self._explains = scope, call, explains
         self.rejected: list[Rejection] = []
         self.notes: list[str] = []
         self.fallback: Fallback | None = None
@@ -83,15 +87,19 @@ class Selection:
         """Users' kernels that the search never came to, since they are on another backend."""
         if self.chosen is None or self._given_kernel:
             return []
-        met = [self.chosen.kernel, *(rejection.kernel for rejection in self.rejected)]
-        kernels = self.scope.kernels(self.call.op)
+        met = {self.chosen.kernel, *(rejection.kernel for rejection in self.rejected)}
         reason = f"is not on {self.requested}, the backend asked for"
         if self.is_auto:
             reason = (
                 f"auto finds a kernel on {self.chosen.kernel.backend} first; "
                 "name this one's backend, or on the same device give it a higher priority"
             )
-        return [Rejection(k, reason) for k in kernels if self._is_users(k) and k not in met]
+        return [Rejection(k, reason) for k in self._menu.users if k not in met]
+
+    @property
+    def _menu(self) -> Menu:
+        """Not kept, since the search may load a backend."""
+        return self.scope.memo(Menu, self.call.op)
 
     def require(self) -> Candidate:
         if self.chosen is None:
@@ -104,16 +112,16 @@ class Selection:
                 return named
         if self.rules.backend:
             return self.rules.backend
-        default = self.scope.config.settings.default_backend
-        self.scope.config.place_of("default_backend").check(self.scope.resolve, default)
-        return default
+        return self.scope.memo(_default_backend)
 
     def _search(self) -> Candidate | None:
-        leading = self.scope.auto_backends(self.call.device) if self.is_auto else [self.requested]
+        leading = [self.requested]
+        if self.is_auto:
+            leading = self.scope.memo(Scope.auto_backends, self.call.device)
         if self.is_auto and (candidate := self._favourite(leading)):
             return candidate
         for target, is_fallback in self._chain(leading):
-            reasons = self._reasons()
+            reasons = self._reasons() if is_fallback else ""
             candidate = self._best_kernel(target) if self._allows(target) else None
             if candidate := self._decomposition(target, candidate, is_fallback) or candidate:
                 if is_fallback:
@@ -143,10 +151,8 @@ class Selection:
             if name in seen or not (target := self._available(text)):
                 continue
             seen.add(name)
-            place = self.scope.config.place_of("backends", name, "fallback")
-            for following in target.fallback:
-                place.check(self.scope.resolve, following)
-                pending.insert(-1, (following, True))
+            self.scope.memo(_check_fallbacks, name, *target.fallback)
+            pending[-1:-1] = [(following, True) for following in target.fallback]
             yield target, is_fallback
 
     def _available(self, backend: str) -> Target | None:
@@ -157,7 +163,7 @@ class Selection:
             return None
 
     def _allows(self, target: Target) -> bool:
-        denied = self.call.op.name in self.scope.config.entry(target.name).deny
+        denied = target.name in self._menu.denied_by
         if denied:
             self._note(f"the configuration denies {self.call.op.name} on {target.name}")
         return not denied
@@ -166,38 +172,36 @@ class Selection:
         """Under `auto`, a kernel that the user pinned or ranked up beats the order of backends."""
         if self._given_kernel:
             return None
-        favoured = [
-            kernel
-            for kernel in self.scope.kernels(self.call.op)
-            if kernel.backend in backends
-            and (self.rules.pinning(kernel) or (kernel.priority > 0 and self._is_users(kernel)))
-        ]
+        menu, pinning = self._menu, self.rules.pinning
+        pinned = list(filter(pinning, menu.kernels)) if self.rules.matching else []
+        favoured = [k for k in dict.fromkeys((*pinned, *menu.promoted)) if k.backend in backends]
+        if not favoured:
+            return None
         targets = {name: self._available(name) for name in {k.backend for k in favoured}}
-        return self._best_of(
-            [
-                (k, target)
-                for k in favoured
-                if (target := targets[k.backend]) and self._allows(target)
-            ]
-        )
+        usable = {name: each for name, each in targets.items() if each and self._allows(each)}
+        kernels = [kernel for kernel in favoured if kernel.backend in usable]
+        return self._best_of(sorted(kernels, key=lambda kernel: -kernel.priority), usable)
 
     def _best_kernel(self, target: Target) -> Candidate | None:
-        kernels = [k for k in self.scope.kernels(self.call.op) if k.backend == target.name]
+        kernels = self._menu.on(target.name)
         if self._given_kernel:
             kernels = [kernel for kernel in kernels if self._given_kernel in kernel.aliases]
         elif not kernels:
             self._note(f"{target.name} has no {self.call.op.name} kernel")
-        judged = [rejection.kernel for rejection in self.rejected]
-        # A tie goes to the backend's own kernel, unless the user's has taken its name.
-        shipped = {kernel.name for kernel in kernels if not self._is_users(kernel)}
-        kernels.sort(key=lambda kernel: (kernel.name not in shipped, not self._is_users(kernel)))
-        return self._best_of([(kernel, target) for kernel in kernels if kernel not in judged])
+        if self.rejected:
+            judged = {id(rejection.kernel) for rejection in self.rejected}
+            kernels = [kernel for kernel in kernels if id(kernel) not in judged]
+        return self._best_of(kernels, {target.name: target})
 
-    def _best_of(self, entrants: Sequence[tuple[Kernel, Target]]) -> Candidate | None:
-        best, rejected = rank(self.call, entrants, self.rules)
-        self.rejected += rejected
-        for kernel, _ in rejected:
-            if not (best and best.pinned) and (place := self.rules.pinning(kernel)):
+    def _best_of(self, kernels: Sequence[Kernel], targets: dict[str, Target]) -> Candidate | None:
+        """`kernels` come by priority."""
+        pinning, is_users, earlier = self.rules.pinning, self._menu.is_users, len(self.rejected)
+        if self.rules.matching:
+            kernels = sorted(kernels, key=lambda kernel: not pinning(kernel))
+        entrants = (Entrant(k, targets[k.backend], pinning(k), is_users(k)) for k in kernels)
+        best = rank(self.call, entrants, self.rejected, self._explains)
+        for kernel, _ in self.rejected[earlier:]:
+            if not (best and best.pinned) and (place := pinning(kernel)):
                 self._note(f"{place} pins {kernel}, which declines")
         return best
 
@@ -208,7 +212,7 @@ class Selection:
         op = self.call.op
         if not op.decompose or self._given_kernel or target.name == REFERENCE:
             return None
-        if rival and (self._is_favoured(rival) or not self._is_customised()):
+        if rival and (self._is_favoured(rival) or not self.scope.memo(is_customised)):
             return None
         backend = self.requested if self.rules.backend else self._given_backend
         if is_fallback:
@@ -218,7 +222,7 @@ class Selection:
         )
         try:
             parts = self._select_parts(backend)
-        except KernelNotFoundError as error:
+        except NotImplementedError as error:  # a part has no kernel, or the op declines
             self.rejected.append(Rejection(kernel, str(error).partition("\n")[0]))
             return None
         reached = [part.require() for part in parts if part.is_favoured]
@@ -239,36 +243,25 @@ class Selection:
 
     def _select_parts(self, backend: str | None) -> list[Selection]:
         """Run the decomposition on specs in place of tensors."""
-        parts = []
+        parts, op = [], self.call.op
 
-        def select(op: Op, inputs: Any, attrs: Any, *_: Any) -> Any:
-            call = Call.validate(op, specs_of(op.flatten(inputs)), attrs)
-            parts.append(part := Selection(self.scope, call, backend, None))
+        def dispatch(name: str | Op, /, *args: Any, **kwargs: Any) -> Any:
+            called = self.scope.catalog.op(name, caller=op)
+            inputs, attrs, *_ = called.arguments(*args, **kwargs)
+            call = Call.validate(called, specs_of(called.flatten(inputs)), attrs)
+            parts.append(part := Selection(self.scope, call, backend, None, self._explains))
             outputs = part.require().site.placement.outputs or call.outputs or call.present[:1]
             results = [call.as_returned(at, spec) for at, spec in enumerate(outputs)]
             return results[0] if len(results) == 1 else tuple(results)
 
-        def dispatch(name: str, /, *args: Any, **kwargs: Any) -> Any:
-            return self.scope.catalog.op(name).bind(select)(*args, **kwargs)
-
-        op = self.call.op
         assert op.decompose
         op.decompose(dispatch, *op.regroup(self.call.inputs), **self.call.attrs)
         return parts
 
-    def _is_users(self, kernel: Kernel) -> bool:
-        return kernel.backend != REFERENCE and not self.scope.backends.ships(kernel)
-
     def _is_favoured(self, candidate: Candidate) -> bool:
         if candidate.kernel.name == DECOMPOSITION:
             return any(map(self._is_favoured, candidate.parts))
-        return bool(candidate.pinned) or self._is_users(candidate.kernel)
-
-    def _is_customised(self) -> bool:
-        config = self.scope.config
-        return bool(config.rules or config.kernels) or any(
-            map(self._is_users, self.scope.catalog.kernels())
-        )
+        return bool(candidate.pinned) or self.scope.is_users(candidate.kernel)
 
     def _note(self, text: str) -> None:
         if text not in self.notes:
@@ -279,7 +272,7 @@ class Selection:
         return "; ".join(dict.fromkeys((*self.notes, *declined)))
 
     def _failure(self) -> str:
-        call, kernels = self.call, self.scope.kernels(self.call.op)
+        call, kernels = self.call, self._menu.kernels
         key = f"({call.op.name}, {self.requested}, {call.present[0].layout}, {call.dtype})"
         lines = [f"no kernel for {key}"]
         if self._given_kernel and not self.rejected:
@@ -294,3 +287,14 @@ class Selection:
             f"  ({k.op}, {k.backend}, {k.layout}, {' '.join(k.dtypes)}) {k.name}" for k in named
         ]
         return "\n".join(lines)
+
+
+def _default_backend(scope: Scope) -> str:
+    default = scope.config.settings.default_backend
+    scope.config.place_of("default_backend").check(scope.resolve, default)
+    return default
+
+
+def _check_fallbacks(scope: Scope, backend: str, *fallbacks: str) -> None:
+    for name in fallbacks:
+        scope.config.place_of("backends", backend, "fallback").check(scope.resolve, name)

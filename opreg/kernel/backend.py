@@ -13,6 +13,7 @@ class Options(Mapping[str, Any]):
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = dict(values)
+        vars(self).update({name: values[name] for name in values if not hasattr(Options, name)})
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
-from typing import Any, TypeVar
+from itertools import compress
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opreg.cache import freeze
 from opreg.devices.core import Array, Device, Spec
 from opreg.errors import InvalidArgumentError, KernelResultError, unknown
 from opreg.kernel.backend import Options
 from opreg.kernel.definition import Placement
+from opreg.kernel.recipes import Recipe
 from opreg.layouts import Shape
 from opreg.op.call import Call
 from opreg.tensors.conversions import Transform
@@ -23,7 +23,7 @@ from opreg.tensors.core import Tensor
 T = TypeVar("T")
 
 
-@dataclass
+@dataclass(eq=False)
 class Site:
     """What is fixed for every run of one kernel on one call."""
 
@@ -31,11 +31,9 @@ class Site:
     placement: Placement
     device: Device
     options: Options
+    registration: object = None  # of a user's kernel, whose derived forms go when it is replaced
 
     def __post_init__(self) -> None:
-        # By name, the position and spec of each input that was given; of a list, its first member.
-        inputs = list(enumerate(zip(self.call.names, self.placement.inputs, strict=True)))
-        self.present = {name: (at, spec) for at, (name, spec) in reversed(inputs) if spec}
         # The allocator, physical shape and dtype of each output whose shape is known.
         self.allocations = {
             index: (spec.device.empty, spec.physical_shape, spec.dtype)
@@ -44,17 +42,28 @@ class Site:
         }
 
 
+class _Derived(NamedTuple):
+    form: Any
+    source: Hashable
+    recipe: Recipe
+
+
 class Context:
     """A kernel's view of its call. `supports` and the preparing step get one that holds no data."""
 
-    __slots__ = ("_arrays", "_operands", "_site")
+    __slots__ = ("_arrays", "_buffers", "_operands", "_site")
 
     def __init__(
-        self, site: Site, operands: Sequence[Any] = (), arrays: Sequence[Any] = ()
+        self,
+        site: Site,
+        operands: Sequence[Any] = (),
+        arrays: Sequence[Any] = (),
+        buffers: dict[int, Array] | None = None,
     ) -> None:
         self._site = site
         self._operands = operands
         self._arrays = arrays
+        self._buffers = buffers  # by output, memory that is handed out once: `out`, or a graph's
 
     @property
     def inputs(self) -> Sequence[Any]:
@@ -80,6 +89,8 @@ class Context:
 
     def output(self, i: int = 0) -> Array:
         """Allocate output `i`, in the kernel's layout and of the size that the shape rule gave."""
+        if self._buffers and i in self._buffers:
+            return self._buffers.pop(i)
         try:
             empty, shape, dtype = self._site.allocations[i]
         except KeyError:
@@ -99,45 +110,27 @@ class Context:
 
         The result must depend on that array alone, and the kernel must not write to it.
         """
-        try:
-            position, spec = self._site.present[name]
-            array = self._arrays[position]
-        except KeyError:
-            raise InvalidArgumentError(unknown("present input", name, self._site.present)) from None
-        except IndexError:
-            raise InvalidArgumentError("ctx.derived needs values: call it in `run`") from None
-        if not spec.constant:
-            return Transform("derive", spec, spec, name).apply(derive, array)
+        names, specs = self._site.call.names, self._site.placement.inputs
+        if name not in names or not (spec := specs[position := names.index(name)]):
+            present = compress(names, specs)
+            raise InvalidArgumentError(unknown("present input", name, present))
+        if not self._arrays:
+            raise InvalidArgumentError("ctx.derived needs values: call it in `run`")
+        array = self._arrays[position]
+        make = partial(Transform("derive", spec, spec, name).apply, derive, array)
+        recipe = spec.constant and Recipe(derive, stand_ins={id(self): self._site})
+        if not recipe or (recipe.held and any(map(recipe.holds, self._changing()))):
+            return make()
         constant: Tensor = self._operands[position]
-        captured: list[Any] = []
-        key = (self._site.call.inputs[position], spec, _recipe(derive, captured))
-        entry = constant._forms.get(key)
-        if entry is None:
-            make = partial(Transform("derive", spec, spec, name).apply, derive, array)
-            entry = constant._keep_form(key, spec.device, lambda: (make(), captured))
-        return entry[0]
+        source = (self._site.call.inputs[position], spec, self._site.registration)
+        if entry := constant._forms.get(key := (source, recipe.key)):
+            return entry.form
+        for entry in list(constant._forms.values()):
+            if type(entry) is _Derived and entry.source == source and entry.recipe.is_like(recipe):
+                return entry.form
+        keep = constant._keep_form(key, spec.device, lambda: _Derived(make(), source, recipe))
+        return keep.form
 
-
-def _recipe(derive: Any, captured: list[Any]) -> Hashable:
-    """A key for `derive`. It holds as long as the objects added to `captured` live.
-
-    A lambda inside a kernel is a new object on every call, so a function is known by its code and
-    by what it captured.
-    """
-    if type(derive) is FunctionType:
-        cells = [cell.cell_contents for cell in derive.__closure__ or ()]
-        defaults = (*(derive.__defaults__ or ()), *(derive.__kwdefaults__ or {}).values())
-        return derive.__code__, _ingredient((*cells, *defaults), captured)
-    if type(derive) is partial:
-        bound = _ingredient((*derive.args, *derive.keywords.items()), captured)
-        return _recipe(derive.func, captured), bound
-    return derive
-
-
-def _ingredient(value: Any, captured: list[Any]) -> Hashable:
-    if type(value) is tuple:
-        return tuple([_ingredient(item, captured) for item in value])
-    if isinstance(value, int | float | str | np.dtype | np.generic):
-        return freeze(value)
-    captured.append(value)
-    return Ellipsis, id(value)
+    def _changing(self) -> list[Array]:
+        pairs = zip(self._site.placement.inputs, self._arrays, strict=True)
+        return [array for spec, array in pairs if spec and not spec.constant]

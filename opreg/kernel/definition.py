@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opreg.devices.core import HOST, Device, Spec
-from opreg.dtypes import as_dtype
-from opreg.errors import RegistrationError, unknown
-from opreg.layouts import ELEMENTWISE, PLAIN, Layout, as_layout
+from opreg.dtypes import NAMES, as_dtype
+from opreg.errors import Declined, RegistrationError, unknown
+from opreg.layouts import ELEMENTWISE, PLAIN, Layout, as_layout, plain
 from opreg.op.call import Call
 from opreg.op.definition import Attrs, Op
 from opreg.op.origins import Origin
@@ -46,10 +46,6 @@ class Key(NamedTuple):
 ArgRule = Mapping[str, Arg] | Callable[[str, Spec, Attrs, Key], Arg | None]
 
 
-class Declined(Exception):
-    """A kernel cannot take a call. The message is the reason."""
-
-
 class Placement(NamedTuple):
     """The form in which a kernel takes each input of a call and leaves each output."""
 
@@ -75,6 +71,7 @@ class Kernel:
     prepares: bool = field(default=False, repr=False)
     deterministic: bool = True
     capturable: bool = False
+    registration: object = field(default_factory=object, repr=False, compare=False)  # its token
     author: str = field(init=False, repr=False)  # tells a user's kernel from a built-in namesake
 
     def __post_init__(self) -> None:
@@ -112,51 +109,63 @@ class Kernel:
 
     def place(self, call: Call, device: Device) -> Placement:
         """Say what form each argument of `call` must have, or raise `Declined`."""
-        if call.dtype.name not in self.dtypes:
+        if NAMES[call.dtype] not in self.dtypes:
             raise Declined(f"takes {', '.join(self.dtypes)}, not {call.dtype}")
-        key = Key(self.op, self.backend, self.layout, call.dtype)
-        outputs = call.outputs or ()
-        names = (*call.names, *map(call.op.output_name, range(len(outputs))))
-        given = (*call.inputs, *outputs)
-        args = [
-            self._arg(name, spec, call.attrs, key) if spec else Arg()
-            for name, spec in zip(names, given, strict=True)
-        ]
-        following = [s for s, arg in zip(given, args, strict=True) if s and arg.layout is None]
-        layout = self._resolve_layout(following)
-
-        def placed(name: str, spec: Spec, arg: Arg) -> Spec:
-            own = layout if layout.fits(spec.ndim) else PLAIN
-            if arg.layout is not None and (own := as_layout(arg.layout)) is ELEMENTWISE:
-                own = spec.layout
-            if not own.fits(spec.ndim):
-                raise Declined(f"takes {name} in {own}, which cannot hold shape {spec.shape}")
-            if arg.device is not None and arg.device not in (HOST, device, self.backend):
-                raise RegistrationError(f"{self} cannot have {name} on {arg.device!r}")
-            dtype = call.dtype if call.promotes and name in call.names else spec.dtype
-            return spec.in_layout(own)._replace(
-                dtype=dtype if arg.dtype is None else as_dtype(arg.dtype),
-                device=HOST if arg.device == HOST != device else device,
-            )
-
-        specs = [s and placed(n, s, arg) for n, s, arg in zip(names, given, args, strict=True)]
-        count = len(call.inputs)
-        results = None if call.outputs is None else tuple(filter(None, specs[count:]))
-        return Placement(tuple(specs[:count]), results, layout)
+        count, given = len(call.inputs), (*call.inputs, *(call.outputs or ()))
+        args = self._args(call, given)
+        layout = self._resolve_layout(
+            [spec for at, spec in enumerate(given) if spec and not (at in args and args[at].layout)]
+        )
+        specs: list[Any] = []
+        for at, spec in enumerate(given):
+            if spec is not None:
+                shape, dtype, _, _, constant = spec
+                rank = len(shape)
+                own = plain(rank) if layout.is_plain or not layout.fits(rank) else layout
+                dtype = call.dtype if call.promotes and at < count else dtype
+                placed = Spec(shape, dtype, own, device, constant)
+                if at in args:
+                    placed = self._adjusted(placed, spec, args[at], call.name_at(at))
+            specs.append(spec and placed)
+        outputs = None if call.outputs is None else tuple(specs[count:])
+        return Placement(tuple(specs[:count]), outputs, layout)
 
     def output_layout(self, call: Call, index: int) -> Layout | None:
         """The layout that a mapping in `args` gives an output, for an op with no shape rule."""
         arg = self.args.get(call.op.output_name(index)) if isinstance(self.args, Mapping) else None
         return as_layout(arg.layout) if arg and arg.layout else None
 
-    def _arg(self, name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg:
-        if callable(self.args):
-            return self.args(name, spec, attrs, key) or Arg()
-        return (self.args or {}).get(name) or Arg()
+    def _args(self, call: Call, given: Sequence[Spec | None]) -> dict[int, Arg]:
+        """By position among the inputs and outputs, those that differ from the key."""
+        if not (rule := self.args):
+            return {}
+        key, args = Key(self.op, self.backend, self.layout, call.dtype), {}
+        for at, spec in enumerate(given):
+            name = call.name_at(at)
+            arg = spec and (rule(name, spec, call.attrs, key) if callable(rule) else rule.get(name))
+            if arg:
+                args[at] = arg
+        return args
+
+    def _adjusted(self, placed: Spec, given: Spec, arg: Arg, name: str) -> Spec:
+        shape, dtype, layout, device, constant = placed
+        if arg.layout is not None and (layout := as_layout(arg.layout)) is ELEMENTWISE:
+            layout = given.layout
+        if not layout.fits(len(shape)):
+            raise Declined(f"takes {name} in {layout}, which cannot hold shape {shape}")
+        if arg.device is not None and arg.device not in (HOST, device, self.backend):
+            raise RegistrationError(f"{self} cannot have {name} on {arg.device!r}")
+        dtype = dtype if arg.dtype is None else as_dtype(arg.dtype)
+        device = HOST if arg.device == HOST != device else device
+        return Spec(shape, dtype, layout, device, constant).in_layout(layout)
 
     def _resolve_layout(self, following: list[Spec]) -> Layout:
         if self.layout is not ELEMENTWISE:
-            if following and not any(self.layout.fits(spec.ndim) for spec in following):
+            if (
+                self.layout.order
+                and following
+                and not any(self.layout.fits(spec.ndim) for spec in following)
+            ):
                 raise Declined(f"{self.layout} cannot hold shape {following[0].shape}")
             return self.layout
         if len(shapes := {spec.shape for spec in following}) > 1:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from opreg import dtypes as element_types
-from opreg.cache import cached_property
 from opreg.devices.core import HOST, Device, Spec
 from opreg.errors import (
     InvalidArgumentError,
@@ -20,8 +19,10 @@ from opreg.errors import (
 from opreg.layouts import Shape
 from opreg.op.definition import Attrs, Op
 
+_IMMUTABLE = frozenset((bool, int, float, str, type(None)))
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class Call:
     """A validated call, as kernels see it: images have their channels first, attributes are normal.
 
@@ -65,53 +66,46 @@ class Call:
             raise
         return cls(op, tuple(inputs), attrs, outputs, channels_last)
 
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        return self.op.flat_names(len(self.inputs))
-
-    @cached_property
-    def present(self) -> list[Spec]:
-        return [spec for spec in self.inputs if spec is not None]
-
-    @cached_property
-    def promotes(self) -> bool:
-        """Whether the dtype comes from an output, so that every input is cast to it."""
-        return self.outputs is not None and self.op.dtype_from in self.op.outputs
-
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        """The dtype of the kernel key."""
-        names = (*self.names, *self.op.outputs)
-        specs = dict(
-            reversed(list(zip(names, (*self.inputs, *(self.outputs or ())), strict=False)))
+    def __post_init__(self) -> None:
+        op, outputs = self.op, self.outputs
+        self.names = op.flat_names(len(self.inputs))
+        self.present = [spec for spec in self.inputs if spec is not None]
+        if not self.present:
+            raise InvalidArgumentError(f"[{op.name}] expected at least one tensor")
+        # Whether the key's dtype comes from an output, so that every input is cast to it.
+        self.promotes = outputs is not None and op.dtype_from in op.outputs
+        self.dtype = (self._deciding() or self.present[0]).dtype
+        self.device = self._device()
+        # Whether there is nothing to compute.
+        self.is_empty = bool(outputs) and all(
+            0 in spec.shape and None not in spec.shape for spec in outputs or ()
         )
-        deciding = specs.get(self.op.dtype_from) or next(iter(self.present), None)
-        if deciding is None:
-            raise InvalidArgumentError(f"[{self.op.name}] expected at least one tensor")
-        return deciding.dtype
 
-    @cached_property
-    def device(self) -> Device:
+    def _deciding(self) -> Spec | None:
+        name = self.op.dtype_from
+        if self.outputs and self.promotes:
+            return self.outputs[self.op.outputs.index(name)]
+        return self.inputs[self.names.index(name)] if name in self.names else None
+
+    def _device(self) -> Device:
         """Host inputs follow the others to their device."""
-        accelerators = {spec.device for spec in self.present} - {HOST}
+        accelerators = {spec.device for spec in self.present if spec.device != HOST}
         if len(accelerators) > 1:
             raise InvalidArgumentError(
                 f"[{self.op.name}] expected inputs on one device, got {sorted(accelerators)}"
             )
         return accelerators.pop() if accelerators else HOST
 
+    def name_at(self, position: int) -> str:
+        """The name of an input or, counting on from the inputs, of an output."""
+        count = len(self.names)
+        return self.names[position] if position < count else self.op.output_name(position - count)
+
     @property
     def given_attrs(self) -> Attrs:
         """The attributes with which a caller would make this call again."""
         attrs = {"data_format": "NHWC" if self.channels_last else "NCHW"} | self.attrs
         return {name: attrs[name] for name in self.op.attrs}
-
-    @cached_property
-    def is_empty(self) -> bool:
-        """Whether there is nothing to compute."""
-        return bool(self.outputs) and all(
-            0 in spec.shape and None not in spec.shape for spec in self.outputs or ()
-        )
 
     def as_returned(self, index: int, spec: Spec) -> Spec:
         """An output as the caller sees it, in the call's `data_format`."""
@@ -130,15 +124,17 @@ def _channels_first(rank: int, channel_axis: int) -> Shape:
 
 def _snapshot(value: Any) -> Any:
     """A plan outlives its call, so it must not see the caller change a list or an array."""
+    if type(value) in _IMMUTABLE:
+        return value
     if type(value) in (list, tuple):
         return type(value)(map(_snapshot, value))
-    return copy.deepcopy(value) if isinstance(value, np.ndarray | dict) else value
+    return copy.deepcopy(value) if isinstance(value, (np.ndarray, dict)) else value
 
 
 def _as_specs(inferred: Any) -> tuple[Spec, ...]:
     specs = [inferred] if isinstance(inferred, Spec) else inferred
-    if not isinstance(specs, list | tuple) or not all(isinstance(spec, Spec) for spec in specs):
+    if not isinstance(specs, (list, tuple)) or not all(type(spec) is Spec for spec in specs):
         raise RegistrationError(
             f"expected the shape rule to return one or more opreg.Spec, got {inferred!r}"
         )
-    return tuple(Spec(tuple(spec.shape), element_types.as_dtype(spec.dtype)) for spec in specs)
+    return tuple([Spec(tuple(s.shape), element_types.as_dtype(s.dtype)) for s in specs])

@@ -6,6 +6,7 @@ import inspect
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType, FunctionType
 from typing import Any, Literal, Protocol, TypedDict, TypeVar
 
 from opreg import dtypes as element_types
@@ -34,6 +35,7 @@ class Choice(TypedDict, total=False):
 
     backend: str | None
     kernel: str | NamedKernel | Callable[..., Any] | None
+    out: Any
 
 
 class Sample:
@@ -145,43 +147,70 @@ class Op:
         """The attributes that kernels get: the framework keeps `data_format` to itself."""
         return tuple(name for name in self.attrs if name != "data_format" or not self.images)
 
+    @cached_property
+    def is_built_in(self) -> bool:
+        return self.origin.is_within("opreg")
+
+    @cached_property
+    def key(self) -> str:
+        """A name that means this op even where a user's op has taken a built-in one's."""
+        return f"opreg::{self.name}" if self.is_built_in else self.name
+
+    @cached_property
+    def arguments(self) -> Callable[..., tuple[tuple[Any, ...], tuple[Any, ...], Any, Any]]:
+        """From a call's arguments to its inputs, attributes, backend and kernel."""
+
+        def split(op: Op, *parts: Any, out: Any = None) -> tuple[Any, ...]:
+            if out is not None:
+                raise InvalidArgumentError(f"[{op.name}] expected `out` only in a call that runs")
+            return parts
+
+        return self.bind(split)
+
     def bind(self, call: Callable[..., Any]) -> Callable[..., Any]:
         """A function with this op's signature that runs `call(op, inputs, attrs, backend, kernel)`.
 
-        It is generated, as a dataclass's `__init__` is, so that Python itself binds the arguments.
+        `out` is passed on as a keyword, if it is given.
         """
-        parameters = list(self.signature.parameters.values())
-        choice = [inspect.Parameter(n, _KEYWORD, default=None) for n in Choice.__annotations__]
-        signature = self.signature.replace(parameters=parameters + choice)
-        bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters + choice]
-        name = getattr(self.function, "__name__", "op")
-        name = name if name.isidentifier() and not keyword.iskeyword(name) else "op"
-        inputs, attrs = ("".join(f"{n}, " for n in names) for names in (self.inputs, self.attrs))
-        namespace: dict[str, Any] = {"__call": call, "__op": self}
-        exec(
-            f"def {name}{inspect.Signature(bare)}:\n"
-            f"    return __call(__op, ({inputs}), ({attrs}), backend, kernel)",
-            namespace,
-        )
-        function = namespace[name]
+        signature, code = self._wrapper
+        function = FunctionType(code, {"__call": call, "__op": self})
         optional = [p for p in signature.parameters.values() if p.default is not p.empty]
         function.__defaults__ = tuple(p.default for p in optional if p.kind != _KEYWORD)
         function.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == _KEYWORD}
-        function.__signature__ = signature
         for attribute in ("__doc__", "__module__", "__qualname__"):
-            setattr(function, attribute, getattr(self.function, attribute, name))
-        function.op = self
+            setattr(function, attribute, getattr(self.function, attribute, code.co_name))
+        vars(function).update(__signature__=signature, op=self)
         return function
+
+    @cached_property
+    def _wrapper(self) -> tuple[inspect.Signature, CodeType]:
+        """Generated, as a dataclass's `__init__` is, so that Python itself binds the arguments."""
+        parameters = list(self.signature.parameters.values())
+        parameters += [inspect.Parameter(name, _KEYWORD, default=None) for name in self._keywords]
+        bare = [p.replace(annotation=p.empty, default=p.empty) for p in parameters]
+        name = getattr(self.function, "__name__", "op")
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else "op"
+        inputs, attrs = ("".join(f"{n}, " for n in names) for names in (self.inputs, self.attrs))
+        call = f"__call(__op, ({inputs}), ({attrs}), backend, kernel"
+        body = (
+            f"{call}) if out is None else {call}, out=out)"
+            if "out" in self._keywords
+            else f"{call})"
+        )
+        exec(f"def {name}{inspect.Signature(bare)}: return {body}", namespace := dict[str, Any]())
+        return self.signature.replace(parameters=parameters), namespace[name].__code__
+
+    @property
+    def _keywords(self) -> list[str]:
+        return [name for name in RESERVED if name not in self.inputs]
 
     def check_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Raise our own error for a call that does not fit the signature."""
-        names = (*self.signature.parameters, *Choice.__annotations__)
+        names = (*self.signature.parameters, *self._keywords)
         for name in kwargs.keys() - names:
             raise InvalidTypeError(f"[{self.name}] {unknown('argument', name, names)}")
         try:
-            self.signature.bind(
-                *args, **{n: kwargs[n] for n in kwargs.keys() - Choice.__annotations__}
-            )
+            self.signature.bind(*args, **{n: kwargs[n] for n in kwargs.keys() - self._keywords})
         except TypeError as error:
             raise InvalidTypeError(f"[{self.name}] {error}") from None
 
@@ -205,6 +234,8 @@ class Op:
 
     def flat_names(self, count: int) -> tuple[str, ...]:
         """The name of the input to which each of `count` flattened entries belongs."""
+        if self.list_input is None:
+            return tuple(self.inputs)
         repeats = count - len(self.inputs) + 1
         return self.flatten(
             [[n] * repeats if at == self.list_input else n for at, n in enumerate(self.inputs)]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property
 from pkgutil import resolve_name
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
-from opreg.cache import freeze
+from opreg.cache import cached_property, freeze
 from opreg.errors import InvalidArgumentError
 from opreg.op.definition import Attrs, Op
 

@@ -58,7 +58,11 @@ class Program(NamedTuple):
         return np.broadcast_to(values[-1], shape).astype(self.dtype, order="C")
 
 
-_NOT_IN_NUMPY = {"erf": erf, "erfc": erfc, "quotient": lambda x, y: (x - np.fmod(x, y)) // y}
+_NOT_IN_NUMPY: dict[str, Any] = {
+    "erf": erf,
+    "erfc": erfc,
+    "quotient": lambda x, y: (x - np.fmod(x, y)) // y,
+}
 
 
 @lru_cache(4096)

@@ -8,7 +8,6 @@ from time import perf_counter
 from typing import Literal
 
 from opreg import observers
-from opreg.cache import cached_property
 from opreg.devices.core import HOST, Array, Spec, Step
 
 
@@ -73,19 +72,28 @@ class Conversion:
         if copies and not self.transforms:
             self.transforms = (Transform("copy", source, target, argument),)
         self._shape = target.physical_shape
-
-    @cached_property
-    def _steps(self) -> list[tuple[Transform, Step]]:
-        return [(transform, transform.prepare()) for transform in self.transforms]
+        self._steps: list[tuple[Transform, Step]] | None = None  # until it first runs
 
     def __call__(self, array: Array) -> Array:
+        if self._steps is None:
+            self._steps = [(transform, transform.prepare()) for transform in self.transforms]
         for transform, step in self._steps:
             array = transform.apply(step, array)
         return array if array.shape == self._shape else array.reshape(self._shape)
 
 
 def _transforms(source: Spec, target: Spec, argument: str) -> Iterator[Transform]:
-    """An accelerator rearranges its own arrays: after they arrive, and before they leave."""
+    """An accelerator rearranges its own arrays: after they arrive, and before they leave.
+
+    One that has no casts of its own may be unable to hold the host's dtype, and never gets it.
+    """
+    accelerator = source.device if target.device == HOST else target.device
+    on_host = source.device != target.device and not accelerator.defines("prepare_cast")
+    if on_host and source.dtype != target.dtype:
+        landed = source._replace(device=HOST) if source.device != HOST else source
+        if landed is not source:
+            yield Transform("copy", source, landed, argument)
+        yield Transform("cast", landed, source := landed._replace(dtype=target.dtype), argument)
     if source.device != target.device and target.device != HOST:
         for stop in (HOST, target.device):
             if stop != source.device:

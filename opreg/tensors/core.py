@@ -133,9 +133,12 @@ class Tensor:
         known = _conversions.get(key)
         return known or _conversions.keep(key, Conversion(self.spec, target, "tensor", copies))
 
+    @property
+    def _is_read_in_place(self) -> bool:
+        return self.layout.same_bytes(PLAIN, self.shape) and not self.spec.constant
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        lies_plain = self.device == HOST and self.layout.same_bytes(PLAIN, self.shape)
-        shared = lies_plain and not self.spec.constant
+        shared = self.device == HOST and self._is_read_in_place
         if copy is False and not shared:
             raise InvalidArgumentError(f"reading {self.spec} as a NumPy array needs a copy")
         return np.array(self.numpy(), dtype, copy=copy if shared else None)
@@ -146,10 +149,20 @@ class Tensor:
             return hooks.dispatch(ufunc.__name__, *inputs)
         if any(isinstance(out, Tensor) for out in options.get("out", ())):
             return NotImplemented
+        is_shared = self.device == HOST and self._is_read_in_place
+        if method == "at" and inputs[0] is self and not is_shared:
+            raise InvalidArgumentError(
+                f"{ufunc.__name__}.at would write to a copy of {self.spec}; call it on .numpy()"
+            )
+        if "where" in options:
+            options["where"] = np.asarray(options["where"])
         arrays = [each.numpy() if isinstance(each, Tensor) else each for each in inputs]
         return getattr(ufunc, method)(*arrays, **options)
 
     def __dlpack__(self, **options: Any) -> Any:
+        is_shared = self.device == HOST or self.device.defines("to_dlpack")
+        if options.get("copy") is False and not (is_shared and self._is_read_in_place):
+            raise BufferError(f"exporting {self.spec} needs a copy")
         return self.device.to_dlpack(self._read(self.device), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

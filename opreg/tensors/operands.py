@@ -32,5 +32,7 @@ def specs_of(operands: Sequence[Any]) -> list[Spec | None]:
 def _spec_of(value: Any) -> Any:
     if type(value) is not Spec:
         return as_tensor(value).spec
-    spec = value._replace(shape=tuple(value.shape), dtype=as_dtype(value.dtype))
-    return spec.in_layout(as_layout(value.layout))
+    shape, dtype, layout, device, constant = value
+    return Spec(tuple(shape), as_dtype(dtype), layout, device, constant).in_layout(
+        as_layout(layout)
+    )

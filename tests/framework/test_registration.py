@@ -28,7 +28,9 @@ def axpy(registry):
 def test_an_op_is_its_own_reference_until_a_kernel_is_registered(registry, axpy):
     assert axpy(ONES, ONES, alpha=2).numpy().tolist() == [3, 3, 3]
     assert axpy.__doc__ == "Scale and add."
-    assert str(inspect.signature(axpy)) == "(x, y, *, alpha=1.0, backend=None, kernel=None)"
+    assert (
+        str(inspect.signature(axpy)) == "(x, y, *, alpha=1.0, backend=None, kernel=None, out=None)"
+    )
 
     @registry.register_kernel("axpy", backend="cpu", dtypes=["float32"], priority=10)
     def axpy_fast(ctx, x, y, *, alpha):

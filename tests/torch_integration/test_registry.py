@@ -37,7 +37,7 @@ def test_fusion_never_hides_a_users_kernel(kernel, model, x, monkeypatch):
     fast, op = compiled(model, backend=HOST, freeze=True), kernel.__name__[len("users_") :]
     assert ops_in(check(fast, model, x)) == {"fused_conv2d": 1}
     catalog = opreg._default.dispatcher.catalog
-    monkeypatch.setitem(catalog._kernels, op, catalog.kernels(op))
+    monkeypatch.setitem(catalog._kernels, f"opreg::{op}", list(catalog.kernels(catalog.op(op))))
     opreg.register_kernel(op, HOST, priority=10)(kernel)
     assert kernel.__name__ in {call.kernel for call in check(fast, model, x).calls}
     monkeypatch.undo()

@@ -40,7 +40,7 @@ def bench(usual: Plan, operands: Sequence[Any], backend: str | None, name: str |
         )
         for result in results
     ]
-    kernels = usual.planner.scope().all_kernels(usual.call.op.name, backend)
+    kernels = usual.planner.scope().all_kernels(usual.call.op.key, backend)
     timings = contest.measure(
         [k for k in kernels if name in (None, k.name)], forms, also_alone=True
     )

@@ -64,7 +64,7 @@ class Contest:
         incumbent, *_ = timings = self.measure(kernels, forms)
         right = [timing for timing in timings if not timing.problem]
         if not right and not usual.names_backend and usual.site.device == HOST:
-            right = self.measure(scope.all_kernels(usual.call.op.name, REFERENCE), forms)
+            right = self.measure(scope.all_kernels(usual.call.op.key, REFERENCE), forms)
         best = min(right, key=lambda timing: timing.time_with_conversions, default=incumbent)
         # Among many rivals one is often lucky, so it must win a rematch too.
         wins = incumbent.problem or (

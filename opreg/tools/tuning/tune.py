@@ -143,7 +143,7 @@ class _Tuner(Observer):
         return proceed()
 
     def _tune(self, plan: Plan, operands: Sequence[Any]) -> None:
-        op, when = plan.call.op.name, dict(_conditions(plan.call))
+        op, when = self._dispatcher.catalog.name_of(plan.call.op), dict(_conditions(plan.call))
         if known := self.winners.get(key := repr((op, when))):
             known.count += 1
             return
