@@ -43,6 +43,7 @@ from opreg.ops.corner_pooling import (
     top_pool,
     top_pool_grad,
 )
+from opreg.ops.dot_product_attention import attention
 from opreg.ops.elementary import (
     abs,
     atan,
@@ -65,7 +66,16 @@ from opreg.ops.elementary import (
     tan,
     trunc,
 )
+from opreg.ops.filling import arange, expand, tile, trilu
 from opreg.ops.fused import conv2d_with_epilogue, fused_elementwise, linear_with_epilogue
+from opreg.ops.indexing import (
+    embedding,
+    gather,
+    gather_elements,
+    gather_nd,
+    scatter_elements,
+    scatter_nd,
+)
 from opreg.ops.interpolation import bilinear_interp, nearest_interp
 from opreg.ops.linalg import linear, matmul
 from opreg.ops.logic import (
@@ -88,16 +98,35 @@ from opreg.ops.logic import (
     where,
 )
 from opreg.ops.manipulation import cast, concat, reshape, transpose
-from opreg.ops.normalization import batch_norm, softmax
+from opreg.ops.nd_convolution import conv1d, conv3d, conv_transpose
+from opreg.ops.nd_pooling import max_pool_with_indices, pool
+from opreg.ops.normalization import batch_norm, log_softmax, softmax
 from opreg.ops.patches import col2im, fold, im2col, unfold
 from opreg.ops.pooling import max_pool2d_v2, max_pool2d_v2_grad, pool2d
+from opreg.ops.quantization import (
+    conv2d_integer,
+    dequantize_linear,
+    matmul_integer,
+    quantize_linear,
+)
 from opreg.ops.quantized_convolution import conv2d_xpu
+from opreg.ops.recurrent import gru, lstm
+from opreg.ops.reduction import cumsum, reduce_max, reduce_mean, reduce_min, reduce_prod, reduce_sum
+from opreg.ops.resizing import resize
+from opreg.ops.rotation import rotary_embedding
+from opreg.ops.searching import argmax, argmin, non_max_suppression, nonzero, topk
+from opreg.ops.slicing import pad, slice, split, update_slice
+from opreg.ops.standardization import group_norm, instance_norm, layer_norm, rms_norm
 from opreg.ops.transposed_convolution import conv2d_transpose
 
 __all__ = [
     "abs",
     "add",
+    "arange",
+    "argmax",
+    "argmin",
     "atan",
+    "attention",
     "batch_norm",
     "bilinear_interp",
     "bitwise_and",
@@ -111,16 +140,24 @@ __all__ = [
     "clip",
     "col2im",
     "concat",
+    "conv1d",
     "conv2d",
+    "conv2d_integer",
     "conv2d_transpose",
     "conv2d_with_epilogue",
     "conv2d_xpu",
+    "conv3d",
+    "conv_transpose",
     "cos",
+    "cumsum",
+    "dequantize_linear",
     "divide",
     "elu",
+    "embedding",
     "equal",
     "erf",
     "exp",
+    "expand",
     "expm1",
     "floor",
     "floor_divide",
@@ -128,15 +165,22 @@ __all__ = [
     "fold",
     "fused_conv2d",
     "fused_elementwise",
+    "gather",
+    "gather_elements",
+    "gather_nd",
     "gelu",
     "gelu_tanh",
     "greater",
     "greater_equal",
+    "group_norm",
+    "gru",
     "hard_sigmoid",
     "hard_swish",
     "im2col",
+    "instance_norm",
     "isinf",
     "isnan",
+    "layer_norm",
     "leaky_relu",
     "left_pool",
     "left_pool_grad",
@@ -146,50 +190,75 @@ __all__ = [
     "linear_with_epilogue",
     "log",
     "log1p",
+    "log_softmax",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
+    "lstm",
     "matmul",
+    "matmul_integer",
     "max_pool2d_v2",
     "max_pool2d_v2_grad",
+    "max_pool_with_indices",
     "maximum",
     "minimum",
     "mish",
     "multiply",
     "nearest_interp",
     "negative",
+    "non_max_suppression",
+    "nonzero",
     "not_equal",
+    "pad",
+    "pool",
     "pool2d",
     "pow",
     "prelu",
+    "quantize_linear",
     "reciprocal",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_prod",
+    "reduce_sum",
     "relu",
     "relu6",
     "remainder",
     "reshape",
+    "resize",
     "right_pool",
     "right_pool_grad",
+    "rms_norm",
+    "rotary_embedding",
     "round",
     "rsqrt",
+    "scatter_elements",
+    "scatter_nd",
     "selu",
     "sigmoid",
     "sign",
     "sin",
+    "slice",
     "softmax",
     "softplus",
     "softsign",
+    "split",
     "sqrt",
     "square",
     "subtract",
     "swish",
     "tan",
     "tanh",
+    "tile",
     "top_pool",
     "top_pool_grad",
+    "topk",
     "transpose",
+    "trilu",
     "trunc",
     "trunc_divide",
     "unfold",
+    "update_slice",
     "where",
 ]

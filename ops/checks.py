@@ -50,6 +50,20 @@ def axis(name: str, value: Any, rank: int) -> int:
     return integer(name, value, -rank, rank - 1) % rank
 
 
+def axes(value: Any, rank: int) -> tuple[int, ...]:
+    """Distinct axes, counted from the front."""
+    found = tuple(axis("axis", member, rank) for member in items(value))
+    expect(len(set(found)) == len(found), "each axis at most once", value)
+    return found
+
+
+def per_axis(name: str, value: Any, count: int, least: int = 1) -> tuple[int, ...]:
+    """An integer for each of `count` axes. A single one stands for all."""
+    found = tuple(integer(name, member, least) for member in items(value))
+    expect(len(found) in (1, count), f"one value for {name}, or {count}", value)
+    return found * count if len(found) == 1 else found
+
+
 def number(name: str, value: Any) -> float:
     expect(isinstance(value, numbers.Real), f"a number for {name}", repr(value))
     return float(value)
@@ -81,6 +95,27 @@ def shape(name: str, spec: Spec | None, wanted: tuple[int, ...]) -> None:
         expect(spec.shape == wanted, f"{name} of shape {wanted}", spec.shape)
 
 
+def broadcasts(name: str, spec: Spec | None, wanted: tuple[int, ...]) -> None:
+    if spec is not None:
+        sizes = zip(reversed(spec.shape), reversed(wanted), strict=False)
+        fits = spec.ndim <= len(wanted) and all(size in (1, full) for size, full in sizes)
+        expect(fits, f"{name} that broadcasts to {wanted}", f"shape {spec.shape}")
+
+
+def index(name: str, spec: Spec | None) -> None:
+    dtype(name, spec, np.int32, np.int64)
+
+
+def within(op: str, name: str, values: np.ndarray, least: int, most: int) -> None:
+    """For references and kernels, which alone see the values of an index or a length."""
+    if values.size:
+        for found in (values.min(), values.max()):
+            if not least <= found <= most:
+                raise InvalidArgumentError(
+                    f"[{op}] expected {name} from {least} to {most}, got {found}"
+                )
+
+
 def dtype(name: str, spec: Spec | None, *allowed: Any) -> None:
     if spec is not None and spec.dtype not in allowed:
         names = " or ".join(dict.fromkeys(np.dtype(each).name for each in allowed))
@@ -89,6 +124,6 @@ def dtype(name: str, spec: Spec | None, *allowed: Any) -> None:
 
 def output(sizes: Sequence[int], element_type: Any) -> Spec:
     """The spec of an output whose size the attributes decide, and could make absurd."""
-    sane = max(sizes) <= MAX_EXTENT and prod(filter(None, sizes)) <= MAX_ELEMENTS
+    sane = max(sizes, default=0) <= MAX_EXTENT and prod(filter(None, sizes)) <= MAX_ELEMENTS
     expect(sane, "an output of at most 2**40 elements and 2**31 - 1 per axis", tuple(sizes))
     return Spec(tuple(sizes), np.dtype(element_type))

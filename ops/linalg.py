@@ -21,7 +21,7 @@ def _normalize(x: Spec, y: Spec, *, transpose_x: Any, transpose_y: Any) -> Attrs
     }
 
 
-def _matmul_specs(x: Spec, y: Spec, transpose_x: bool = False, transpose_y: bool = False) -> Spec:
+def matmul_specs(x: Spec, y: Spec, transpose_x: bool = False, transpose_y: bool = False) -> Spec:
     both = f"shapes {x.shape} and {y.shape}"
     checks.expect(x.ndim and y.ndim, "inputs of rank 1 or more", both)
     *rows, x_depth = x.shape[-2:][:: -1 if transpose_x else 1]
@@ -38,7 +38,7 @@ def _matmul_specs(x: Spec, y: Spec, transpose_x: bool = False, transpose_y: bool
 def linear_specs(x: Spec, weight: Spec, bias: Spec | None) -> Spec:
     checks.rank("weight", weight, 2)
     checks.shape("bias", bias, weight.shape[1:])
-    out = _matmul_specs(x, weight)
+    out = matmul_specs(x, weight)
     checks.dtype("bias", bias, x.dtype, np.float32)
     return out
 
@@ -97,7 +97,7 @@ def linear_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     inputs=["x", "y"],
     dtypes=FLOATS,
     normalize=_normalize,
-    infer=_matmul_specs,
+    infer=matmul_specs,
     reference=_reference,
     samples=_matmul_samples,
 )

@@ -9,6 +9,8 @@ from opreg import Sample, Spec, Tensor, define_op
 from opreg.dtypes import FLOATS
 from opreg.op import Attrs, Choice
 from opreg.ops import checks
+from opreg.ops.composing import Call, rounded, widened
+from opreg.ops.precision import in_float64
 from opreg.ops.sampling import AWKWARD_CHANNELS, DType, Rng, values
 from opreg.tensors import TensorLike
 
@@ -65,6 +67,24 @@ def _softmax_reference(x: np.ndarray, *, axis: int) -> np.ndarray:
     return (powers / powers.sum(axis, keepdims=True)).astype(x.dtype)
 
 
+def log_probabilities(x: np.ndarray, *, axis: int) -> np.ndarray:
+    shifted = x - x.max(axis, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis, np.float64, keepdims=True)).astype(x.dtype)
+    return shifted
+
+
+def _log_softmax_parts(call: Call, x: Any, *, axis: int) -> Any:
+    wide = widened(call, x)
+    shifted = call("subtract", wide, call("reduce_max", wide, axis, True))
+    total = call("reduce_sum", call("exp", shifted), axis, True)
+    return rounded(call, call("subtract", shifted, call("log", total)), x)
+
+
+def _log_softmax_gradient(call: Call, out: Any, out_grad: Any, axis: int) -> Any:
+    total = call("reduce_sum", out_grad, axis, True)
+    return call("subtract", out_grad, call("multiply", call("exp", out), total))
+
+
 def _softmax_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     yield Sample(values(rng, dtype, 1))
     yield Sample(values(rng, dtype, 0, 4))
@@ -109,3 +129,17 @@ def batch_norm(
 )
 def softmax(x: TensorLike, axis: int = -1, **choice: Unpack[Choice]) -> Tensor:
     """`exp(x - max) / sum(exp(x - max))` along `axis`."""
+
+
+@define_op(
+    inputs=["x"],
+    dtypes=FLOATS,
+    normalize=_softmax_attrs,
+    infer=lambda x, *, axis: x,
+    reference=in_float64(log_probabilities),
+    decompose=_log_softmax_parts,
+    gradient=_log_softmax_gradient,
+    samples=_softmax_samples,
+)
+def log_softmax(x: TensorLike, axis: int = -1, **choice: Unpack[Choice]) -> Tensor:
+    """`x - max - log(sum(exp(x - max)))` along `axis`."""

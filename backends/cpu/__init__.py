@@ -10,13 +10,18 @@ _FAMILIES = (
     "depthwise",  # before "convolution", since of two kernels that tie the first is chosen
     "convolution",
     "corner_pooling",
+    "dot_product_attention",
+    "indexing",
     "interpolation",
     "linalg",
     "manipulation",
     "normalization",
     "patches",
     "pooling",
+    "standardization",
     "transposed_convolution",
+    "vectorised",
+    "volume_convolution",
 )
 
 

@@ -30,7 +30,7 @@ def test_every_dtype_has_a_kernel(op):
         {dtype for kernel in opreg.kernels(op, backend) for dtype in kernel.dtypes}
         for backend in ("cpu", "reference")
     )
-    assert ours == defined
+    assert ours == defined or (not ours and getattr(ops, op).op.decompose)
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
