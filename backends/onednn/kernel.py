@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import wraps
 from itertools import product
 from typing import Any
 
@@ -45,24 +44,17 @@ def kernel(
 
     With `follows_option`, it takes images only in the layout that the option `layout` forces.
     """
+    supports = _in_forced_layout if follows_option else None
+    return register_kernel(
+        op, "onednn", layouts, dtypes, supports=supports, prepares=True, **properties
+    )
 
-    def register(prepare: Prepare) -> Prepare:
-        @wraps(prepare)
-        def supports(ctx: Context, *specs: Any, **attrs: Any) -> str | None:
-            forced, out = ctx.options.layout, ctx.outputs[0]
-            if follows_option and out.ndim == 4 and forced not in ("auto", out.layout):
-                return f"is passed over, since the option `layout` is {forced}"
-            try:
-                prepare(ctx, *specs, **attrs)  # cheap: nothing is compiled before it runs
-            except Refused as reason:
-                return str(reason)
-            return None
 
-        return register_kernel(
-            op, "onednn", layouts, dtypes, supports=supports, prepares=True, **properties
-        )(prepare)
-
-    return register
+def _in_forced_layout(ctx: Context, *specs: Any, **attrs: Any) -> str | None:
+    forced, out = ctx.options.layout, ctx.outputs[0]
+    if out.ndim == 4 and forced not in ("auto", out.layout):
+        return f"is passed over, since the option `layout` is {forced}"
+    return None
 
 
 class Role(Enum):

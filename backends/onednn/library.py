@@ -9,7 +9,7 @@ from typing import Any
 
 from cffi import FFI
 
-from opreg import BackendUnavailableError, OpregError, OutOfMemoryError
+from opreg import BackendUnavailableError, Declined, OpregError, OutOfMemoryError
 from opreg.backends.onednn.openmp import OpenMpThreads, Threads
 
 DISTRIBUTION = "onednn-cpu-gomp"
@@ -132,7 +132,7 @@ class Slot(IntEnum):
     FIRST_POST_OP = 32768 | SRC_1
 
 
-class Refused(OpregError):
+class Refused(Declined):
     """The library has no implementation of a call. The message is the reason."""
 
 
