@@ -218,11 +218,18 @@ class Registry:
         *args: Any,
         backends: Sequence[str],
         tolerances: Tolerances | None = None,
+        **kwargs: Any,
     ) -> Comparison:
-        """Run each op of a function or torch module on two backends, from the same inputs."""
-        from opreg.tools.comparing import compare
+        """Run each op of a function or torch module on two backends, from the same inputs.
 
-        return compare(self.dispatcher, model, args, backends, tolerances)
+        `args` and `kwargs` are the model's.
+        """
+        from opreg.tools.comparing import compare
+        from opreg.tools.models import bound_model
+
+        return compare(
+            self.dispatcher, bound_model(self, model, args, kwargs), backends, tolerances
+        )
 
     def bench(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Timings:
         """Check and time every kernel that accepts a call; `backend=` and `kernel=` narrow that."""
@@ -248,14 +255,17 @@ class Registry:
         *args: Any,
         save: str | os.PathLike[str] | None = None,
         progress: Callable[[str], None] | None = None,
+        **kwargs: Any,
     ) -> Tuning:
         """Find the fastest right kernel for every call that a function or torch module makes.
 
-        Nothing changes until the result is loaded, with `load_config(save)`.
+        `args` and `kwargs` are the model's. Nothing changes until the result is loaded, with
+        `load_config(save)`.
         """
+        from opreg.tools.models import bound_model
         from opreg.tools.tuning.tune import tune
 
-        tuning = tune(self.dispatcher, model, args, progress)
+        tuning = tune(self.dispatcher, bound_model(self, model, args, kwargs), progress)
         if save is not None:
             tuning.save(save)
         return tuning

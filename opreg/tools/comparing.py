@@ -3,20 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from opreg.devices.core import Spec, outline
-from opreg.dispatching.dispatcher import Dispatcher
+from opreg.dispatching.backend_table import AUTO
+from opreg.dispatching.dispatcher import DefaultDispatcher, Dispatcher
 from opreg.dispatching.observing import Observer
 from opreg.dispatching.plan import Plan
 from opreg.dispatching.selection import Fallback
+from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, KernelNotFoundError, raised
 from opreg.observers import observing, unobserved
 from opreg.tables import render
 from opreg.tensors.core import as_tensor, outputs_of
 from opreg.tools.closeness import Tolerances, mismatch, relative_error
-from opreg.tools.models import as_function
+
+Verdict = Literal["close", "rounding", "lower precision", "fault"]
+
+# As `TOLERANCES`: what rounding a few times more, or summing in another order, can come to.
+_ROUNDING: Tolerances = {
+    "float16": (0, 2**-8),
+    "bfloat16": (0, 2**-5),
+    "float32": (0, 1e-4),
+    "float64": (0, 1e-10),
+    "complex64": (0, 1e-4),
+    "complex128": (0, 1e-10),
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +45,7 @@ class ComparedCall:
     kernels: tuple[str, str]
     error: float
     mismatch: str | None
+    verdict: Verdict
 
 
 class Skipped(NamedTuple):
@@ -44,7 +61,11 @@ class Comparison:
 
     @property
     def first_divergence(self) -> ComparedCall | None:
-        return next((call for call in self.calls if call.mismatch), None)
+        """The first fault, or else the first call that a backend's lower precision has moved."""
+        if not self.calls:
+            raise KernelNotFoundError(f"[compare] {self}")
+        diverging = [call for call in self.calls if call.verdict in ("fault", "lower precision")]
+        return min(diverging, key=lambda call: call.verdict != "fault", default=None)
 
     def __repr__(self) -> str:
         rows = [
@@ -53,21 +74,23 @@ class Comparison:
                 call.op,
                 ", ".join(map(outline, call.inputs)),
                 *call.kernels,
-                f"{call.error:.1e}{' DIVERGES' if call.mismatch else ''}",
+                f"{call.error:.1e}",
+                "DIVERGES" if call.verdict == "fault" else call.verdict,
             )
             for call in self.calls
         ]
-        lines = [render(("call", "op", "inputs", *self.backends, "error"), rows)]
+        header = ("call", "op", "inputs", *self.backends, "error", "verdict")
+        nothing = f"nothing was compared: no op of the model ran on both of {self.backends}"
+        lines = [render(header, rows) if rows else nothing]
         lines += [f"not compared: {op}: {reason}" for op, reason in dict.fromkeys(self.skipped)]
-        if first := self.first_divergence:
+        if rows and (first := self.first_divergence):
             lines.append(f"first divergence: call {first.index}, {first.op}: {first.mismatch}")
         return "\n".join(lines)
 
 
 def compare(
     dispatcher: Dispatcher,
-    model: Callable[..., Any],
-    args: Sequence[Any],
+    run: Callable[[], Any],
     backends: Sequence[str],
     tolerances: Tolerances | None,
 ) -> Comparison:
@@ -75,23 +98,31 @@ def compare(
         raise InvalidArgumentError(f"[compare] expected two backends, got {backends!r}")
     for backend in backends:
         dispatcher.scope().require(backend)
-    comparer = _Comparer(Comparison((backends[0], backends[1])), tolerances)
+    comparer = _Comparer(dispatcher, Comparison((backends[0], backends[1])), tolerances)
     with dispatcher.use(backends[0]), dispatcher.options(fallback="allow"), observing(comparer):
-        as_function(model)(*args)
+        run()
     return comparer.comparison
 
 
 class _Comparer(Observer):
     """The model goes on with the first backend's results, so an error is never seen twice."""
 
-    def __init__(self, comparison: Comparison, tolerances: Tolerances | None) -> None:
-        self.comparison, self._tolerances = comparison, tolerances
+    def __init__(
+        self, dispatcher: Dispatcher, comparison: Comparison, tolerances: Tolerances | None
+    ) -> None:
+        self._dispatcher, self.comparison, self._tolerances = dispatcher, comparison, tolerances
+        # A tolerance that the caller gives is the last word on its dtype.
+        self._rounding = {
+            **_ROUNDING,
+            **{as_dtype(d).name: t for d, t in (tolerances or {}).items()},
+        }
         self._count = 0
 
     def on_call(self, plan: Plan, operands: Sequence[Any], proceed: Callable[[], Any]) -> Any:
         if not plan.is_decomposition:
-            with unobserved():
-                self._compare(plan, operands)
+            if not plan.call.is_empty:
+                with unobserved():
+                    self._compare(plan, operands)
             self._count += 1
         return proceed()
 
@@ -100,28 +131,67 @@ class _Comparer(Observer):
             self.comparison.skipped.append(Skipped(fallback.op, f"ran in torch: {fallback.reason}"))
 
     def _compare(self, plan: Plan, operands: Sequence[Any]) -> None:
-        call, dispatcher = plan.call, plan.planner
+        call, backends = plan.call, self.comparison.backends
+        # The functions of `opreg.ops` belong to the default registry, and stand for this one's.
+        dispatcher = (
+            self._dispatcher if isinstance(plan.planner, DefaultDispatcher) else plan.planner
+        )
+        assert isinstance(dispatcher, Dispatcher)
+        inputs, attrs = call.op.regroup(operands), tuple(call.given_attrs.values())
+        kernels: list[str] = []
+        wants = None
+
+        def results(backend: str, **settings: Any) -> list[np.ndarray]:
+            with dispatcher.options(fallback="error", **settings):
+                selection = dispatcher.select(call.op, inputs, attrs, backend, None)
+                kernels.append(selection.require().kernel.name)
+                result = Plan(dispatcher, selection, operands).run_on(operands)
+            return [as_tensor(output).numpy().copy() for output in outputs_of(result)]
+
+        def record(error: float, problem: str | None, verdict: Verdict) -> None:
+            names, specs = (kernels[0], kernels[1]), tuple(call.present)
+            compared = ComparedCall(
+                self._count, call.op.name, specs, names, error, problem, verdict
+            )
+            self.comparison.calls.append(compared)
+
         try:
-            with dispatcher.options(fallback="error"):
-                plans = [plan.redone(operands, backend) for backend in self.comparison.backends]
-                wants, gots = (outputs_of(each.run_on(operands)) for each in plans)
+            wants = results(backends[0])
+            gots = results(backends[1])
         except KernelNotFoundError as error:
             reason = "; ".join(map(str.strip, str(error).partition("\nThe keys")[0].splitlines()))
             self.comparison.skipped.append(Skipped(call.op.name, reason))
             return
         except Exception as error:  # if it was the first backend's, the model is about to raise it
             self.comparison.skipped.append(Skipped(call.op.name, raised(error)))
+            if wants:
+                kernels.append("")  # it may have raised before one was chosen
+                record(np.inf, raised(error), "fault")
             return
-        pairs = [
-            (as_tensor(g).numpy(), as_tensor(w).numpy()) for g, w in zip(gots, wants, strict=True)
-        ]
-        problems = (mismatch(got, want, self._tolerances) for got, want in pairs)
-        compared = ComparedCall(
-            index=self._count,
-            op=call.op.name,
-            inputs=tuple(call.present),
-            kernels=(plans[0].kernel.name, plans[1].kernel.name),
-            error=max(relative_error(got, want) for got, want in pairs),
-            mismatch=next(filter(None, problems), None),
-        )
-        self.comparison.calls.append(compared)
+        verdict: Verdict = "close"
+        if problem := _mismatch(gots, wants, self._tolerances):
+            verdict = "fault" if _mismatch(gots, wants, self._rounding) else "rounding"
+            bounds = self._rounding if verdict == "fault" else self._tolerances
+            if exact := _exact_settings(dispatcher, backends):
+                with suppress(Exception):
+                    exact_wants, exact_gots = (results(name, backends=exact) for name in backends)
+                    if not _mismatch(exact_gots, exact_wants, bounds):
+                        verdict = "lower precision"
+        record(max(map(relative_error, gots, wants)), problem, verdict)
+
+
+def _mismatch(
+    gots: Sequence[Any], wants: Sequence[Any], tolerances: Tolerances | None
+) -> str | None:
+    if len(gots) != len(wants):
+        return f"expected {len(wants)} output(s), got {len(gots)}"
+    problems = (mismatch(got, want, tolerances) for got, want in zip(gots, wants, strict=True))
+    return next(filter(None, problems), None)
+
+
+def _exact_settings(dispatcher: Dispatcher, backends: Sequence[str]) -> dict[str, Any]:
+    """What makes those of `backends` exact that lower the precision on purpose."""
+    scope = dispatcher.scope()
+    targets = [scope.target(name) for name in backends if scope.resolve(name)[0] != AUTO]
+    options = {target.name: dict(target.backend.exact_options) for target in targets}
+    return {name: {"options": exact} for name, exact in options.items() if exact}

@@ -1,5 +1,7 @@
 """`compare` names the first real divergence, and not its echoes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -55,3 +57,45 @@ def test_a_torch_module():
 def test_it_takes_two_known_backends(backends):
     with pytest.raises(ValueError, match="backend"):
         opreg.compare(print, backends=backends)
+
+
+def test_comparing_nothing_is_no_all_clear():
+    report = opreg.compare(opreg.ops.top_pool, np.ones((1, 1, 2, 2), "f"), backends=("cpu", "xpu"))
+    assert "nothing was compared" in str(report)
+    with pytest.raises(opreg.KernelNotFoundError, match="xpu has no top_pool"):
+        assert report.first_divergence
+
+
+def test_a_fault_is_told_from_rounding_and_from_quantising(registry, rng):
+    register = partial(registry.register_kernel, backend="xpu", priority=9)
+    register("tanh", dtypes=["f2"])(lambda ctx, x: altered(ctx, x, lambda x: np.tanh(x) * 1.002))
+    register("relu")(lambda ctx, x: altered(ctx, x, np.negative))
+
+    def altered(ctx, x, change):
+        return ctx.device.copy_in(change(ctx.device.copy_out(x)))
+
+    def model(x, *, last):
+        return opreg.ops.conv2d(x, x), opreg.dispatch(last, opreg.ops.tanh(x.astype("f2")))
+
+    x = values(rng, "f", 4, 3, 1, 1)
+    settings = {"backends": ("reference", "xpu"), "tolerances": {"float32": (0, 1e-6)}}
+    report = registry.compare(model, x, last="relu", **settings)
+    verdicts = [call.verdict for call in report.calls]
+    assert verdicts == ["lower precision", "rounding", "fault"]
+    assert report.first_divergence.op == "relu"
+
+
+def test_a_kernel_that_raises_diverges(registry):
+    registry.register_kernel("relu", "cpu", priority=9)(lambda ctx, x: x.nope)
+    report = registry.compare(opreg.ops.tanh, x=np.ones(2), backends=("reference", "cpu"))
+    assert report.first_divergence is None
+    model = partial(registry.dispatch, "relu")
+    report = registry.compare(model, np.ones(2), backends=("reference", "cpu"))
+    assert "AttributeError" in report.first_divergence.mismatch
+
+
+def test_a_private_registry_runs_a_module_on_its_own_kernels(registry):
+    registry.register_kernel("relu", "cpu", priority=9)(lambda ctx, x: -x)
+    report = registry.compare(torch.nn.ReLU(), input=torch.ones(1), backends=("reference", "cpu"))
+    assert report.first_divergence.op == "relu"
+    assert registry.tune(torch.nn.ReLU(), input=torch.ones(1)).winners[0].usual.problem

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ from opreg.files import write_atomically
 from opreg.observers import observing, unobserved
 from opreg.op.call import Call
 from opreg.tables import duration, render
-from opreg.tools.models import as_function
 from opreg.tools.tuning.contest import Contest, Timing
 from opreg.tools.tuning.timing import best_times
 
@@ -92,12 +90,9 @@ class Tuning:
 
 
 def tune(
-    dispatcher: Dispatcher,
-    model: Callable[..., Any],
-    args: Sequence[Any],
-    progress: Callable[[str], None] | None,
+    dispatcher: Dispatcher, run: Callable[[], Any], progress: Callable[[str], None] | None
 ) -> Tuning:
-    run, tuner = partial(as_function(model), *args), _Tuner(dispatcher, progress)
+    tuner = _Tuner(dispatcher, progress)
     with observing(tuner):
         run()
     winners = list(tuner.winners.values())
