@@ -9,7 +9,16 @@ import typer
 from benchmarks.harness import Row
 from opreg.tables import duration, render
 
-HOST_SUITES = ["dispatch", "cpu", "deconvolution", "resnet", "compiled", "tuning", "xpu"]
+HOST_SUITES = [
+    "dispatch",
+    "cpu",
+    "deconvolution",
+    "resnet",
+    "compiled",
+    "tuning",
+    "xpu",
+    "checking",
+]
 GPU_SUITES = ["cuda", "compiled_cuda"]
 
 

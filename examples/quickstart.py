@@ -13,7 +13,7 @@ def blocked_relu(ctx: opreg.Context, x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0, out=ctx.output())
 
 
-print(f"{check_kernel('relu', backend='cpu', kernel='blocked_relu')} sample calls are right\n")
+print(f"{check_kernel('relu', backend='cpu', kernel='blocked_relu')} calls are right\n")
 
 image = np.random.default_rng(0).standard_normal((1, 20, 8, 8), np.float32)
 print(opreg.explain("relu", image, backend="cpu"), end="\n\n")

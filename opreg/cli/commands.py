@@ -23,7 +23,7 @@ from opreg.dispatching.backend_table import REFERENCE
 from opreg.dtypes import ALL
 from opreg.registry import default_dispatcher
 from opreg.tables import render
-from opreg.testing import check_kernel
+from opreg.testing import Checked, Effort, check_kernel
 from opreg.tools.tuning.tune import HEADER
 
 app = typer.Typer(
@@ -149,6 +149,7 @@ def check(
     backend: Backend = None,
     kernel: KernelName = None,
     seed: Annotated[int, typer.Option(min=0, help="Another seed gives other samples.")] = 0,
+    quick: Annotated[bool, typer.Option("--quick", help="Run only the ops' own samples.")] = False,
     config: Config = None,
     imports: Imports = None,
     as_json: Json = False,
@@ -160,6 +161,7 @@ def check(
     if not named:
         raise opreg.KernelNotFoundError("no kernel matches; `opreg list OP` shows those that exist")
     reports, rows = [], []
+    effort: Effort = "quick" if quick else "thorough"
     with progress_bar() as bar:
         pairs: dict[tuple[str, str], set[str]] = defaultdict(set)
         for each in named:
@@ -168,19 +170,22 @@ def check(
         for (op, name), names in pairs.items():
             bar.update(task, description=f"{op} on {name}")
             try:
-                calls, failure = check_kernel(op, name, kernel, seed=seed), None
+                calls, failure = check_kernel(op, name, kernel, seed=seed, effort=effort), None
             except (AssertionError, opreg.InvalidArgumentError) as error:
-                calls, failure = 0, str(error)
+                calls, failure = Checked(), str(error)
             reports.append(
                 {
                     "op": op,
                     "backend": name,
                     "kernels": sorted(names),
                     "calls": calls,
+                    "declined": calls.declined,
+                    "never_varied": calls.never_varied,
+                    "notes": calls.notes,
                     "failure": failure,
                 }
             )
-            verdict = "FAILED" if failure else f"passed {calls}"
+            verdict = "FAILED" if failure else f"passed {calls}{calls.gaps}"
             rows.append((op, name, ", ".join(sorted(names)), verdict))
             bar.advance(task)
     failures = [str(report["failure"]) for report in reports if report["failure"]]

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from opreg.dtypes import as_dtype
-from opreg.errors import KernelNotFoundError, unknown
+from opreg.errors import InvalidArgumentError, KernelNotFoundError, unknown
 from opreg.registry import Registry, default_registry
-from opreg.testing.cases import Case, sample_calls
+from opreg.tensors.core import Tensor
+from opreg.testing.cases import Subject
+from opreg.testing.examination import Examination
+from opreg.testing.tally import Checked, Tally
 from opreg.tools.closeness import TOLERANCES, Tolerances, mismatch
 
-__all__ = ["TOLERANCES", "assert_close", "backend_test", "check_kernel"]
+__all__ = ["TOLERANCES", "Checked", "assert_close", "backend_test", "check_kernel"]
+
+Effort = Literal["quick", "thorough"]
 
 
 def check_kernel(
@@ -25,16 +30,19 @@ def check_kernel(
     tolerances: Tolerances | None = None,
     seed: int = 0,
     registry: Registry | None = None,
-) -> int:
-    """Run the op's samples through a backend's kernels, in every dtype and layout of their keys.
+    effort: Effort = "thorough",
+) -> Checked:
+    """Hold a backend's kernels against the op's reference, in every dtype and layout of their keys.
 
-    `op` may also be a kernel's own function, which stands for all three names.
+    `op` may also be a kernel's own function, which stands for all three names. A "quick" check
+    runs the op's samples. A "thorough" one derives from them calls with other sizes, attributes,
+    optional inputs and values, and looks for state that is kept between calls.
 
-    Beside the values it checks that outputs are fully written, that inputs are untouched, that
-    spare lanes are zero, that a deterministic kernel repeats and that a gradient is the
-    derivative. Returns the number of calls checked. An `AssertionError` shows the smallest failing
-    case, or that every one was declined.
+    Returns the number of calls checked, which also says what was not. An `AssertionError` shows a
+    smallest failing call as code, or that every call was declined.
     """
+    if effort not in get_args(Effort):
+        raise InvalidArgumentError(unknown("effort", effort, get_args(Effort)))
     registry = registry or default_registry
     if own := [each for each in registry.dispatcher.catalog.kernels() if each.function is op]:
         op, backend, kernel = own[0].op, backend or own[0].backend, op
@@ -47,43 +55,36 @@ def check_kernel(
         problem = unknown("kernel", kernel, {k.name for k in known}) if kernel else "no kernel"
         raise KernelNotFoundError(f"[{definition.name}] on {backend or 'any backend'}: {problem}")
     wanted = dtypes and [as_dtype(dtype).name for dtype in dtypes]
-    cases = [
-        Case(registry, definition, each, backend or each.backend, sample, layout)
-        for each in kernels
-        for dtype in each.dtypes
-        if not wanted or dtype in wanted
-        for sample, layout in sample_calls(definition, each, np.dtype(dtype), seed)
-    ]
-    checked, reasons = dict.fromkeys((k.name for k in kernels), 0), dict[str, str]()
     targets = map(registry.dispatcher.scope().target, {each.backend for each in kernels})
     chosen = {
         t.name: {"options": {**t.backend.exact_options, **t.backend.check_options}} for t in targets
     }
-    with registry.options(backends=chosen):
-        for case in sorted(cases, key=lambda case: case.size):
-            if reason := case.declined():
-                reasons[case.kernel.name] = reason
-                continue
-            try:
-                case.check(tolerances)
-            except Exception as error:
-                raise AssertionError(case.report(error)) from error
-            checked[case.kernel.name] += bool(case.size)
+    tally = Tally()
+    with registry.options(backends=chosen), np.errstate(all="ignore"):
+        for each in kernels:
+            subject = Subject(
+                registry, each, backend or each.backend, tolerances, effort == "quick"
+            )
+            names = [dtype for dtype in each.dtypes if not wanted or dtype in wanted]
+            Examination(subject, definition, tally, seed).run(names)
     # A backend may ship a kernel for rare calls; any other was written to be run.
     rare = {
         each.name for each in kernels if registry.dispatcher.backends.ships(each) and not kernel
     }
-    for name, reason in reasons.items():
-        if not checked[name] and (name not in rare or not any(checked.values())):
+    for name, reason in tally.reasons.items():
+        if not tally.ran[name] and (name not in rare or not tally.ran.total()):
             raise AssertionError(f"[{definition.name}] {name} declined every sample: {reason}")
-    if not any(checked.values()):
+    if not tally.ran.total():
         raise AssertionError(f"[{definition.name}] no sample suits the kernels")
-    return sum(checked.values())
+    return tally.result()
 
 
 def assert_close(got: Any, want: Any, tolerances: Tolerances | None = None) -> None:
     """Require equal shapes and dtypes, and values within the tolerance for that dtype."""
-    if problem := mismatch(got, want, tolerances):
+    if isinstance(want, tuple) and all(isinstance(each, Tensor) for each in want):
+        for pair in zip(got, want, strict=True):
+            assert_close(pair[0], pair[1], tolerances)
+    elif problem := mismatch(got, want, tolerances):
         raise AssertionError(problem)
 
 

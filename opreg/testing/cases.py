@@ -1,153 +1,201 @@
-"""One sample call of one kernel, and all that is asked of it."""
+"""One kernel, and all that is asked of it on one call."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import product
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from opreg.devices.core import Array, Device
+from opreg.devices.core import HOST, Array, Device, Spec
 from opreg.dispatching.backend_table import REFERENCE
 from opreg.dispatching.plan import Plan
-from opreg.errors import InvalidArgumentError, raised
+from opreg.dispatching.selection import Selection
+from opreg.errors import raised
 from opreg.kernel.context import Context
 from opreg.kernel.definition import Kernel
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
-from opreg.op.definition import Op, Sample
+from opreg.op.definition import Sample
 from opreg.registry import Registry
-from opreg.tensors.core import Tensor, as_tensor, constant, outputs_of
-from opreg.tensors.operands import arrays_of, is_literal
+from opreg.tensors.core import Tensor, constant, outputs_of, tensor
+from opreg.tensors.operands import arrays_of
 from opreg.testing.derivatives import check_gradient
-from opreg.tools.closeness import Tolerances, mismatch
+from opreg.testing.oracle import Expected
+from opreg.testing.trials import Operand, Trial
+from opreg.tools.closeness import Tolerances
 
+_NO_CONSTANTS = range(0)
+_LARGE = 20_000  # elements of a call that is not repeated with constants
+_THREADS, _ROUNDS = 3, 8
 
-def sample_calls(
-    op: Op, kernel: Kernel, dtype: np.dtype[Any], seed: int
-) -> Iterator[tuple[Sample, Layout]]:
-    """Each sample, with the layout in which its images arrive."""
-    rng = np.random.default_rng(seed)
-    if op.samples:
-        arguments = (rng, dtype) if inspect.signature(op.samples).parameters else ()
-        samples = list(map(_as_sample, op.samples(*arguments)))
-    else:
-        samples = list(_guessed_samples(op, rng, dtype))
-    arriving = [NHWC, as_layout("nChw16c")] if kernel.layout is ELEMENTWISE else []
-    for sample, layout in product(samples, [PLAIN, *arriving]):
-        if layout is PLAIN or any(np.ndim(x) == 4 for x in op.flatten(sample.inputs)):
-            yield sample, layout
-
-
-def _as_sample(call: Any) -> Sample:
-    """A sample may also be written as its inputs, or as a pair of those and the attributes."""
-    match call:
-        case Sample():
-            return call
-        case ([*inputs], dict() as attrs) | (*inputs, dict() as attrs):
-            return Sample(*inputs, **attrs)
-        case (*inputs,):
-            return Sample(*inputs)
-    return Sample(call)
-
-
-def _guessed_samples(op: Op, rng: np.random.Generator, dtype: np.dtype[Any]) -> Iterator[Sample]:
-    """For an op that has none: inputs of one shape, and each float or flag off its default."""
-    for shape in ((1,), (67,), (5, 5), (3, 17), (2, 3, 5), (2, 16, 3, 3), (2, 17, 3, 5)):
-        inputs = [(4 * rng.standard_normal(shape)).astype(dtype) for _ in op.inputs]
-        try:
-            op.reference(*inputs)
-        except TypeError as error:
-            raise InvalidArgumentError(f"[{op.name}] give define_op samples: {error}") from None
-        except (ValueError, IndexError):
-            continue
-        yield Sample(*inputs)
-        for name in op.attrs:
-            default = op.signature.parameters[name].default
-            if type(default) in (bool, float):
-                yield Sample(
-                    *inputs,
-                    **{name: 0.75 * default + 0.5 if type(default) is float else not default},
-                )
+Known = tuple[Trial, Expected]
 
 
 @dataclass
-class Case:
+class Subject:
+    """A kernel under test. Unless `is_strict`, it is forgiven what rounding explains."""
+
     registry: Registry
-    op: Op
     kernel: Kernel
     backend: str
-    sample: Sample
-    layout: Layout
+    tolerances: Tolerances | None
+    is_strict: bool
+    constants: range = _NO_CONSTANTS  # the inputs that were constants in the latest run
+    _objections: dict[Any, str | None] = field(default_factory=dict)
 
-    def report(self, error: Exception) -> str:
-        arriving = "" if self.layout is PLAIN else f", arriving in {self.layout}"
-        lines = [f"[{self.op.name}] the kernel {self.kernel} fails on {self.sample}{arriving}:"]
-        lines.append(str(error) if isinstance(error, AssertionError) else raised(error))
-        site = self._select(as_tensor)[0].require().site
-        call, placement = site.call, site.placement
-        got = [
-            f"{name}={spec.dtype}{list(spec.physical_shape)}"
-            for name, spec in zip(call.names, placement.inputs, strict=True)
-            if spec
-        ]
-        lines.append(f"It got {', '.join((*got, *(f'{k}={v!r}' for k, v in call.attrs.items())))}.")
+    def arriving_layouts(self, trial: Trial) -> list[Layout]:
+        has_images = any(len(x.shape) == 4 for x in trial.operands.values())
+        takes_any = has_images and self.kernel.layout is ELEMENTWISE
+        return [PLAIN, NHWC, as_layout("nChw16c")] if takes_any else [PLAIN]
+
+    def objection(self, trial: Trial) -> str | None:
+        """Why it declines the call, both with constants and without."""
+        plain, *others = self._forms(trial)
+        reason = self._objection(trial, plain)
+        return reason if reason and all(self._objection(trial, form) for form in others) else None
+
+    def check(self, trial: Trial, expected: Expected, other: Known | None = None) -> None:
+        """`other` is the same call with other values, for a second run of each plan."""
+        forms = (form for form in self._forms(trial) if not self._objection(trial, form))
+        for form in islice(forms, 2 if trial.is_sample or trial.size < _LARGE else 1):
+            self.constants = form
+            operands = self._operands(trial, form)
+            plan = self._plan(trial, operands)
+            results = self._run(plan, operands, 0xFF)
+            first = [result.numpy().copy() for result in results]
+            # Other poison shows what is left unwritten, and a constant's forms are now cached.
+            second = [result.numpy().copy() for result in self._run(plan, operands, 0x55)]
+            self._compare(trial, expected, first, second)
+            is_equal = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
+            if self.kernel.deterministic and not is_equal:
+                raise AssertionError("two equal calls gave different bits")
+            if other:
+                self._check_again(plan, operands, other)
+                if any(
+                    r.numpy().tobytes() != a.tobytes() for r, a in zip(results, first, strict=True)
+                ):
+                    raise AssertionError("a later call overwrote the result of an earlier one")
+        if trial.op.gradient and trial.is_sample:
+            inputs = trial.op.regroup(trial.mapped(lambda _, x: x.values()).inputs)
+            sample = Sample(**dict(zip(trial.op.inputs, inputs, strict=True)), **trial.attrs)
+            check_gradient(self.registry, plan.call, sample, first, self.backend)
+
+    def check_threads(self, calls: Sequence[Known]) -> None:
+        """Run one plan on several threads at once. The calls differ in their values alone."""
+        trial = calls[0][0]
+        self.constants = form = next(f for f in self._forms(trial) if not self._objection(trial, f))
+        plan = self._plan(trial, self._operands(trial, form))
+        if plan.site.device != HOST or _numba_aborts_on_threads():
+            return
+
+        def repeat(trial: Trial) -> list[Any]:
+            operands = self._operands(trial, form)
+            return [plan.run_on(operands) for _ in range(_ROUNDS)]
+
+        calls = [calls[n % len(calls)] for n in range(_THREADS)]
+        with ThreadPoolExecutor(_THREADS) as pool:
+            futures = [pool.submit(copy_context().run, repeat, each) for each, _ in calls]
+        for known, future in zip(calls, futures, strict=True):
+            for result in future.result():
+                got = [output.numpy() for output in outputs_of(result)]
+                self._compare(*known, got, got, "when several threads call it at once, ")
+
+    def describe(self, trial: Trial, error: Exception) -> str:
+        lines = [str(error) if isinstance(error, AssertionError) else raised(error)]
+        with suppress(Exception):  # planning may be what failed
+            site = self._select(trial, self._specs(trial, self.constants)).require().site
+            specs = zip(site.call.names, site.placement.inputs, strict=True)
+            got = [f"{name}={s.dtype}{list(s.physical_shape)}" for name, s in specs if s]
+            got += [f"{name}={value!r}" for name, value in site.call.attrs.items()]
+            lines.append(f"It got {', '.join(got)}.")
         if len(self.kernel.dtypes) > 1 and not isinstance(error, AssertionError):
-            lines.append(
-                f"It is registered for {', '.join(self.kernel.dtypes)}; dtypes= narrows that."
-            )
+            dtypes = ", ".join(self.kernel.dtypes)
+            lines.append(f"It is registered for {dtypes}; dtypes= narrows that.")
         return "\n".join(lines)
 
-    @property
-    def size(self) -> int:
-        sizes = [np.size(x) for x in self.op.flatten(self.sample.inputs) if x is not None]
-        return sum(sizes) if all(sizes) else 0
+    def code(self, trial: Trial) -> str:
+        """A program that makes the call, and holds its result against the reference."""
+        call = f"opreg.dispatch({trial.op.name!r}, *inputs, **attrs"
+        lines = [
+            *trial.code(self.constants),
+            f"got = {call}, backend={self.backend!r}, kernel={self.kernel.name!r})",
+            f"want = {call}, backend={REFERENCE!r})",
+            "opreg.testing.assert_close(got, want)",
+        ]
+        return "\n".join(f"    {line}" for line in lines)
 
-    def declined(self) -> str | None:
-        selection = self._select(tensor_of=as_tensor)[0]
-        reasons = (*(rejection.reason for rejection in selection.rejected), *selection.notes)
-        return None if selection.chosen else "; ".join(reasons)
+    def _forms(self, trial: Trial) -> list[range]:
+        """Which inputs are constants: none, and then all of a sample's, or else the weights."""
+        count = len(trial.inputs)
+        return [_NO_CONSTANTS, range(0 if trial.is_sample or count == 1 else 1, count)]
 
-    def check(self, tolerances: Tolerances | None) -> None:
-        inputs, attrs = self.sample.inputs, self.sample.attrs
-        want = self.registry.dispatch(self.op.name, *inputs, **attrs, backend=REFERENCE)
-        want = outputs_of(want)
-        # The second run has other poison and constant inputs, whose derived forms are cached.
-        first, second = self._run(0xFF, _copy), self._run(0x55, constant)
-        if len(first) != len(want):
-            raise AssertionError(f"expected {len(want)} output(s), got {len(first)}")
-        for index, expected in enumerate(want):
-            for got in (first, second):
-                if problem := mismatch(got[index], as_tensor(expected), tolerances):
-                    unwritten = _holds(first[index], 0xFF) and _holds(second[index], 0x55)
-                    hint = ". Part of it is never written" if unwritten else ""
-                    raise AssertionError(f"{self.op.output_name(index)}: {problem}{hint}")
-        if self.kernel.deterministic:
-            again = self._run(0x55, _copy)
-            if any(a.tobytes() != b.tobytes() for a, b in zip(first, again, strict=True)):
-                raise AssertionError("two equal calls gave different bits")
-        if self.op.gradient:
-            call = self._select(as_tensor)[0].call
-            check_gradient(self.registry, call, self.sample, first, self.backend)
+    def _objection(self, trial: Trial, form: range) -> str | None:
+        if (key := (trial.outline, trial.layout, form)) not in self._objections:
+            self._objections[key] = None
+            with suppress(Exception):  # running the call will report it
+                selection = self._select(trial, self._specs(trial, form))
+                reasons = (*(each.reason for each in selection.rejected), *selection.notes)
+                self._objections[key] = None if selection.chosen else "; ".join(reasons)
+        return self._objections[key]
 
-    def _select(self, tensor_of: Any) -> tuple[Any, list[Any]]:
-        def select(op: Op, inputs: Any, *request: Any) -> tuple[Any, list[Any]]:
-            operands = [
-                x if is_literal(x) else self._arrive(tensor_of(x)) for x in op.flatten(inputs)
-            ]
-            return self.registry.dispatcher.select(op, op.regroup(operands), *request), operands
+    def _specs(self, trial: Trial, form: range) -> Sequence[Any]:
+        def spec(at: int, x: Operand) -> Spec:
+            return Spec(x.shape, x.dtype, _layout(trial, x) or PLAIN, constant=at in form)
 
-        choice = {"backend": self.backend, "kernel": self.kernel}
-        return self.op.bind(select)(*self.sample.inputs, **self.sample.attrs, **choice)
+        return trial.mapped(spec).inputs
 
-    def _arrive(self, tensor: Tensor) -> Tensor:
-        return tensor.to(layout=self.layout) if self.layout.fits(tensor.ndim) else tensor
+    def _operands(self, trial: Trial, form: range) -> Sequence[Any]:
+        def operand(at: int, x: Operand) -> Tensor:
+            return (constant if at in form else tensor)(x.values(), layout=_layout(trial, x))
 
-    def _run(self, poison: int, tensor_of: Any) -> list[np.ndarray]:
-        selection, operands = self._select(tensor_of)
-        plan = Plan(self.registry.dispatcher, selection, operands)
+        return trial.mapped(operand).inputs
+
+    def _select(self, trial: Trial, operands: Sequence[Any]) -> Selection:
+        op, attrs = trial.op, tuple(trial.attrs.values())
+        select = self.registry.dispatcher.select
+        return select(op, op.regroup(operands), attrs, self.backend, self.kernel)
+
+    def _plan(self, trial: Trial, operands: Sequence[Any]) -> Plan:
+        return Plan(self.registry.dispatcher, self._select(trial, operands), operands)
+
+    def _compare(
+        self,
+        trial: Trial,
+        expected: Expected,
+        first: Sequence[np.ndarray],
+        second: Sequence[np.ndarray],
+        occasion: str = "",
+    ) -> None:
+        if len(first) != len(expected.outputs):
+            raise AssertionError(f"expected {len(expected.outputs)} output(s), got {len(first)}")
+        for index, (a, b) in enumerate(zip(first, second, strict=True)):
+            for got in [a] if a.tobytes() == b.tobytes() else [a, b]:
+                problem = expected.mismatch(index, got, self.tolerances, is_strict=self.is_strict)
+                if problem:
+                    is_unwritten = a is not b and _holds(a, 0xFF) and _holds(b, 0x55)
+                    hint = ". Part of it is never written" if is_unwritten else ""
+                    name = trial.op.output_name(index)
+                    raise AssertionError(f"{occasion}{name}: {problem}{hint}")
+
+    def _check_again(self, plan: Plan, operands: Sequence[Any], other: Known) -> None:
+        """New values arrive in the old arrays, as when a caller reuses a buffer."""
+        fresh = list(self._operands(other[0], self.constants))
+        for at, old in enumerate(operands):
+            if isinstance(old, Tensor) and not old.spec.constant:
+                np.copyto(old._array, fresh[at].to(layout=old.layout)._array)
+                fresh[at] = old
+            elif isinstance(old, Tensor):
+                fresh[at] = fresh[at].to(layout=old.layout)
+        got = [result.numpy() for result in self._run(plan, fresh, 0xFF)]
+        self._compare(*other, got, got, "when it is called again with other values, ")
+
+    def _run(self, plan: Plan, operands: Sequence[Any], poison: int) -> Sequence[Tensor]:
         arrays = arrays_of(operands)
         plan.convert(operands, arrays)
         placement = plan.site.placement
@@ -173,17 +221,23 @@ class Case:
                     "the spare lanes of its last channel block are not zero; clear them, or if it "
                     'works element by element, register it with layout="ELEMENTWISE"'
                 )
-        result = plan.finish(returned, arrays)
-        return [tensor.numpy() for tensor in outputs_of(result)]
+        return outputs_of(plan.finish(returned, arrays))
+
+
+def _layout(trial: Trial, x: Operand) -> Layout | None:
+    return trial.layout if trial.layout is not PLAIN and trial.layout.fits(len(x.shape)) else None
+
+
+def _numba_aborts_on_threads() -> bool:
+    """Its workqueue layer ends the process when two threads enter it."""
+    with suppress(KeyError, ValueError):
+        return bool(sys.modules["numba"].threading_layer() == "workqueue")
+    return False
 
 
 def _holds(array: np.ndarray, poison: int) -> bool:
     elements = np.frombuffer(array.tobytes(), np.uint8).reshape(-1, array.itemsize)
     return bool((elements == poison).all(axis=1).any())
-
-
-def _copy(values: Any) -> Tensor:
-    return as_tensor(np.array(values))
 
 
 class _PoisonedContext(Context):

@@ -23,8 +23,13 @@ TOLERANCES: Tolerances = {
 _FLOAT16_STEP = float(np.finfo(np.float16).smallest_subnormal)
 
 
-def mismatch(got: Any, want: Any, tolerances: Tolerances | None = None) -> str | None:
-    """None if shape and dtype are equal and the values are close; otherwise how they differ."""
+def mismatch(
+    got: Any, want: Any, tolerances: Tolerances | None = None, slack: Any = 0
+) -> str | None:
+    """None if shape and dtype are equal and the values are close; otherwise how they differ.
+
+    `slack` is a further error that each element may have. Where it is infinite, anything passes.
+    """
     got, want = np.asarray(got), np.asarray(want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return f"expected {outline(want)}, got {outline(got)}"
@@ -33,9 +38,13 @@ def mismatch(got: Any, want: Any, tolerances: Tolerances | None = None) -> str |
     if rtol or atol or is_inexact(want.dtype):
         floor = _FLOAT16_STEP if want.dtype == np.float16 else 0
         got, want = _precise(got), _precise(want)
-        wrong = ~np.isclose(got, want, rtol, max(atol * _scale(want), floor), equal_nan=True)
+        bound = max(atol * _scale(want), floor) + np.where(np.isinf(slack), 0, slack)
+        wrong = ~np.isclose(got, want, rtol, bound, equal_nan=True)
     else:
         wrong = got != want
+        if np.any(slack):
+            wrong &= np.abs(_precise(got) - _precise(want)) >= np.where(slack, slack + 0.5, 0)
+    wrong &= ~np.isinf(slack)
     if not wrong.any():
         return None
     first = tuple(np.argwhere(wrong)[0].tolist())

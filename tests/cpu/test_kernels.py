@@ -21,7 +21,7 @@ def test_golden_case(case):
 @pytest.mark.parametrize("op", OPS)
 def test_kernels_match_the_reference(op):
     for kernel in opreg.kernels(op, "cpu"):
-        assert check_kernel(op, "cpu", kernel)
+        assert check_kernel(op, "cpu", kernel, effort="quick")
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -23,7 +23,7 @@ KEYS = [(op, dtype) for op in OPS for dtype in getattr(ops, op).op.dtypes]
 
 @pytest.mark.parametrize(("op", "dtype"), KEYS)
 def test_samples_match_the_reference(op, dtype):
-    assert check_kernel(op, "cuda", dtypes=[dtype])
+    assert check_kernel(op, "cuda", dtypes=[dtype], effort="quick")
 
 
 @each_golden_case

@@ -92,7 +92,7 @@ def test_a_build_for_sycl_is_refused(tmp_path):
 def test_older_instruction_sets(isa):
     code = """
         from opreg.testing import check_kernel
-        print(check_kernel("fused_conv2d", "onednn"))
+        print(check_kernel("fused_conv2d", "onednn", effort="quick"))
     """
     assert int(run_python(code, ONEDNN_MAX_CPU_ISA=isa)) > 50
 

@@ -37,7 +37,7 @@ def test_these_are_all_its_ops():
 
 @pytest.mark.parametrize("op", OPS)
 def test_every_kernel_matches_the_reference(op):
-    assert check_kernel(op, "onednn") > 0
+    assert check_kernel(op, "onednn", effort="quick") > 0
 
 
 def random_window_call(op, rng):

@@ -31,7 +31,7 @@ def layer(rng, batch=1, channels=64, size=56):
 
 @pytest.mark.parametrize("op", ["conv2d", "fused_conv2d", "conv2d_transpose"])
 def test_the_checker_reaches_it(op):
-    assert check_kernel(op, **KERNEL) > 0
+    assert check_kernel(op, effort="quick", **KERNEL) > 0
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,18 +1,21 @@
 """`check_kernel` must catch the mistakes that kernel authors make."""
 
 import itertools
+import json
+import textwrap
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import opreg
+from benchmarks.checking import right, wrong
 from opreg.testing import check_kernel
 
 
-def check(registry, op, function, tolerances=None, **key):
+def check(registry, op, function, tolerances=None, effort="quick", **key):
     registry.register_kernel(op, "cpu", name="mine", **{"dtypes": ["float32"]} | key)(function)
-    return check_kernel(op, "cpu", "mine", registry=registry, tolerances=tolerances)
+    return check_kernel(op, "cpu", "mine", registry=registry, tolerances=tolerances, effort=effort)
 
 
 def forgets_the_partial_block(ctx, x):
@@ -92,7 +95,7 @@ def test_an_op_without_samples_gets_inputs_of_one_shape(registry):
     assert check(registry, "axpy", lambda ctx, x, y, alpha: y + alpha * x, layout="ELEMENTWISE") > 5
     registry.register_kernel("axpy", "cpu", name="lazy")(lambda ctx, x, y, alpha: x + y)
     with pytest.raises(AssertionError, match="lazy"):
-        check_kernel("axpy", "cpu", registry=registry)
+        check_kernel("axpy", "cpu", registry=registry, effort="quick")
 
 
 @pytest.mark.parametrize(("factor", "is_right"), [(3, True), (2, False)])
@@ -101,3 +104,48 @@ def test_a_gradient_must_be_the_derivative(registry, factor, is_right):
     registry.define_op("cube", gradient="cube_grad")(lambda x: x**3)
     with nullcontext() if is_right else pytest.raises(AssertionError, match="gradient of x"):
         assert check(registry, "cube", lambda ctx, x: x * x * x) > 5
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("no_residual", "values differ"),
+        ("keeps_its_output", "overwrote the result of an earlier one"),
+        ("keeps_the_first_constant", "called again with other values"),
+        ("one_pass_variance", "values differ"),
+        ("the_last_of_equals", "values differ"),
+        ("no_mode", "mode='mean'"),
+    ],
+)
+def test_a_thorough_check_catches_what_the_samples_miss(name, message):
+    assert message in wrong.KERNELS[name].failure()
+
+
+def test_a_thorough_check_accepts_another_order_of_summation():
+    assert right.KERNELS["a_long_float32_sum"].check() > 80
+
+
+def test_a_failure_is_shrunk_to_code_that_fails(registry, monkeypatch):
+    def short(ctx, x):
+        return np.maximum(x, 0) + (x.ndim == 2 and len(x) > 40)
+
+    with pytest.raises(AssertionError) as failure:
+        check(registry, "relu", short, effort="thorough")
+    code = textwrap.dedent(str(failure.value).split("\n\n")[2])
+    monkeypatch.setattr(opreg, "dispatch", registry.dispatch)
+    names = {"np": np, "opreg": opreg}
+    with pytest.raises(AssertionError, match="41 of 41 values differ"):
+        exec(code, names)
+    assert names["inputs"][0].shape == (41, 1)
+
+
+def test_the_result_is_a_number_that_says_what_was_left_out(registry):
+    def last_axis(ctx, x, *, axis):
+        return None if x.ndim == 1 else "takes vectors"
+
+    checked = check(registry, "softmax", lambda ctx, x, axis: x / x, supports=last_axis)
+    assert (checked + 1, f"{checked}", json.dumps(checked)) == (2, "1", "1")
+    assert repr(checked) == f"1 calls passed; {checked.declined} declined; never varied: axis"
+    assert checked.declined >= 6
+    with pytest.raises(opreg.InvalidArgumentError, match="did you mean 'quick'"):
+        check_kernel("relu", effort="quik")

@@ -16,7 +16,7 @@ def test_the_example_installs_passes_its_checks_and_runs_a_torch_model(tmp_path)
     install = ("pip", "install", "--python", sys.executable, "--no-deps", "--target", site)
     run(sys.executable, "-m", "uv", "--quiet", *install, str(source))
     (tmp_path / "test_npu.py").write_text(
-        "from opreg.testing import backend_test\ntest_npu = backend_test('npu')"
+        "from opreg.testing import backend_test\ntest_npu = backend_test('npu', effort='quick')"
     )
     assert "4 passed" in run(sys.executable, "-m", "pytest", "-q", cwd=tmp_path, PYTHONPATH=site)
     code = """

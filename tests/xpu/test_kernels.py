@@ -23,7 +23,7 @@ def test_the_list_of_ops():
 @pytest.mark.parametrize("op", ON_DEVICE)
 def test_against_the_reference(op):
     with configured(options={"precision": "float32"}):
-        assert check_kernel(op, backend="xpu")
+        assert check_kernel(op, backend="xpu", effort="quick")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,3 @@
+from benchmarks.checking.entries import Entries
+
+WRONG, RIGHT = Entries(), Entries()

@@ -1,0 +1,183 @@
+"""Valid calls near a given one: other sizes, attributes, optional inputs and values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import prod
+from random import Random
+from typing import Any
+
+from opreg.cache import cached_property
+from opreg.devices.core import Spec
+from opreg.dispatching.dispatcher import Dispatcher
+from opreg.dtypes import is_inexact
+from opreg.layouts import Shape
+from opreg.op.call import Call
+from opreg.tensors.operands import specs_of
+from opreg.testing.domains import attribute_values, domains_of, with_draws
+from opreg.testing.oracle import Expected
+from opreg.testing.resizing import Slot, axes, resizings, with_indices_up_to
+from opreg.testing.trials import Operand, Trial
+
+MOST_ELEMENTS = 2**19  # of the inputs, and of an output
+
+
+class Mutator:
+    """The shape rule says what is valid, or else the reference. None stands for no such call."""
+
+    def __init__(self, dispatcher: Dispatcher, samples: Sequence[Trial], seed: int) -> None:
+        self._dispatcher, self.op, self.random = dispatcher, samples[0].op, Random(seed)
+        self._domains = domains_of(samples)
+        self.samples = [with_draws(sample, self._domains) for sample in samples]
+        self.values = {name: attribute_values(self.op, name, samples) for name in self.op.attrs}
+        self._shapes: dict[str, list[Shape] | None] = {}
+
+    def is_valid(self, trial: Trial) -> bool:
+        return self._output_shapes(trial) is not None
+
+    def expected(self, trial: Trial) -> Expected | None:
+        """None if the reference refuses the values, such as an index out of range."""
+        try:
+            return Expected(self._dispatcher, trial)
+        except Exception:
+            return None
+
+    def slots(self, trial: Trial) -> list[Slot]:
+        """The axes that may change."""
+        return [
+            slot
+            for slot in axes(trial)
+            if (trial.names[int(slot.owner)], self._from_end(trial, slot)) not in self._fixed_axes
+        ]
+
+    def resized(self, trial: Trial, slot: Slot, size: int) -> Trial | None:
+        old = axes(trial)[slot]
+        if size == old:
+            return trial
+        for guess in resizings(trial, slot, size):
+            if guess.size > MOST_ELEMENTS:
+                return None
+            if found := self.repaired(guess):
+                spanning = with_indices_up_to(found, old, axes(found)[slot])
+                is_other = spanning.inputs != found.inputs
+                return spanning if is_other and self.expected(spanning) else found
+        return None
+
+    def with_attr(self, trial: Trial, name: str, value: Any) -> Trial | None:
+        return self.repaired(trial.with_attr(name, value))
+
+    def repaired(self, trial: Trial) -> Trial | None:
+        """Itself if valid, or else with its optional inputs, such as a residual, shaped anew."""
+        if self.is_valid(trial):
+            return trial
+        optional = [trial.names[at] for at in trial.operands if trial.names[at] in self.op.optional]
+        bare = trial.mapped(lambda at, x: None if trial.names[at] in optional else x)
+        refitted = self._first_valid([bare] if optional else [])
+        for name in optional:
+            refitted = refitted and self.toggled(refitted, name)
+        return refitted
+
+    def toggled(self, trial: Trial, name: str) -> Trial | None:
+        """With an optional input that it lacks, or without one that it has."""
+        at = trial.names.index(name)
+        if trial.inputs[at] is not None:
+            return self._first_valid([trial.with_input(at, None)])
+        donors = [(s, s.inputs[s.names.index(name)]) for s in self.samples if s.size]
+        donors = [(sample, x) for sample, x in donors if isinstance(x, Operand) and x.draw]
+        return self._first_valid(
+            trial.with_input(at, replace(x, shape=shape, given=None))
+            for donor, x in self.random.sample(donors, min(len(donors), 3))
+            for shape in self._shapes_like(x, donor, trial)
+        )
+
+    def lengthened(self, trial: Trial, count: int) -> Trial | None:
+        """With `count` members in its list input."""
+        inputs, at = list(self.op.regroup(trial.inputs)), self.op.list_input
+        assert at is not None
+        members = [inputs[at][n % len(inputs[at])] for n in range(count)]
+        inputs[at] = members
+        return self._first_valid([self.redrawn(trial.but(inputs=self.op.flatten(inputs)))])
+
+    def redrawn(self, trial: Trial) -> Trial:
+        return trial.redrawn(self.random.randrange(1000))
+
+    def in_regime(self, trial: Trial, regime: str, only: int | None = None) -> Trial | None:
+        """With extreme values in the input at `only`, or in all that hold data and not indices."""
+        deciding = next(iter(trial.operands.values())).dtype
+
+        def operand(at: int, x: Operand) -> Operand:
+            is_data = is_inexact(x.dtype) or (x.dtype == deciding and self._has_steady_shapes)
+            draw = self._domains[trial.names[at]].extreme(regime, x)
+            is_changed = draw and is_data and only in (None, at)
+            return x.redrawn(self.random.randrange(1000), draw) if is_changed else x
+
+        changed = trial.mapped(operand)
+        return None if changed.inputs == trial.inputs else changed
+
+    def _first_valid(self, trials: Iterable[Trial]) -> Trial | None:
+        return next(filter(self.is_valid, trials), None)
+
+    def _output_shapes(self, trial: Trial) -> list[Shape] | None:
+        if trial.outline not in self._shapes:
+            shapes = self._inferred(trial) if trial.size <= MOST_ELEMENTS else None
+            fits = all(prod(filter(None, shape)) <= MOST_ELEMENTS for shape in shapes or ())
+            self._shapes[trial.outline] = shapes if fits else None
+        return self._shapes[trial.outline]
+
+    def _inferred(self, trial: Trial) -> list[Shape] | None:
+        if not self.op.infer:
+            expected = self.expected(trial)
+            return expected and [output.shape for output in expected.outputs]
+        specs = specs_of(trial.mapped(lambda _, x: Spec(x.shape, x.dtype)).inputs)
+        try:
+            call = Call.validate(self.op, specs, tuple(trial.attrs.values()))
+        except Exception:
+            return None
+        return [call.as_returned(at, spec).shape for at, spec in enumerate(call.outputs or ())]
+
+    def _shapes_like(self, x: Operand, donor: Trial, trial: Trial) -> Iterator[Shape]:
+        """Shapes that may be to `trial` what that of `x` is to `donor`."""
+        theirs, ours = (
+            dict(enumerate(self._output_shapes(each) or ()))
+            | {each.names[at]: operand.shape for at, operand in each.operands.items()}
+            for each in (donor, trial)
+        )
+        pairs = [(theirs[key], ours[key]) for key in theirs if key in ours]
+        yield from (new for old, new in pairs if old == x.shape)
+        for old, new in pairs:
+            for order in (1, -1):
+                sizes = dict(zip(old[::order], new[::order], strict=False))
+                yield tuple(sizes.get(n, n) for n in x.shape)
+        yield from ((n,) for _, new in pairs for n in new if len(x.shape) == 1)
+        yield x.shape
+
+    @cached_property
+    def _fixed_axes(self) -> set[tuple[str, int]]:
+        """A short axis that no sample varies, such as a box's 4, where no shape rule would tell."""
+        if self.op.infer or len(self.samples) < 2:
+            return set()
+        seen: dict[tuple[str, int], set[int]] = {}
+        for sample in self.samples:
+            for slot, size in axes(sample).items():
+                key = sample.names[int(slot.owner)], self._from_end(sample, slot)
+                seen.setdefault(key, set()).add(size)
+        return {key for key, sizes in seen.items() if key[1] == -1 and sizes in ({2}, {3}, {4})}
+
+    @staticmethod
+    def _from_end(trial: Trial, slot: Slot) -> int:
+        return slot.index - len(trial.inputs[int(slot.owner)].shape)
+
+    @cached_property
+    def _has_steady_shapes(self) -> bool:
+        """Whether integers can be large without making an output so, as counts would."""
+        sample = max(self.samples, key=lambda each: each.size)
+        shapes = self._output_shapes(sample) or []
+        if self.op.infer:
+            return not any(None in shape for shape in shapes)
+        larger = self.expected(
+            sample.mapped(
+                lambda at, x: x.redrawn(at, self._domains[sample.names[at]].extreme("large", x))
+            )
+        )
+        return larger is None or [output.shape for output in larger.outputs] == shapes
