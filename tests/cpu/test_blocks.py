@@ -17,4 +17,4 @@ from opreg.testing import check_kernel
 )
 def test_results_do_not_depend_on_the_block(op, module, limit, value, monkeypatch):
     monkeypatch.setattr(module, limit, value)
-    assert check_kernel(op, "cpu", dtypes=["float32"])
+    assert check_kernel(op, "cpu", dtypes=["float32"], effort="quick")

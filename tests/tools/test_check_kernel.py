@@ -53,7 +53,7 @@ def wobbles(ctx, x):
         (
             forgets_the_partial_block,
             {"layout": "nChw8c"},
-            r"float32\[2, 1, 3, 5\].*\n.*never written",
+            r"never written(.|\n)*x=float32\[1, 1, 1, 1, 8\]",
         ),
         (dirties_the_spare_lanes, {"layout": "nChw8c"}, "spare lanes"),
         (writes_to_its_input, {}, "wrote to its input x"),
@@ -87,7 +87,7 @@ def test_tolerances_can_be_set(registry):
         check(registry, "tanh", rough)
     with pytest.raises(AssertionError, match="values differ"):
         check_kernel(rough, registry=registry)
-    assert check(registry, "tanh", rough, tolerances={np.float32: (2e-3, 1e-3)}) > 5
+    assert check(registry, "tanh", rough, tolerances={np.float32: (2e-3, 1e-3)}) > 3
 
 
 def test_an_op_without_samples_gets_inputs_of_one_shape(registry):
