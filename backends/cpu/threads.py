@@ -18,6 +18,7 @@ import numba
 import numpy as np
 
 from opreg.backends.cpu.numba_internals import numba_threads
+from opreg.codegen import Pool
 
 _IS_SIZED_BY_NUMBA = "NUMBA_NUM_THREADS" in os.environ
 
@@ -128,3 +129,6 @@ def for_slices(function: Callable[..., Any], out: np.ndarray, *inputs: np.ndarra
 
     for_ranges(run, out.shape[axis], out.size)
     return out
+
+
+POOL = Pool(for_ranges, least_work=2 * MIN_WORK_PER_THREAD)  # for generated code

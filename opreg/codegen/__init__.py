@@ -1,0 +1,24 @@
+"""Vector code for the host, written in Python and compiled by LLVM. See docs/codegen.md."""
+
+from opreg.codegen.code import Code, Pointer, Variable
+from opreg.codegen.function import Function, Launch, generated
+from opreg.codegen.programs import parameters_of, translate
+from opreg.codegen.threads import INLINE, OpenMp, Pool, Threads
+from opreg.codegen.value import Number, Value
+
+__all__ = [
+    "INLINE",
+    "Code",
+    "Function",
+    "Launch",
+    "Number",
+    "OpenMp",
+    "Pointer",
+    "Pool",
+    "Threads",
+    "Value",
+    "Variable",
+    "generated",
+    "parameters_of",
+    "translate",
+]

@@ -1,0 +1,154 @@
+"""The primitives that are no single instruction, to within a few units in the last place."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opreg.codegen.instructions import DType
+
+# log(2) in two parts, the first so short that its multiples are exact.
+_LOG2_HEAD, _LOG2_TAIL = 0.693359375, -2.1219444005469057e-4
+
+_ERFC_KNEE = 2.5  # erfc is smooth in `knee / (knee + x)`
+
+
+def formula_for(primitive: str, dtype: DType) -> Callable[..., Any] | None:
+    return (_OF_FLOATS if dtype.kind == "f" else _OF_INTEGERS).get(primitive)
+
+
+def _by_precision(x: Any, single: Any, double: Any) -> Any:
+    return single if x.dtype.itemsize == 4 else double
+
+
+def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    """The coefficients are in rising order."""
+    total = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = x.fma(total, coefficient)
+    return total
+
+
+@cache
+def _fit(function: Callable[[float], float], degree: int, low: float, high: float) -> list[float]:
+    """By least squares, and again for what rounding left."""
+    x = low + (high - low) * (np.polynomial.chebyshev.chebpts1(256) + 1) / 2
+    y, fit = np.vectorize(function)(x), np.polynomial.Polynomial([0])
+    for _ in range(2):
+        fit += np.polynomial.Chebyshev.fit(x, y - fit(x), degree).convert(kind=type(fit))
+    return fit.coef.tolist()
+
+
+def _reduced(x: Any, limit: float) -> tuple[Any, Any]:
+    """`n` and `r` with `x = n * log(2) + r`, where `x` is first clipped."""
+    x = np.clip(x, -limit, limit)
+    n: Any = np.rint(x * (1 / math.log(2)))
+    return n, n.fma(-_LOG2_TAIL, n.fma(-_LOG2_HEAD, x))
+
+
+def _exp_series(x: Any) -> list[float]:
+    return [1 / math.factorial(power) for power in range(_by_precision(x, 8, 14))]
+
+
+def _exp(x: Any) -> Any:
+    n, rest = _reduced(x, _by_precision(x, 150, 1000))
+    single = [1.0, *_fit(_expm1_ratio, 5, -0.35, 0.35)]
+    return _polynomial(rest, _by_precision(x, single, _exp_series(x))).ldexp(n)
+
+
+def _expm1_ratio(x: float) -> float:
+    return math.expm1(x) / x
+
+
+def _expm1(x: Any) -> Any:
+    n, rest = _reduced(x, _by_precision(x, 150, 1000))
+    small = rest * _polynomial(rest, _exp_series(x)[1:])
+    return np.where(n == 0, small, (small + 1).ldexp(n) - 1)
+
+
+def _tanh(x: Any) -> Any:
+    shrinkage = _expm1(abs(x) * -2)
+    return np.copysign(shrinkage / (shrinkage + 2), x)
+
+
+def _log(x: Any) -> Any:
+    info, integer = np.finfo(x.dtype), f"i{x.dtype.itemsize}"
+    digits, is_subnormal = int(info.nmant), x < float(info.smallest_normal)
+    normal: Any = np.where(is_subnormal, x * 2.0**digits, x)
+    bits, root = normal.view(integer), x.dtype.type(math.sqrt(0.5)).view(integer).item()
+    doublings = (bits - root) >> digits
+    near_one = (bits - (doublings << digits)).view(x.dtype)
+    n = doublings.astype(np.int32).astype(x.dtype)
+    n = np.where(is_subnormal, n - digits, n)
+    ratio = (near_one - 1) / (near_one + 1)
+    atanh_series = [2 / (2 * power + 1) for power in range(_by_precision(x, 5, 11))]
+    small = ratio * _polynomial(ratio * ratio, atanh_series)
+    result = n.fma(_LOG2_HEAD, n.fma(_LOG2_TAIL, small))
+    special = np.where(x == 0, -math.inf, np.where(x < 0, math.nan, x))
+    return np.where((x > 0) & (x < math.inf), result, special)
+
+
+def _log1p(x: Any) -> Any:
+    total = 1 + x
+    lost = np.where((x > -1) & (x < math.inf), (x - (total - 1)) / total, 0)
+    return np.where(total == 1, x, _log(total) + lost)
+
+
+def _smooth_erfc(u: float) -> float:
+    t = (u + 1) / 2
+    x = _ERFC_KNEE / t - _ERFC_KNEE
+    return math.erfc(x) * math.exp(x * x) / t
+
+
+def _erfc(x: Any) -> Any:
+    degree, end = _by_precision(x, (9, 10.0), (22, 26.0))
+    t = _ERFC_KNEE / (abs(x) + _ERFC_KNEE)
+    fit = _fit(_smooth_erfc, degree, 2 * _ERFC_KNEE / (_ERFC_KNEE + end) - 1, 1)
+    tail = t * _polynomial(t.fma(2, -1), fit) * _exp(-x * x)
+    return np.where(x < 0, 2 - tail, tail)
+
+
+def _erf(x: Any) -> Any:
+    powers = range(_by_precision(x, 8, 15))
+    series = [(-1) ** n * 2 / math.sqrt(math.pi) / math.factorial(n) / (2 * n + 1) for n in powers]
+    far = np.copysign(1 - _erfc(abs(x)), x)
+    return np.where(abs(x) < 0.75, x * _polynomial(x * x, series), far)
+
+
+def _quotient(x: Any, y: Any) -> Any:
+    """Dividing by 0, or the least integer by -1, would trap."""
+    if x.dtype.kind == "u":
+        return np.where(y == 0, 0, x.instruction("udiv", [x, np.maximum(y, 1)], x.dtype))
+    would_trap = (y == 0) | (y == -1)
+    quotient = x.instruction("sdiv", [x, np.where(would_trap, 1, y)], x.dtype)
+    return np.where(would_trap, x * y, quotient)
+
+
+def _integer_power(x: Any, y: Any) -> Any:
+    result = np.ones_like(x)
+    for bit in range(8 * x.dtype.itemsize):
+        result, x = np.where(y >> bit & 1, result * x, result), x * x
+    return result
+
+
+_OF_FLOATS: dict[str, Callable[..., Any]] = {
+    "maximum": lambda x, y: np.where((x < y) | (y != y), y, x),
+    "minimum": lambda x, y: np.where((x > y) | (y != y), y, x),
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log1p": _log1p,
+    "erf": _erf,
+    "erfc": _erfc,
+}
+_OF_INTEGERS: dict[str, Callable[..., Any]] = {
+    "maximum": lambda x, y: np.where(x < y, y, x),
+    "minimum": lambda x, y: np.where(x > y, y, x),
+    "absolute": lambda x: np.where(x < 0, -x, x),
+    "quotient": _quotient,
+    "fmod": lambda x, y: np.where(y == 0, 0, x - _quotient(x, y) * y),
+    "power": _integer_power,
+}

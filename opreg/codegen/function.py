@@ -1,0 +1,68 @@
+"""Compiled functions, and calls of them."""
+
+import struct
+from collections.abc import Callable
+from functools import lru_cache, partial, wraps
+from typing import Any
+
+import numpy as np
+
+from opreg.codegen.code import Code
+from opreg.codegen.machine import ffi, load
+from opreg.codegen.threads import Threads
+
+_SIGNATURE = ffi.typeof("void (*)(void *, int64_t, int64_t, void **)")
+_POINTERS, _BYTES = ffi.typeof("void *[]"), ffi.typeof("char[]")
+_from_buffer = ffi.from_buffer
+
+
+def generated(write: Callable[..., None]) -> Callable[..., "Function"]:
+    """Turns `write(code, *constants)` into a function from hashable constants to a `Function`."""
+
+    @lru_cache(2048)
+    @wraps(write)
+    def compiled(*constants: Any, **named: Any) -> Function:
+        write(code := Code(), *constants, **named)
+        return Function(code)
+
+    return compiled
+
+
+class Function:
+    """In C, `void entry(void *numbers, int64_t start, int64_t stop, void **arrays)`."""
+
+    def __init__(self, code: Code) -> None:
+        self.entry, self.array_count = load(code.finish(), _SIGNATURE), code.array_count
+        self.pack = struct.Struct("".join(code.number_formats)).pack
+
+    def prepare(self, threads: Threads, tasks: int, work: int, *numbers: Any) -> "Launch":
+        """`work` is roughly the elements that all tasks go through; it decides about threads."""
+        return Launch(self, threads, tasks, work, ffi.new(_BYTES, self.pack(*numbers)))
+
+
+class Launch:
+    """A function with its numbers. It takes C-contiguous arrays, and trusts their sizes."""
+
+    __slots__ = ("_function", "_numbers", "_run")
+
+    def __init__(
+        self, function: Function, threads: Threads, tasks: int, work: int, numbers: Any
+    ) -> None:
+        self._function, self._numbers = function, numbers
+        self._run = threads.runner(function.entry, numbers, tasks, work)
+
+    def __call__(self, *arrays: np.ndarray) -> None:
+        """Do all tasks, with the GIL released. Several threads may call at once."""
+        self._run(self._buffers(arrays))
+
+    def bound(self, *arrays: np.ndarray) -> Callable[[], Any]:
+        """The same call, at the least cost each time: what `for_replay` returns."""
+        buffers = self._buffers(arrays)
+        call: Any = partial(self._run, ffi.new(_POINTERS, buffers))
+        call.keeps_alive = self, buffers
+        return call
+
+    def _buffers(self, arrays: tuple[Any, ...]) -> list[Any]:
+        if len(arrays) != self._function.array_count:
+            raise TypeError(f"expected {self._function.array_count} arrays, got {len(arrays)}")
+        return [*map(_from_buffer, arrays)]
