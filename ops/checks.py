@@ -1,10 +1,13 @@
-"""Validation that shape rules share. The dispatcher puts the op's name before each message."""
+"""Validation that shape rules share. The dispatcher puts the op's name before each message.
+
+A rule runs for every node at every new size, so the common checks build a message only to raise it.
+"""
 
 import numbers
 import operator
 from collections.abc import Collection, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,29 +18,42 @@ Ints = int | Sequence[int]
 MAX_EXTENT = 2**31 - 1
 MAX_ELEMENTS = 2**40
 
+_INTEGERS = (int, np.integer)
+
+
+def refuse(expected: str, got: object) -> NoReturn:
+    raise InvalidArgumentError(f"expected {expected}, got {got}")
+
 
 def expect(condition: object, expected: str, got: object) -> None:
     if not condition:
-        raise InvalidArgumentError(f"expected {expected}, got {got}")
+        refuse(expected, got)
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = MAX_EXTENT) -> int:
-    expect(isinstance(value, int | np.integer), f"an integer for {name}", repr(value))
-    expect(least <= value <= most, f"{name} from {least} to {most}", value)
+    if not isinstance(value, _INTEGERS):
+        refuse(f"an integer for {name}", repr(value))
+    if not least <= value <= most:
+        refuse(f"{name} from {least} to {most}", value)
     return operator.index(value)
 
 
 def items(value: Any) -> tuple[Any, ...]:
     """The members of a sequence; anything else is its own only member."""
+    if type(value) in (tuple, list):
+        return tuple(value)
     value = value.tolist() if isinstance(value, np.ndarray) else value
     return tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
 
 
 def integers(name: str, value: Any, lengths: Collection[int], least: int) -> tuple[int, ...]:
     """A list of one of `lengths`. A single int stands for a pair."""
-    values = items(value) * (1 if isinstance(value, Sequence) or np.ndim(value) else 2)
-    expect(len(values) in lengths, f"{' or '.join(map(str, lengths))} values for {name}", value)
-    return tuple(integer(name, member, least) for member in values)
+    is_single = isinstance(value, _INTEGERS) or getattr(value, "ndim", None) == 0
+    values = items(value) * 2 if is_single else items(value)
+    found = tuple([integer(name, member, least) for member in values])
+    if len(found) not in lengths:
+        refuse(f"{' or '.join(map(str, lengths))} values for {name}", value)
+    return found
 
 
 def pair(name: str, value: Any, least: int = 1) -> tuple[int, ...]:
@@ -46,60 +62,66 @@ def pair(name: str, value: Any, least: int = 1) -> tuple[int, ...]:
 
 def axis(name: str, value: Any, rank: int) -> int:
     """An axis counted from the front."""
-    expect(rank, f"a tensor that has an {name}", "one of rank 0")
+    if not rank:
+        refuse(f"a tensor that has an {name}", "one of rank 0")
     return integer(name, value, -rank, rank - 1) % rank
 
 
 def axes(value: Any, rank: int) -> tuple[int, ...]:
     """Distinct axes, counted from the front."""
-    found = tuple(axis("axis", member, rank) for member in items(value))
+    found = tuple([axis("axis", member, rank) for member in items(value)])
     expect(len(set(found)) == len(found), "each axis at most once", value)
     return found
 
 
 def per_axis(name: str, value: Any, count: int, least: int = 1) -> tuple[int, ...]:
     """An integer for each of `count` axes. A single one stands for all."""
-    found = tuple(integer(name, member, least) for member in items(value))
-    expect(len(found) in (1, count), f"one value for {name}, or {count}", value)
+    found = tuple([integer(name, member, least) for member in items(value)])
+    if len(found) not in (1, count):
+        refuse(f"one value for {name}, or {count}", value)
     return found * count if len(found) == 1 else found
 
 
 def number(name: str, value: Any) -> float:
-    expect(isinstance(value, numbers.Real), f"a number for {name}", repr(value))
+    if not isinstance(value, (float, int, numbers.Real)):
+        refuse(f"a number for {name}", repr(value))
     return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
-    expect(isinstance(value, int | np.bool_) and value in (0, 1), f"a bool for {name}", repr(value))
+    if not isinstance(value, (int, np.bool_)) or value not in (0, 1):
+        refuse(f"a bool for {name}", repr(value))
     return bool(value)
 
 
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
-    known = isinstance(value, str) and value in choices
-    expect(known, f"{name} to be one of {', '.join(choices)}", repr(value))
+    if not isinstance(value, str) or value not in choices:
+        refuse(f"{name} to be one of {', '.join(choices)}", repr(value))
     return str(value)
 
 
 def rank(name: str, spec: Spec, wanted: int) -> None:
-    expect(spec.ndim == wanted, f"{name} of rank {wanted}", f"shape {spec.shape}")
+    if len(spec.shape) != wanted:
+        refuse(f"{name} of rank {wanted}", f"shape {spec.shape}")
 
 
 def image(name: str, spec: Spec, wanted_rank: int = 4) -> None:
     """Only the batch may be empty."""
     rank(name, spec, wanted_rank)
-    expect(all(spec.shape[-3:]), f"channels, height and width of {name} above 0", spec.shape[-3:])
+    if not all(spec.shape[-3:]):
+        refuse(f"channels, height and width of {name} above 0", spec.shape[-3:])
 
 
 def shape(name: str, spec: Spec | None, wanted: tuple[int, ...]) -> None:
-    if spec is not None:
-        expect(spec.shape == wanted, f"{name} of shape {wanted}", spec.shape)
+    if spec is not None and spec.shape != wanted:
+        refuse(f"{name} of shape {wanted}", spec.shape)
 
 
 def broadcasts(name: str, spec: Spec | None, wanted: tuple[int, ...]) -> None:
     if spec is not None:
         sizes = zip(reversed(spec.shape), reversed(wanted), strict=False)
-        fits = spec.ndim <= len(wanted) and all(size in (1, full) for size, full in sizes)
-        expect(fits, f"{name} that broadcasts to {wanted}", f"shape {spec.shape}")
+        if spec.ndim > len(wanted) or not all(size in (1, full) for size, full in sizes):
+            refuse(f"{name} that broadcasts to {wanted}", f"shape {spec.shape}")
 
 
 def index(name: str, spec: Spec | None) -> None:
@@ -124,6 +146,6 @@ def dtype(name: str, spec: Spec | None, *allowed: Any) -> None:
 
 def output(sizes: Sequence[int], element_type: Any) -> Spec:
     """The spec of an output whose size the attributes decide, and could make absurd."""
-    sane = max(sizes, default=0) <= MAX_EXTENT and prod(filter(None, sizes)) <= MAX_ELEMENTS
-    expect(sane, "an output of at most 2**40 elements and 2**31 - 1 per axis", tuple(sizes))
+    if max(sizes, default=0) > MAX_EXTENT or prod(filter(None, sizes)) > MAX_ELEMENTS:
+        refuse("an output of at most 2**40 elements and 2**31 - 1 per axis", tuple(sizes))
     return Spec(tuple(sizes), np.dtype(element_type))

@@ -43,16 +43,11 @@ def sweeps(size: windows.Pair, filter: Any, attrs: Attrs) -> list[windows.Sweep]
 
 def output_shape(input: Spec, filter: Spec, attrs: Attrs) -> tuple[int, ...]:
     (batch, channels, *size), groups = input.shape, attrs["groups"]
-    checks.expect(
-        channels == filter.shape[1] * groups,
-        f"{filter.shape[1] * groups} input channels for filter {filter.shape} in {groups} group(s)",
-        channels,
-    )
-    checks.expect(
-        filter.shape[0] % groups == 0,
-        f"output channels that {groups} groups divide",
-        filter.shape[0],
-    )
+    if channels != (wanted := filter.shape[1] * groups):
+        expected = f"{wanted} input channels for filter {filter.shape} in {groups} group(s)"
+        checks.refuse(expected, channels)
+    if filter.shape[0] % groups:
+        checks.refuse(f"output channels that {groups} groups divide", filter.shape[0])
     return batch, filter.shape[0], *(axis.count() for axis in sweeps(tuple(size), filter, attrs))
 
 

@@ -38,7 +38,7 @@ def _specs(
     batch, heads, queries, depth = query.shape
     checks.rank("key", key, 4)
     checks.rank("value", value, 4)
-    _, groups, keys, _ = key.shape
+    groups, keys = key.shape[1:3]
     checks.shape("key", key, (batch, groups, keys, depth))
     checks.shape("value", value, (batch, groups, keys, value.shape[3]))
     checks.expect(groups and heads % groups == 0, f"key heads that divide {heads}", groups)
@@ -205,7 +205,8 @@ def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     allowed[1, 0, 2] = False
     yield Sample(*inputs(4, 2, 5, 6), allowed)
     yield Sample(*inputs(4, 2, 5, 6), np.where(allowed, 0, -np.inf).astype(np.float32))
-    yield Sample(*inputs(4, 1, 2, 9), None, np.int32([0, 6]), causal=True, alignment="bottom_right")
+    lengths = np.array([0, 6], np.int32)
+    yield Sample(*inputs(4, 1, 2, 9), None, lengths, causal=True, alignment="bottom_right")
     query, key, value = inputs(2, 2, 1, 9)
     key[:, :, 5:] = value[:, :, 5:] = np.nan
     yield Sample(query, key, value, np.arange(9) != 1, np.array(5))

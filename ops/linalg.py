@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from opreg import InvalidArgumentError, Sample, Spec, Tensor, define_op
+from opreg import Sample, Spec, Tensor, define_op
 from opreg.dtypes import FLOATS
 from opreg.op import Attrs, Choice
 from opreg.ops import checks
@@ -22,15 +22,19 @@ def _normalize(x: Spec, y: Spec, *, transpose_x: Any, transpose_y: Any) -> Attrs
 
 
 def matmul_specs(x: Spec, y: Spec, transpose_x: bool = False, transpose_y: bool = False) -> Spec:
-    both = f"shapes {x.shape} and {y.shape}"
-    checks.expect(x.ndim and y.ndim, "inputs of rank 1 or more", both)
+    if not (x.shape and y.shape):
+        checks.refuse("inputs of rank 1 or more", f"shapes {x.shape} and {y.shape}")
     *rows, x_depth = x.shape[-2:][:: -1 if transpose_x else 1]
     y_depth, *columns = y.shape[-2:][:: -1 if transpose_y else 1]
-    checks.expect(x_depth == y_depth, "equal inner sizes", f"{x_depth} and {y_depth} in {both}")
-    try:
-        batch = np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    except ValueError:
-        raise InvalidArgumentError(f"expected batch axes that broadcast, got {both}") from None
+    if x_depth != y_depth:
+        got = f"{x_depth} and {y_depth} in shapes {x.shape} and {y.shape}"
+        checks.refuse("equal inner sizes", got)
+    batch = x.shape[:-2]
+    if y.shape[:-2] not in ((), batch):
+        try:
+            batch = np.broadcast_shapes(batch, y.shape[:-2])
+        except ValueError:
+            checks.refuse("batch axes that broadcast", f"shapes {x.shape} and {y.shape}")
     checks.dtype("the second factor", y, x.dtype)
     return Spec((*batch, *rows, *columns), x.dtype)
 

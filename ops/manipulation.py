@@ -21,7 +21,8 @@ def _concat_attrs(x: list[Spec], *, axis: Any) -> Attrs:
 
 def _concat_specs(x: list[Spec], *, axis: int) -> Spec:
     rest = {(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in x}
-    checks.expect(len(rest) == 1, f"shapes that differ on axis {axis} alone", [p.shape for p in x])
+    if len(rest) > 1:
+        checks.refuse(f"shapes that differ on axis {axis} alone", [part.shape for part in x])
     _, before, after = rest.pop()
     joined = sum(part.shape[axis] for part in x)
     return Spec((*before, joined, *after), promoted(*(part.dtype for part in x)))
@@ -42,7 +43,8 @@ def _reshape_attrs(x: Spec, *, shape: Any) -> Attrs:
     sizes = [checks.integer("shape", size, -1, checks.MAX_ELEMENTS) for size in checks.items(shape)]
     if sizes.count(-1) == 1 and all(sizes):
         sizes[sizes.index(-1)] = x.size // -prod(sizes)
-    checks.expect(-1 not in sizes and prod(sizes) == x.size, f"a shape that holds {x.shape}", shape)
+    if -1 in sizes or prod(sizes) != x.size:
+        checks.refuse(f"a shape that holds {x.shape}", shape)
     return {"shape": tuple(sizes)}
 
 

@@ -193,7 +193,7 @@ def _samples(gates: int, flag: str, rng: Rng, dtype: DType) -> Iterator[Sample]:
     yield Sample(*inputs(1, 0))
     yield Sample(*inputs(1, 3)[:3])
     yield Sample(*inputs(1, 4), direction="reverse", clip=0.7, **{flag: True})
-    yield Sample(*inputs(2, 5, np.int32([5, 1, 3])), direction="bidirectional")
+    yield Sample(*inputs(2, 5, np.array([5, 1, 3], np.int32)), direction="bidirectional")
 
 
 @define_op(

@@ -117,7 +117,7 @@ def taps(axis: Stretch) -> Taps:
         cell = np.arange(new)[:, None]
         first, stop = cell * old // new, -(-(cell + 1) * old // new)
         sources = first + np.arange((stop - first).max())
-        weights = sources < stop
+        weights = np.where(sources < stop, 1.0, 0.0)
     else:
         shrink = min(scale or new / old, 1) if axis.antialias else 1
         reach = ceil((1 if axis.mode == "linear" else 2) / shrink)

@@ -54,7 +54,8 @@ def _turned(call: Call, a: Any, b: Any, cos: Any, sin: Any) -> list[Any]:
 
 def _parts(call: Call, x: Any, cos: Any, sin: Any, *, interleaved: bool) -> Any:
     pairs = cos.shape[-1]
-    pieces = _turned(call, *_halves(call, x, pairs, interleaved), cos, sin)
+    a, b = _halves(call, x, pairs, interleaved)
+    pieces = _turned(call, a, b, cos, sin)
     if interleaved:
         columns = [call("reshape", piece, (*piece.shape, 1)) for piece in pieces]
         pieces = [call("reshape", call("concat", columns, -1), (*x.shape[:-1], 2 * pairs))]

@@ -169,7 +169,8 @@ def _pad_specs(x: Spec, *, paddings: Shape, mode: str, **_: Any) -> Spec:
 @np.errstate(all="ignore")
 def padded(x: np.ndarray, *, paddings: Shape, mode: Any, value: float, axes: Shape) -> np.ndarray:
     pairs = list(zip(paddings[::2], paddings[1::2], strict=True))
-    kept = x[*(np.s_[max(-before, 0) : min(after, 0) or None] for before, after in pairs), ...]
+    crops: list[Any] = [np.s_[max(-before, 0) : min(after, 0) or None] for before, after in pairs]
+    kept = x[*crops, ...]
     added = [(max(before, 0), max(after, 0)) for before, after in pairs]
     if mode != "constant" and x.ndim:
         return np.pad(kept, added, mode)

@@ -166,6 +166,7 @@ def _norm(
     ) -> Any:
         return _gradients(call, x, scale, bias, out_grad, grouping(x, **attrs), epsilon)
 
+    definition.setdefault("decompose", parts)
     return define_op(
         inputs=inputs,
         dtypes=FLOATS,
@@ -173,7 +174,7 @@ def _norm(
         infer=_specs,
         reference=reference,
         gradient=gradient,
-        **{"decompose": parts} | definition,
+        **definition,
     )
 
 

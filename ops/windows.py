@@ -30,7 +30,8 @@ class Sweep:
         """The number of windows."""
         padded = self.size + self.before + self.after
         count = (padded - self.span + ceil_mode * (self.stride - 1)) // self.stride + 1
-        checks.expect(count >= 1, f"a window within {padded} padded pixels", f"one of {self.span}")
+        if count < 1:
+            checks.refuse(f"a window within {padded} padded pixels", f"one of {self.span}")
         return count
 
     def taps(self, count: int) -> Iterator[tuple[int, slice, slice]]:

@@ -103,5 +103,6 @@ def test_an_op_is_documented_typed_and_normalised_for_good(name, rng):
         again = op.normalize(*op.regroup(call.inputs), **call.attrs) if op.normalize else {}
         assert call.attrs | again == call.attrs
 
-    for sample in function.op.samples(rng, np.dtype("float32")):
+    dtypes = function.op.dtypes
+    for sample in function.op.samples(rng, np.dtype("f" if "float32" in dtypes else dtypes[0])):
         function.op.bind(renormalise)(*sample.inputs, **sample.attrs)
