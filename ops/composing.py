@@ -6,22 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from opreg.dtypes import sum_dtype
+from opreg.dtypes import as_dtype, sum_dtype
 
 Call = Callable[..., Any]
 
 
 def widened(call: Call, x: Any) -> Any:
     """`x` in the dtype in which it is summed."""
-    return x if x.dtype == sum_dtype(x.dtype) else call("cast", x, sum_dtype(x.dtype))
+    dtype = as_dtype(x.dtype)  # a gradient may get torch's tensors
+    return x if dtype == sum_dtype(dtype) else call("cast", x, sum_dtype(dtype).name)
 
 
 def rounded(call: Call, x: Any, like: Any) -> Any:
-    return x if x.dtype == like.dtype else call("cast", x, like.dtype)
+    return x if x.dtype == like.dtype else call("cast", x, as_dtype(like.dtype).name)
 
 
 def zeros(call: Call, shape: tuple[int, ...], dtype: Any) -> Any:
-    return call("expand", np.zeros((), dtype), shape)
+    return call("expand", np.zeros((), as_dtype(dtype)), shape)
 
 
 def counting(call: Call, *shape: int) -> Any:

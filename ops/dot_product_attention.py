@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from opreg import Sample, Spec, Tensor, define_op
-from opreg.dtypes import FLOATS
+from opreg.dtypes import FLOATS, as_dtype
 from opreg.op import Attrs, Choice
 from opreg.ops import checks
 from opreg.ops.composing import Call, counting, rounded, summed_to, widened
@@ -110,7 +110,7 @@ def _valid_part(call: Call, cache: Any, length: Any) -> Any:
     if length is None:
         return cache
     valid = call("less", counting(call, cache.shape[2], 1), call("reshape", length, (-1, 1, 1, 1)))
-    return call("where", valid, cache, np.zeros((), cache.dtype))
+    return call("where", valid, cache, np.zeros((), as_dtype(cache.dtype)))
 
 
 def _weights(
@@ -131,7 +131,7 @@ def _weights(
     if softcap:
         scores = call("multiply", call("tanh", call("divide", scores, softcap)), softcap)
     unmasked, visible, count = scores, [], np.int64(keys)
-    if mask is not None and mask.dtype == bool:
+    if mask is not None and as_dtype(mask.dtype).kind == "b":
         visible.append(mask)
     elif mask is not None:
         scores = call("add", scores, mask)
@@ -144,7 +144,7 @@ def _weights(
         if alignment == "bottom_right":
             last = call("add", call("subtract", last, queries), count)
         visible.append(call("less_equal", counting(call, keys), last))
-    zero, hidden = (np.array(constant, scores.dtype) for constant in (0, -np.inf))
+    zero, hidden = (np.array(constant, as_dtype(scores.dtype)) for constant in (0, -np.inf))
     for condition in visible:
         scores = call("where", condition, scores, hidden)
     sees_none = call("equal", call("reduce_max", scores, -1, True), hidden)
@@ -179,7 +179,7 @@ def _gradients(
     total = call("reduce_sum", grad, -1, True)
     grad = call("subtract", grad, call("multiply", weights, total))
     mask_grad = None
-    if mask is not None and mask.dtype != bool:
+    if mask is not None and as_dtype(mask.dtype).kind != "b":
         mask_grad = rounded(call, summed_to(call, grad, mask.shape), mask)
     if attrs["softcap"]:
         tanh = call("divide", scores, attrs["softcap"])

@@ -142,6 +142,43 @@ def _as_conv2d_transpose(call: Call, x: Any, filter: Any, bias: Any, **attrs: An
     return as_sequence(call, call("conv2d_transpose", *as_rows(call, x, filter), bias, **attrs))
 
 
+def _filter_gradient(call: Call, images: Any, patches: Any, filter: Any) -> Any:
+    """`images` has a pixel for each of `patches`, and a channel for each row of the filter."""
+    batch, groups, _, windows = patches.shape
+    rows = call("reshape", images, (batch, groups, filter.shape[0] // groups, windows))
+    products = call("matmul", rows, patches, transpose_y=True)
+    return call("reshape", call("reduce_sum", products, 0), filter.shape)
+
+
+def _bias_gradient(call: Call, bias: Any, out_grad: Any) -> Any:
+    return None if bias is None else call("reduce_sum", out_grad, (0, *range(2, out_grad.ndim)))
+
+
+def _gradients(call: Call, input: Any, filter: Any, bias: Any, out_grad: Any, **attrs: Any) -> Any:
+    shapes, groups = (input.shape[2:], filter.shape[2:]), attrs["groups"]
+    axes = nd_windows.sweeps(*shapes, nd_windows.explicit(*shapes, attrs))
+    patches = nd_windows.patches(call, input, axes, out_grad.shape[2:], groups)
+    return (
+        nd_windows.spread_back(call, out_grad, filter, axes, groups),
+        _filter_gradient(call, out_grad, patches, filter),
+        _bias_gradient(call, bias, out_grad),
+    )
+
+
+def _transpose_gradients(
+    call: Call, x: Any, filter: Any, bias: Any, out_grad: Any, **attrs: Any
+) -> Any:
+    steps, groups = nd_windows.steps(x.ndim - 2, attrs, -checks.MAX_EXTENT), attrs["groups"]
+    axes = nd_windows.sweeps(out_grad.shape[2:], filter.shape[2:], steps)
+    patches = nd_windows.patches(call, out_grad, axes, x.shape[2:], groups)
+    weights = call("reshape", filter, (groups, -1, patches.shape[2]))
+    return (
+        call("reshape", call("matmul", weights, patches), x.shape),
+        _filter_gradient(call, x, patches, filter),
+        _bias_gradient(call, bias, out_grad),
+    )
+
+
 def _samples(count: int, rng: Rng, dtype: DType) -> Iterator[Sample]:
     x = values(rng, dtype, 2, 6, *(7, 5, 6)[:count])
     filter, bias = values(rng, dtype, 4, 6, *(3, 1, 2)[:count]), values(rng, dtype, 4)
@@ -172,6 +209,7 @@ def _convolution(count: int, **definition: Any) -> Callable[[F], F]:
         normalize=partial(_normalize, count + 2),
         infer=_specs,
         reference=_reference,
+        gradient=_gradients,
         samples=partial(_samples, count),
         **definition,
     )
@@ -219,6 +257,7 @@ def conv3d(
     infer=_transpose_specs,
     reference=in_float64(spread),
     decompose=_as_conv2d_transpose,
+    gradient=_transpose_gradients,
     samples=_transpose_samples,
 )
 def conv_transpose(

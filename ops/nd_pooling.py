@@ -1,17 +1,18 @@
 """Pooling over one to three axes, with dilation. A window is reduced one axis at a time."""
 
 from collections.abc import Iterator
+from functools import reduce
 from math import prod
 from typing import Any, Unpack
 
 import numpy as np
 
 from opreg import KernelNotFoundError, Sample, Spec, Tensor, define_op
-from opreg.dtypes import FLOATS, is_inexact
+from opreg.dtypes import FLOATS, as_dtype, is_inexact
 from opreg.op import Attrs, Choice
 from opreg.ops import checks, nd_windows
 from opreg.ops.checks import Ints
-from opreg.ops.composing import Call
+from opreg.ops.composing import Call, rounded, zeros
 from opreg.ops.nd_convolution import as_rows, as_sequence
 from opreg.ops.precision import in_float64
 from opreg.ops.reduction import lowest_and_highest
@@ -138,6 +139,25 @@ def _as_pool2d(call: Call, x: Any, **attrs: Any) -> Any:
     return as_sequence(call, call("pool2d", *as_rows(call, x), **planar))
 
 
+def _maxima_gradient(call: Call, x: Any, indices: Any, out_grad: Any) -> Any:
+    planes, size, count = prod(x.shape[:2]), prod(x.shape[2:]), prod(indices.shape[2:])
+    flat = (call("reshape", each, (planes, count)) for each in (indices, out_grad))
+    # The position -1, of a window without a pixel, falls into a last column that is dropped.
+    sums = call("scatter_elements", zeros(call, (planes, size + 1), x.dtype), *flat, 1, "add")
+    return call("reshape", call("slice", sums, 0, size, axes=1), x.shape)
+
+
+def _gradient(call: Call, x: Any, out_grad: Any, **attrs: Any) -> Any:
+    pooling_type, exclusive = attrs.pop("pooling_type"), attrs.pop("exclusive")
+    if pooling_type == "max":
+        return _maxima_gradient(call, x, call("max_pool_with_indices", x, **attrs)[1], out_grad)
+    found, channels = _windows(x, attrs := _normalize(x, **attrs)), x.shape[1]
+    divisors = reduce(np.multiply.outer, (_divisors(*each, exclusive) for each in found))
+    shares = rounded(call, call("divide", out_grad, divisors.clip(1)), x)
+    ones = np.ones((channels, 1, *attrs["kernel_size"]), as_dtype(x.dtype))
+    return nd_windows.spread_back(call, shares, ones, [axis for axis, _ in found], channels)
+
+
 def _indexed_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     rivals = contested if is_inexact(dtype) else values
     yield Sample(values(rng, dtype, 0, 2, 3), kernel_size=2)
@@ -175,6 +195,7 @@ def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     infer=_specs,
     reference=in_float64(pooled),
     decompose=_as_pool2d,
+    gradient=_gradient,
     samples=_samples,
 )
 def pool(
@@ -203,6 +224,7 @@ def pool(
     normalize=_normalize,
     infer=_indexed_specs,
     reference=in_float64(maxima),
+    gradient=_maxima_gradient,
     samples=_indexed_samples,
 )
 def max_pool_with_indices(

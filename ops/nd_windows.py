@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from math import prod
 from typing import Any
+
+import numpy as np
 
 from opreg import Spec
 from opreg.op import Attrs
 from opreg.ops import checks, windows
+from opreg.ops.composing import Call
 from opreg.ops.windows import Sweep
 
 Shape = tuple[int, ...]
@@ -57,3 +61,24 @@ def taps(axes: Sequence[Sweep], counts: Sequence[int]) -> Iterator[tuple[Any, ..
     which it is no padding, and of the pixels that it reads."""
     for found in product(*map(Sweep.taps, axes, counts)):
         yield tuple((..., *index) for index in zip(*found, strict=True))
+
+
+def patches(call: Call, x: Any, axes: Sequence[Sweep], counts: Shape, groups: int) -> Any:
+    """The windows of `x` as columns: `[batch, groups, channels of a group * taps, windows]`."""
+    (batch, channels, *size), kernel = x.shape, [axis.kernel for axis in axes]
+    pixels = np.arange(prod(size)).reshape(size)
+    places = np.full((*kernel, *counts), pixels.size)  # that of a zero, which stands for padding
+    for tap, holding, read in taps(axes, counts):
+        places[tap[1:]][holding] = pixels[read]
+    flat = call("pad", call("reshape", x, (batch, channels, pixels.size)), (0, 1))
+    shape = batch, groups, channels // groups * prod(kernel), prod(counts)
+    return call("reshape", call("gather", flat, places, 2), shape)
+
+
+def spread_back(call: Call, sums: Any, filter: Any, axes: Sequence[Sweep], groups: int) -> Any:
+    """The adjoint of a convolution whose windows moved along `axes`."""
+    paddings: list[int] = []
+    for axis, count in zip(axes, sums.shape[2:], strict=True):
+        paddings += axis.before, (count - 1) * axis.stride + axis.span - axis.before - axis.size
+    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+    return call("conv_transpose", sums, filter, None, strides, paddings, 0, dilations, groups)

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from opreg import Sample, Spec, Tensor, define_op
-from opreg.dtypes import FLOATS, INTEGERS, is_inexact, sum_dtype
+from opreg.dtypes import FLOATS, INTEGERS, as_dtype, is_inexact, sum_dtype
 from opreg.op import Attrs, Choice, F
 from opreg.ops import checks
 from opreg.ops.checks import Ints
-from opreg.ops.composing import Call, rounded, widened
+from opreg.ops.composing import Call, rounded, widened, zeros
 from opreg.ops.precision import in_float64
 from opreg.ops.sampling import DType, Rng, contested, values
 from opreg.tensors import TensorLike
@@ -83,7 +83,8 @@ def _mean_gradient(call: Call, x: Any, out_grad: Any, axes: Any) -> Any:
 
 def _extreme_gradient(call: Call, x: Any, out: Any, out_grad: Any, axes: Any) -> Any:
     """Elements that tie get equal shares."""
-    won = call("cast", call("equal", x, _spread(call, x, out, axes)), sum_dtype(x.dtype))
+    wide = sum_dtype(as_dtype(x.dtype))
+    won = call("cast", call("equal", x, _spread(call, x, out, axes)), wide)
     shares = call("divide", won, call("reduce_sum", won, axes, True))
     return rounded(call, call("multiply", shares, _spread(call, x, out_grad, axes)), x)
 
@@ -94,7 +95,7 @@ def _product_gradient(call: Call, x: Any, out_grad: Any, axes: Any) -> Any:
     factors = call("add", x, is_zero)
     others = call("divide", call("reduce_prod", factors, axes, True), factors)
     counts = call("equal", call("reduce_sum", is_zero, axes, True), is_zero)
-    others = call("where", counts, others, np.zeros((), x.dtype))
+    others = call("where", counts, others, zeros(call, (), x.dtype))
     return call("multiply", others, _spread(call, x, out_grad, axes))
 
 

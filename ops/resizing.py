@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from math import ceil, inf
+from math import ceil, inf, prod
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
 from opreg import KernelNotFoundError, Sample, Spec, Tensor, define_op
-from opreg.dtypes import FLOATS, INTEGERS, is_inexact
+from opreg.dtypes import FLOATS, INTEGERS, as_dtype, is_inexact
 from opreg.op import Attrs, Choice
 from opreg.ops import checks
 from opreg.ops.checks import Ints
@@ -246,6 +246,19 @@ def _as_interpolation(call: Call, x: Any, **attrs: Any) -> Any:
     return call(found[0], x, **found[1])
 
 
+def _gradient(call: Call, x: Any, out_grad: Any, **attrs: Any) -> Any:
+    for at, axis in stretches(x, attrs | _normalize(x, **attrs)).items():
+        sources, weights, outside = taps(axis)
+        matrix = np.zeros((axis.new, axis.old))
+        np.add.at(matrix, (np.arange(axis.new)[:, None], sources), weights)
+        matrix[outside] = 0
+        before, after = out_grad.shape[:at], out_grad.shape[at + 1 :]
+        columns = call("reshape", out_grad, (prod(before), axis.new, prod(after)))
+        sums = call("matmul", matrix.astype(as_dtype(x.dtype)), columns, transpose_x=True)
+        out_grad = call("reshape", sums, (*before, axis.old, *after))
+    return out_grad
+
+
 def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     x = values(rng, dtype, 2, 3, 7, 5)
     yield Sample(x, scales=(1, 1, 2, 3))
@@ -272,6 +285,7 @@ def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     infer=_specs,
     reference=in_float64(resized),
     decompose=_as_interpolation,
+    gradient=_gradient,
     samples=_samples,
 )
 def resize(

@@ -233,6 +233,7 @@ def update_slice(
     infer=_split_specs,
     reference=_split_reference,
     decompose=_split_parts,
+    gradient=lambda call, output_grads, axis: call("concat", output_grads, axis),
     samples=_split_samples,
 )
 def split(

@@ -2,7 +2,8 @@
 
 It is the name of an op, or a function `gradient(call, ...)` that runs ops by `call(name, ...)`.
 Either gets its arguments by name, from the forward call's inputs, attributes and outputs, and
-`<output>_grad`. Its results belong to the inputs in order, unless an op names them `<input>_grad`.
+`<output>_grad`, or `output_grads` for the list of them all. Its results belong to the inputs in
+order, unless an op names them `<input>_grad`.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def input_gradients(
     """By name, for the inputs that have one. `arguments` holds every input and attribute."""
     if op.gradient is None:
         return {}
-    known = dict(arguments)
+    known = {"output_grads": list(output_grads), **arguments}
     for at, (output, grad) in enumerate(zip(outputs, output_grads, strict=True)):
         known |= {op.output_name(at): output, f"{op.output_name(at)}_grad": grad}
     given = {name: known[name] for name in needed_names(dispatcher, op) if name in known}

@@ -84,7 +84,7 @@ class Symbolic(NDArrayOperatorsMixin):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = function.__name__
         if name == "clip":
-            x, low, high = (*args, None, None)[:3]
+            x, (low, high) = args[0], (*args[1:], None, None)[:2]
             low = kwargs.get("min", kwargs.get("a_min", low))
             high = kwargs.get("max", kwargs.get("a_max", high))
             x = x if low is None else np.maximum(x, low)

@@ -28,7 +28,7 @@ def check_gradient(
     bound.apply_defaults()
     inputs = {name: _widened(bound.arguments[name]) for name in op.inputs}
     floats = {name: x for name, x in inputs.items() if getattr(x, "dtype", None) == np.float64}
-    if call.is_empty or not all(map(_is_smooth_at, floats.values())):
+    if call.is_empty or not all(x.size and _is_smooth_at(x) for x in floats.values()):
         return
     weights = [
         rng.standard_normal(out.shape).astype(out.dtype) if out.dtype.kind == "f" else None
@@ -44,7 +44,7 @@ def check_gradient(
     def loss(moved: dict[str, np.ndarray]) -> np.ndarray:
         results = outputs_of(reference.function(None, *(inputs | moved).values(), **call.attrs))
         terms = [np.ravel(r * w) for r, w in zip(results, weights, strict=True) if w is not None]
-        return np.concatenate(terms)
+        return np.nan_to_num(np.concatenate(terms))  # a window of padding alone gives NaN
 
     for name in gradients.keys() & floats.keys():
         x, direction = floats[name], rng.standard_normal(floats[name].shape)

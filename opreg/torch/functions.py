@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
 from typing import Any
 
+import numpy as np
 import torch
 
 from opreg.devices.core import Spec
@@ -124,7 +125,13 @@ def _names(op: Op, arguments: Attrs, count: int) -> list[str]:
 def _backward(ctx: Any, grads: Sequence[torch.Tensor]) -> tuple[Any, ...]:
     op, saved = ctx.op, ctx.saved_tensors
     arguments = _filled(ctx.arguments, saved)
-    call = partial(dispatch, ctx.dispatcher, backend=arguments.get("backend"))
+    run = partial(dispatch, ctx.dispatcher, backend=arguments.get("backend"))
+
+    def call(name: str, /, *inputs: Any, **attrs: Any) -> Any:
+        if inputs and isinstance(inputs[0], np.ndarray | np.generic):  # a constant of the gradient
+            inputs = _constant(inputs[0], _device(grads)), *inputs[1:]
+        return run(name, *inputs, **attrs)
+
     found = input_gradients(ctx.dispatcher, op, arguments, saved[ctx.count :], grads, call)
     members = {name: iter(g if isinstance(g, list | tuple) else [g]) for name, g in found.items()}
     results = []
@@ -134,6 +141,10 @@ def _backward(ctx: Any, grads: Sequence[torch.Tensor]) -> tuple[Any, ...]:
             raise KernelNotFoundError(f"[{op.name}] expected a gradient for {name}, got none")
         results.append(next(members[name]) if name in members else None)
     return None, None, None, *results
+
+
+def _constant(value: np.ndarray | np.generic, device: torch.device) -> torch.Tensor:
+    return torch.tensor(value.tolist(), dtype=getattr(torch, value.dtype.name), device=device)
 
 
 def _compute(

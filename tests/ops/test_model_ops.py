@@ -180,9 +180,9 @@ def test_resize_as_onnx(mode, coordinates, rng):
         want = onnx(
             "Resize", x, roi, scales, mode=mode, coordinate_transformation_mode=coordinates, **attrs
         )
-        assert_all_close(
-            reference("resize", x, None, scales, None, mode, coordinates, roi=roi, **attrs), want
-        )
+        got = reference("resize", x, None, scales, None, mode, coordinates, roi=roi, **attrs)
+        dtype = "f" if mode == "cubic" else "d"  # ONNX works out cubic weights in float32
+        assert_close(got.numpy().astype(dtype), want[0].astype(dtype))
 
 
 def test_resize_as_torch(rng):
