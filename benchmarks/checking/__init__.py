@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from benchmarks.checking import held_out, right, wrong
+from benchmarks.checking import model_ops, right, wrong
 from benchmarks.harness import Row
 
 
@@ -11,8 +11,8 @@ def measure() -> Iterator[Row]:
     groups = [
         ("wrong kernels caught", wrong.KERNELS, True, 0.95),
         ("right kernels accepted", right.KERNELS, False, 1.0),
-        ("held-out wrong kernels caught", held_out.WRONG, True, 0.95),
-        ("held-out right kernels accepted", held_out.RIGHT, False, 1.0),
+        ("wrong kernels of model ops caught", model_ops.WRONG, True, 0.95),
+        ("right kernels of model ops accepted", model_ops.RIGHT, False, 1.0),
     ]
     for case, kernels, is_wrong, target in groups:
         misjudged, start = [], time.perf_counter()

@@ -48,7 +48,7 @@ def check_kernel(
         op, backend, kernel = own[0].op, backend or own[0].backend, op
     definition = registry.dispatcher.op(op)
     registry.dispatcher.scope().require(backend)
-    known = registry.kernels(definition.name, backend)
+    known = registry.kernels(definition.key, backend)
     available = registry.dispatcher.scope().available({each.backend for each in known})
     known = [each for each in known if each.backend in available]
     if not (kernels := [each for each in known if kernel in (None, *each.aliases)]):

@@ -121,7 +121,8 @@ class Subject:
 
     def code(self, trial: Trial) -> str:
         """A program that makes the call, and holds its result against the reference."""
-        call = f"opreg.dispatch({trial.op.name!r}, *inputs, **attrs"
+        name = self.registry.dispatcher.catalog.name_of(trial.op)
+        call = f"opreg.dispatch({name!r}, *inputs, **attrs"
         lines = [
             *trial.code(self.constants),
             f"got = {call}, backend={self.backend!r}, kernel={self.kernel.name!r})",

@@ -39,7 +39,7 @@ def check_gradient(
         gradients = input_gradients(
             registry.dispatcher, op, bound.arguments, outputs, weights, dispatch
         )
-    (reference,) = registry.kernels(op.name, REFERENCE)
+    (reference,) = registry.kernels(op.key, REFERENCE)
 
     def loss(moved: dict[str, np.ndarray]) -> np.ndarray:
         results = outputs_of(reference.function(None, *(inputs | moved).values(), **call.attrs))
@@ -64,4 +64,4 @@ def _widened(value: Any) -> Any:
 
 def _is_smooth_at(x: np.ndarray) -> bool:
     """Samples with ties, zeros or non-finite values aim at the kinks, where there is no slope."""
-    return bool(np.isfinite(x).all() and x.all() and np.unique(x).size == x.size)
+    return bool(x.size and np.isfinite(x).all() and x.all() and np.unique(x).size == x.size)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from math import isqrt
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
@@ -61,10 +62,8 @@ class Domain:
         if x.dtype == bool or self.is_structured:
             return None
         if not is_inexact(x.dtype):
-            most = min(np.iinfo(x.dtype).max, 2**63 - 1)
-            high = {"ties": 2, "large": 100, "offset": int(most**0.5), "huge": most}.get(regime)
-            low = -high if high and self.is_signed and x.dtype.kind == "i" else 0
-            return self._fitted(Draw("integers", (low, high)), len(x.shape)) if high else None
+            bounds = self._integer_bounds(regime, x.dtype)
+            return bounds and self._fitted(Draw("integers", bounds), len(x.shape))
         is_half = x.dtype.itemsize == 2
         scale = {"tiny": 1e-4, "large": 100, "huge": 1e4 if x.dtype == np.float16 else 1e10}
         offset = 300 if is_half else 3000
@@ -87,6 +86,13 @@ class Domain:
             draw = Draw("choice", ([*pool, *unusual[regime]],))
         return self._fitted(draw, len(x.shape))
 
+    def _integer_bounds(self, regime: str, dtype: np.dtype[Any]) -> tuple[int, int] | None:
+        most = min(np.iinfo(dtype).max, 2**63 - 1)
+        if high := {"ties": 2, "large": isqrt(most), "huge": most}.get(regime):
+            return -high * (self.is_signed and dtype.kind == "i"), high
+        # Large neighbours are equal as floats.
+        return {"offset": (most // 2, most // 2 + 50), "positive": (64, 127)}.get(regime)
+
     def _fitted(self, draw: Draw, rank: int) -> Draw:
         return draw._replace(is_sorted=self.is_sorted and rank > 0)
 
@@ -99,7 +105,12 @@ def domains_of(samples: Sequence[Trial]) -> dict[str, Domain]:
     for sample in samples:
         for at, x in sample.operands.items():
             arrays[sample.names[at]].append(x.values())
-    return {name: Domain(each) for name, each in arrays.items()}
+    domains = {name: Domain(each) for name, each in arrays.items()}
+    sizes = {n for sample in samples for x in sample.operands.values() for n in x.shape}
+    for name, domain in domains.items():
+        if domain.is_sorted and all(_are_offsets(x, sizes) for x in arrays[name] if x.size):
+            domain.is_structured = True
+    return domains
 
 
 def with_draws(sample: Trial, domains: dict[str, Domain]) -> Trial:
@@ -165,3 +176,8 @@ def _sums_to_one(x: np.ndarray) -> bool:
 
 def _is_permutation(x: np.ndarray) -> bool:
     return bool((np.sort(x) == np.arange(x.shape[-1])).all())
+
+
+def _are_offsets(x: np.ndarray, sizes: set[int]) -> bool:
+    """Those of a ragged array's rows, which run from 0 to its size."""
+    return x.dtype.kind in "iu" and x.ndim == 1 and x[0] == 0 and x[-1] in sizes

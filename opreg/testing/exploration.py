@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice, product
 from types import CodeType
 from typing import Any
 
@@ -14,7 +14,7 @@ from opreg.testing.cases import Subject
 from opreg.testing.domains import REGIMES
 from opreg.testing.mutations import Mutator
 from opreg.testing.oracle import Expected
-from opreg.testing.resizing import Slot, axes, resized
+from opreg.testing.resizing import Slot, axes, integers, resized
 from opreg.testing.trials import Trial
 
 Found = Iterator[tuple[Trial, Expected]]
@@ -22,6 +22,7 @@ Found = Iterator[tuple[Trial, Expected]]
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 128, 129, 256)
 _ROUND_SIZES = (1, 3, 5, 7, 16, 32, 64, 128)
 _RUNGS = (69, 277, 1109, 4421, 17683, 70729)  # odd, and each past a power of two
+_LARGE_ATTRIBUTES = (9, 35, 133)
 _LIST_LENGTHS = (1, 2, 3, 5, 9, 17, 40, 130, 300)
 _SMALL = 6000  # elements of a call that is varied further
 _MEDIUM = 60000  # elements of a call made at random
@@ -42,7 +43,7 @@ class Exploration:
         if len(self._accepted) < len([s for s in self._mutator.samples if s.size]):
             self._accepted += islice(self._searched(), max(0, 4 - len(self._accepted)))
         if self._accepted:
-            for stage in (self._crossed, self._extreme, self._mixed, self._listed):
+            for stage in (self._crossed, self._extreme, self._mixed, self._listed, self._raised):
                 for trial in stage():
                     if self._takes(trial) and (found := self._with_result(trial)):
                         yield found
@@ -189,6 +190,16 @@ class Exploration:
             for base in self._bases(2):
                 yield from (self._mutator.lengthened(base, count) for count in _LIST_LENGTHS)
 
+    def _raised(self) -> Iterator[Trial | None]:
+        """Each integer among the attributes made large, if a shape rule can say what is valid."""
+        bases = self._bases(3) if self._mutator.op.infer else []
+        owners = {slot: base for base in reversed(bases) for slot in integers(base.attrs)}
+        for (slot, base), value in product(owners.items(), _LARGE_ATTRIBUTES):
+            # A window or a count may need a longer axis.
+            longer = (self._resized(base, axis, 2 * value) for axis in self._mutator.slots(base))
+            raised = (resized(each, {slot: value}) for each in chain([base], filter(None, longer)))
+            yield next(filter(None, map(self._mutator.repaired, raised)), None)
+
     def _grown(self) -> Found:
         """Each axis in turn, past the limits of tiles, blocks and narrow counters."""
         bases = self._bases(3)
@@ -213,9 +224,11 @@ class Exploration:
         """With an axis of about `rung`, and the others cut short if that alone makes it large."""
         for other in self._mutator.slots(base):
             sizes = axes(base)
-            if other != slot and sizes[other] > 3 and base.size * rung > 4 * _MEDIUM * sizes[slot]:
+            is_large = base.size * rung > 4 * _MEDIUM * sizes[slot]
+            if other != slot and sizes.get(other, 0) > 3 and is_large:
                 shorter = self._mutator.resized(base, other, 3)
-                base = shorter if shorter and not self._subject.objection(shorter) else base
+                if shorter and slot in axes(shorter) and not self._subject.objection(shorter):
+                    base = shorter
         old = axes(base)[slot]
         for size in (rung, -(-rung // old) * old, -(-rung // 128) * 128, 1 << rung.bit_length()):
             if self._takes(trial := self._mutator.resized(base, slot, size)):

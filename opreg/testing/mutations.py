@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from math import prod
 from random import Random
 from typing import Any
+
+import numpy as np
 
 from opreg.cache import cached_property
 from opreg.devices.core import Spec
@@ -39,7 +42,7 @@ class Mutator:
     def expected(self, trial: Trial) -> Expected | None:
         """None if the reference refuses the values, such as an index out of range."""
         try:
-            return Expected(self._dispatcher, trial)
+            return Expected(self._dispatcher, trial, self._spreads_nan)
         except Exception:
             return None
 
@@ -52,13 +55,13 @@ class Mutator:
         ]
 
     def resized(self, trial: Trial, slot: Slot, size: int) -> Trial | None:
-        old = axes(trial)[slot]
-        if size == old:
-            return trial
+        old = axes(trial).get(slot)
+        if old is None or size == old:
+            return trial if old else None
         for guess in resizings(trial, slot, size):
             if guess.size > MOST_ELEMENTS:
                 return None
-            if found := self.repaired(guess):
+            if (found := self.repaired(guess)) and slot in axes(found):
                 spanning = with_indices_up_to(found, old, axes(found)[slot])
                 is_other = spanning.inputs != found.inputs
                 return spanning if is_other and self.expected(spanning) else found
@@ -104,12 +107,15 @@ class Mutator:
 
     def in_regime(self, trial: Trial, regime: str, only: int | None = None) -> Trial | None:
         """With extreme values in the input at `only`, or in all that hold data and not indices."""
-        deciding = next(iter(trial.operands.values())).dtype
+        named = (x for at, x in trial.operands.items() if trial.names[at] == self.op.dtype_from)
+        deciding = next(chain(named, trial.operands.values())).dtype
 
         def operand(at: int, x: Operand) -> Operand:
             is_data = is_inexact(x.dtype) or (x.dtype == deciding and self._has_steady_shapes)
             draw = self._domains[trial.names[at]].extreme(regime, x)
-            is_changed = draw and is_data and only in (None, at)
+            # An optional one, such as a zero point, might cancel what the others add up to.
+            is_kept = regime == "positive" and trial.names[at] in self.op.optional
+            is_changed = draw and is_data and only in (None, at) and not is_kept
             return x.redrawn(self.random.randrange(1000), draw) if is_changed else x
 
         changed = trial.mapped(operand)
@@ -151,6 +157,17 @@ class Mutator:
                 yield tuple(sizes.get(n, n) for n in x.shape)
         yield from ((n,) for _, new in pairs for n in new if len(x.shape) == 1)
         yield x.shape
+
+    @cached_property
+    def _spreads_nan(self) -> bool:
+        """Not if the samples have NaN only to show that it is ignored, as past a cache's end."""
+        with_nan = [
+            sample
+            for sample in self.samples
+            if any(np.isnan(x.values()).any() for x in sample.operands.values())
+        ]
+        outputs = (out for each in with_nan for out in Expected(self._dispatcher, each).outputs)
+        return not with_nan or any(np.isnan(out).any() for out in outputs)
 
     @cached_property
     def _fixed_axes(self) -> set[tuple[str, int]]:

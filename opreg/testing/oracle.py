@@ -26,10 +26,10 @@ _FEW = 16  # results, among which the largest may be small by chance
 
 
 class Expected:
-    """Raises whatever the reference raises."""
+    """Raises whatever the reference raises. If `spreads_nan`, a kernel must pass NaN on alike."""
 
-    def __init__(self, dispatcher: Dispatcher, trial: Trial) -> None:
-        op, self._trial = trial.op, trial
+    def __init__(self, dispatcher: Dispatcher, trial: Trial, spreads_nan: bool = True) -> None:
+        op, self._trial, self._spreads_nan = trial.op, trial, spreads_nan
         self._operands = trial.mapped(lambda _, x: as_tensor(x.values())).inputs
         attrs = tuple(trial.attrs.values())
         selection = dispatcher.select(op, op.regroup(self._operands), attrs, REFERENCE, None)
@@ -65,7 +65,8 @@ class Expected:
         if is_inexact(want.dtype):
             if all(np.isfinite(x).all() for x in self._floats):
                 return ~np.isfinite(2 * want)
-            return np.isnan(want) & (not any(np.isnan(x).any() for x in self._floats))
+            is_passed_on = self._spreads_nan and any(np.isnan(x).any() for x in self._floats)
+            return np.isnan(want) & (not is_passed_on)
         if len(self._floats) != 1 or self._floats[0].shape != want.shape or len(self.outputs) > 1:
             return False
         x, limits = self._floats[0].real.astype(np.float64), np.iinfo(want.dtype)

@@ -8,6 +8,7 @@ from itertools import chain, combinations, islice
 from typing import NamedTuple
 
 from opreg.dtypes import is_inexact
+from opreg.op.definition import Attrs
 from opreg.testing.trials import Operand, Trial
 
 _MOST_SUBSETS = 30
@@ -24,9 +25,20 @@ Sizes = dict[Slot, int]
 
 
 def axes(trial: Trial) -> Sizes:
-    """Those that can change."""
+    """Those that can change: not the ones that fixed offsets or a permutation reach across."""
+    fixed = [x.values() for x in trial.operands.values() if not x.draw and x.dtype.kind in "iu"]
+    spanned = {int(x.max(initial=0)) + step for x in fixed for step in (0, 1)}
     shapes = {at: x.shape for at, x in trial.operands.items() if x.draw}
-    return {Slot(at, axis): n for at, shape in shapes.items() for axis, n in enumerate(shape)}
+    sizes = {Slot(at, axis): n for at, shape in shapes.items() for axis, n in enumerate(shape)}
+    return {slot: size for slot, size in sizes.items() if size not in spanned}
+
+
+def integers(attrs: Attrs) -> Sizes:
+    sizes = {}
+    for name, value in attrs.items():
+        items = value if type(value) in (tuple, list) else [value]
+        sizes |= {Slot(name, at): n for at, n in enumerate(items) if type(n) is int}
+    return sizes
 
 
 def resizings(trial: Trial, slot: Slot, size: int) -> Iterator[Trial]:
@@ -50,15 +62,16 @@ def resized(trial: Trial, sizes: Sizes) -> Trial:
 
 
 def with_indices_up_to(trial: Trial, old: int, new: int) -> Trial:
-    """Let the integers that may have indexed an axis of size `old` span one of size `new`."""
+    """Let the integers that may index or measure an axis of size `old` span one of size `new`."""
 
     def operand(_: int, x: Operand) -> Operand:
         if not x.draw or is_inexact(x.dtype) or x.dtype.itemsize < 4:
             return x
         low, high = x.draw.arguments
-        if not -old <= low < high <= old:
+        if not -old <= low < high <= old + 1:
             return x
-        return replace(x, draw=x.draw._replace(arguments=(-new * (low < 0), new)), given=None)
+        bounds = -new if low < 0 else min(low, 1, new - 1), new + (high > old)
+        return replace(x, draw=x.draw._replace(arguments=bounds), given=None)
 
     return trial.mapped(operand)
 
@@ -77,7 +90,7 @@ def _guesses(trial: Trial, slot: Slot, size: int) -> Iterator[Sizes]:
         yield dict.fromkeys((slot, *twins), size)
     else:
         yield {slot: size}
-    others |= _attribute_sizes(trial)
+    others |= {s: n for s, n in integers(trial.unusual_attrs).items() if n > 1}
     equal = sorted((s for s in others if others[s] == old), key=lambda s: s.owner == slot.owner)
     foreign = [s for s in equal if s.owner != slot.owner]
     for tied in chain([foreign, equal] * bool(equal), _subsets(equal)):
@@ -97,11 +110,3 @@ def _guesses(trial: Trial, slot: Slot, size: int) -> Iterator[Sizes]:
 def _subsets(slots: list[Slot]) -> Iterator[tuple[Slot, ...]]:
     every = chain.from_iterable(combinations(slots, n + 1) for n in range(len(slots)))
     return islice(every, _MOST_SUBSETS)
-
-
-def _attribute_sizes(trial: Trial) -> Sizes:
-    sizes = {}
-    for name, value in trial.unusual_attrs.items():
-        items = value if type(value) in (tuple, list) else [value]
-        sizes |= {Slot(name, at): n for at, n in enumerate(items) if type(n) is int and n > 1}
-    return sizes

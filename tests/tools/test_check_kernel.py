@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import opreg
-from benchmarks.checking import right, wrong
+from benchmarks.checking import model_ops, right, wrong
 from opreg.testing import check_kernel
 
 
@@ -119,6 +119,32 @@ def test_a_gradient_must_be_the_derivative(registry, factor, is_right):
 )
 def test_a_thorough_check_catches_what_the_samples_miss(name, message):
     assert message in wrong.KERNELS[name].failure()
+
+
+@pytest.mark.parametrize(
+    "name", ["eight_bit_offsets", "ranks_integers_as_floats", "pads_by_at_most_16"]
+)
+def test_indices_large_integers_and_large_attributes_are_tried(name):
+    assert "values differ" in model_ops.WRONG[name].failure()
+
+
+def test_the_offsets_of_ragged_rows_stay_valid(registry):
+    def samples():
+        yield np.arange(9, dtype="f") - 3, np.array([0, 2, 3, 9])
+
+    @registry.define_op("row_sums", samples=samples)
+    def row_sums(x, offsets):
+        return np.array([x[a:b].sum() for a, b in itertools.pairwise(offsets)])
+
+    def reduce_at(ctx, x, offsets):  # wrong for an empty row, or values after the last
+        return np.add.reduceat(x, offsets[:-1])
+
+    assert check(registry, "row_sums", reduce_at, effort="thorough") > 20
+
+
+def test_a_built_in_op_is_checked_after_a_users_op_took_its_name(registry):
+    registry.define_op("topk")(lambda x: x)
+    assert check_kernel("opreg::topk", "cpu", dtypes=["f"], registry=registry, effort="quick")
 
 
 def test_a_thorough_check_accepts_another_order_of_summation():

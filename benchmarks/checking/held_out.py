@@ -1,3 +1,0 @@
-from benchmarks.checking.entries import Entries
-
-WRONG, RIGHT = Entries(), Entries()
