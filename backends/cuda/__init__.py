@@ -15,10 +15,10 @@ __all__ = ["CudaBackend", "launch", "use_stream"]
 
 _KERNEL_MODULES = (
     "vendor.first_layer",  # before "convolution", to win a tie with it
-    "activation",
-    "arithmetic",
     "convolution",
     "corner_pooling",
+    "elementwise",
+    "grouped_convolution",
     "interpolation",
     "linalg",
     "manipulation",

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from opreg import Arg, Context, Key, Spec
+from opreg.backends.cuda.epilogues import CONVOLUTIONS, Epilogue, present
 from opreg.backends.cuda.language import Divisor, divisor, inline, inside, split
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.products import Product, prepare_product
@@ -60,11 +61,9 @@ def _widened(spec: Spec) -> Spec:
     return spec._replace(shape=(spec.shape[0], LANES, *spec.shape[2:]), layout=NHWC)
 
 
-def prepare_convolution(
-    ctx: Context, operands: tuple[Spec, Spec, Spec | None, Spec | None], element: Any, attrs: Any
-) -> Run:
+def prepare_convolution(ctx: Context, x: Spec, filter: Spec, element: Any, attrs: Any) -> Run:
     """A launch for a filter that lies as `[OC, kh, kw, C/groups]`."""
-    (x, filter, *_), (out,), groups = operands, ctx.outputs, attrs["groups"]
+    (out,), groups = ctx.outputs, attrs["groups"]
     rows, columns = map(axis_of, convolution.sweeps(x.shape[2:], filter, attrs), out.shape[2:])
     group_channels, outputs = x.shape[1] // groups, out.shape[1] // groups
     sizes = columns.windows, rows.windows, group_channels, columns.kernel
@@ -74,25 +73,17 @@ def prepare_convolution(
         out.size // out.shape[1], outputs, depth, 1, depth, out.shape[1], outputs, group_channels
     )
     batches = [Dimension(groups, group_channels, outputs * depth)]
-    left = element, patches
-    return prepare_product(ctx, operands, left, product, batches, attrs.get("activation"))
+    epilogue = Epilogue.of(ctx, attrs, pixel_axes=2)
+    return prepare_product(ctx, x, (element, patches), product, batches, epilogue)
 
 
-@kernel("conv2d", "fused_conv2d", layout="NHWC", args=_whole_vectors)
-def implicit_gemm(
-    ctx: Context,
-    input: Spec,
-    filter: Spec,
-    bias: Spec | None = None,
-    residual: Spec | None = None,
-    **attrs: Any,
-) -> Run:
-    operands = _widened(input), _widened(filter), bias, residual
-    launch = prepare_convolution(ctx, operands, _patch_element, attrs)
+@kernel(*CONVOLUTIONS, layout="NHWC", args=_whole_vectors)
+def implicit_gemm(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
+    launch = prepare_convolution(ctx, _widened(input), _widened(filter), _patch_element, attrs)
 
-    def run(ctx: Context, input: Any, filter: Any, bias: Any = None, residual: Any = None) -> Any:
+    def run(ctx: Context, *inputs: Any) -> Any:
         out = ctx.output()
-        launch(input, filter, bias, residual, out)
+        launch(*present(inputs), out)
         return out
 
     return run

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 from opreg import Context, Layout, Spec
 from opreg.backends.cuda import tensor_cores
+from opreg.backends.cuda.epilogues import Epilogue, present
 from opreg.backends.cuda.language import inline
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.products import Product, prepare_product
 from opreg.backends.cuda.striding import Dimension, broadcast_strides, merged
 from opreg.devices import Step
 from opreg.layouts import PLAIN
+
+PRODUCTS = ("matmul", "linear", "linear_with_epilogue")
 
 
 class Factors(NamedTuple):
@@ -24,9 +27,9 @@ class Factors(NamedTuple):
     batches: list[Dimension]
 
     @classmethod
-    def of(
-        cls, x: Spec, y: Spec, out: Spec, transpose_x: bool = False, transpose_y: bool = False
-    ) -> "Factors":
+    def of(cls, ctx: Context, attrs: Any) -> "Factors":
+        (x, y, *_), (out,) = ctx.inputs, ctx.outputs
+        transpose_x, transpose_y = attrs.get("transpose_x", False), attrs.get("transpose_y", False)
         x_shape, y_shape = (1, *x.shape)[-max(x.ndim, 2) :], (*y.shape, 1)[: max(y.ndim, 2)]
         rows, depth = x_shape[-2:][:: -1 if transpose_x else 1]
         columns = y_shape[-2 if transpose_y else -1]
@@ -49,9 +52,9 @@ def _prepare_turn(ctx: Context, factor: Spec) -> Step:
     return ctx.device.prepare_reorder(matrices, Layout("acb", (0, 2, 1)))
 
 
-def _prepare(ctx: Context, x: Spec, y: Spec, bias: Spec | None, **flags: bool) -> Run:
-    factors = Factors.of(x, y, ctx.outputs[0], **flags)
-    rows, columns, depth, transpose_x, transpose_y, batches = factors
+@kernel(*PRODUCTS)
+def tiled(ctx: Context, x: Spec, y: Spec, *others: Any, **attrs: Any) -> Run:
+    rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(ctx, attrs)
     product = Product(rows, columns, depth, 1, depth, columns, rows * columns, depth)
     left, turn_x, turn_y = (depth, 1), None, None
     # Tensor cores read along the depth, and are well worth turning a factor for.
@@ -62,21 +65,12 @@ def _prepare(ctx: Context, x: Spec, y: Spec, bias: Spec | None, **flags: bool) -
         left = (1, rows) if transpose_x else left
         if not transpose_y:
             product = product._replace(right_by_depth=columns, right_by_column=1)
-    launch = prepare_product(ctx, (x, y, bias, None), (_matrix_element, left), product, batches)
+    epilogue = Epilogue.of(ctx, attrs)
+    launch = prepare_product(ctx, x, (_matrix_element, left), product, batches, epilogue)
 
-    def run(ctx: Context, x: Any, y: Any, bias: Any = None) -> Any:
+    def run(ctx: Context, x: Any, y: Any, *others: Any) -> Any:
         out = ctx.output()
-        launch(turn_x(x) if turn_x else x, turn_y(y) if turn_y else y, bias, None, out)
+        launch(turn_x(x) if turn_x else x, turn_y(y) if turn_y else y, *present(others), out)
         return out
 
     return run
-
-
-@kernel("matmul", name="tiled")
-def matmul(ctx: Context, x: Spec, y: Spec, **flags: bool) -> Run:
-    return _prepare(ctx, x, y, None, **flags)
-
-
-@kernel("linear", name="tiled")
-def linear(ctx: Context, x: Spec, weight: Spec, bias: Spec | None) -> Run:
-    return _prepare(ctx, x, weight, bias)

@@ -1,13 +1,13 @@
 """The batch of matrix products that matmul and the convolutions come to.
 
 `left(source, row, k)` says where an element of the left factor lies, and whether it is there, so a
-convolution can gather its patches on the fly. The right factor is a strided matrix. The result is
-`formula(left @ right + bias + residual)`, rounded once.
+convolution can gather its patches on the fly. The right factor is a strided matrix. The sums go
+unrounded to an epilogue.
 """
 
 from typing import Any, NamedTuple
 
-from opreg.backends.cuda.language import Divisor, Formula, Pointer, Value, inline
+from opreg.backends.cuda.language import Divisor
 from opreg.backends.cuda.striding import Counters
 
 
@@ -25,30 +25,10 @@ class Product(NamedTuple):
 
 
 class Work(NamedTuple):
-    """A launch's products, how they are cut up, and the parameters of `left` and `formula`."""
+    """A launch's products, how they are cut up, and the parameters of `left`."""
 
     product: Product
     batches: Counters
     across: Divisor
     down: Divisor
     source: Any
-    a: Value
-    b: Value
-
-
-@inline
-def finish(
-    total: Value,
-    at: int,
-    channel: int,
-    bias: Pointer,
-    residual: Pointer,
-    formula: Formula,
-    a: Value,
-    b: Value,
-) -> Value:
-    if bias is not None:
-        total += bias[channel]
-    if residual is not None:
-        total += residual[at]
-    return formula(total, a, b)

@@ -5,7 +5,7 @@ from typing import Any
 
 from opreg import Context, Spec
 from opreg.backends.cuda import tensor_cores
-from opreg.backends.cuda.activation import formula_of
+from opreg.backends.cuda.epilogues import Ending, Epilogue, prepare_epilogue
 from opreg.backends.cuda.language import (
     BLOCK,
     ZEROS,
@@ -22,8 +22,8 @@ from opreg.backends.cuda.language import (
     sync_block,
     unrolled,
 )
-from opreg.backends.cuda.launching import Run, dtypes_of, prepare
-from opreg.backends.cuda.product_form import Product, Work, finish
+from opreg.backends.cuda.launching import Run, prepare
+from opreg.backends.cuda.product_form import Product, Work
 from opreg.backends.cuda.striding import Dimension, counters, offsets
 
 SIDE = isqrt(BLOCK)  # a block's threads form a square, and step this far along the depth at a time
@@ -37,15 +37,7 @@ FEWEST_TILED_COLUMNS = 8
 
 @inline
 def _tiled(
-    item: int,
-    x: Pointer,
-    y: Pointer,
-    bias: Pointer,
-    residual: Pointer,
-    out: Pointer,
-    work: Work,
-    left: Formula,
-    formula: Formula,
+    item: int, x: Pointer, y: Pointer, ending: Ending, finish: Formula, work: Work, left: Formula
 ) -> None:
     rest, across = split(item // BLOCK, work.across)
     batch, down = split(rest, work.down)
@@ -82,10 +74,8 @@ def _tiled(
     for own in unrolled(OWN * OWN):
         row = down * TILE + major * OWN + own // OWN
         column = across * TILE + minor * OWN + own % OWN
-        if (row < product.rows) & (column < product.columns):
-            at = batch * product.out_by_batch + row * product.out_by_row + column
-            channel = batch * product.columns + column
-            out[at] = finish(totals[own], at, channel, bias, residual, formula, work.a, work.b)
+        at = batch * product.out_by_batch + row * product.out_by_row + column
+        finish(totals + own, at, (row < product.rows) & (column < product.columns), ending)
 
 
 @inline
@@ -96,15 +86,7 @@ def _read_own(values: Pointer, stage: Pointer) -> None:
 
 @inline
 def _direct(
-    item: int,
-    x: Pointer,
-    y: Pointer,
-    bias: Pointer,
-    residual: Pointer,
-    out: Pointer,
-    work: Work,
-    left: Formula,
-    formula: Formula,
+    item: int, x: Pointer, y: Pointer, ending: Ending, finish: Formula, work: Work, left: Formula
 ) -> None:
     """A thread for each result, for products too narrow to fill a tile."""
     row, channel = split(item, work.down)
@@ -112,31 +94,30 @@ def _direct(
     x_start, y_start = offsets(batch, work.batches)
     product = work.product
     weights = y + (y_start + column * product.right_by_column)
-    total = like(x, 0)
-    value = registers(x)
+    value, total = registers(x), registers(x)
+    total[0] = 0
     for first in range(0, product.depth, TILE):
         part = like(x, 0)  # two short sums lose less than one long one
         for k in range(first, min(first + TILE, product.depth)):
             at, is_real = left(work.source, row, k)
             fetch(value, x + (x_start + at), 1, is_real, ZEROS)
             part += value[0] * weights[k * product.right_by_depth]
-        total += part
-    at = batch * product.out_by_batch + row * product.out_by_row + column
-    out[at] = finish(total, at, channel, bias, residual, formula, work.a, work.b)
+        total[0] += part
+    finish(total, batch * product.out_by_batch + row * product.out_by_row + column, True, ending)
 
 
 def prepare_product(
     ctx: Context,
-    operands: tuple[Spec, Spec, Spec | None, Spec | None],
+    x: Spec,
     left: tuple[Any, Any],
     product: Product,
     batches: list[Dimension],
-    activation: str | None = None,
+    epilogue: Epilogue,
 ) -> Run:
-    """A launch on `(x, y, bias, residual, out)`. `left` is that function and its `source`."""
-    batch = prod(each.size for each in batches)
-    if tensor_cores.suits(ctx, operands[0], product):
-        body, together = tensor_cores.multiply, tensor_cores.THREADS
+    """A launch on the factors, the epilogue's arrays and `out`. `left` comes with its `source`."""
+    batch, lanes = prod(each.size for each in batches), 1
+    if tensor_cores.suits(ctx, x, product):
+        body, together, lanes = tensor_cores.multiply, tensor_cores.THREADS, tensor_cores.LANES
         across = -(-product.columns // tensor_cores.COLUMNS)
         down = -(-product.rows // tensor_cores.ROWS)
         count = batch * across * down * together
@@ -147,7 +128,6 @@ def prepare_product(
     else:
         body, together, across, down = _direct, 1, product.columns, batch * product.columns
         count = product.rows * down
-    (reader, source), (formula, a, b) = left, formula_of(activation, operands[0].dtype)
-    work = Work(product, counters(batches), divisor(across), divisor(down), source, a, b)
-    pointers = dtypes_of(*operands, ctx.outputs[0])
-    return prepare(ctx, body, count, *pointers, work, reader, formula, together=together)
+    (reader, source), ending = left, prepare_epilogue(epilogue, lanes)
+    work = Work(product, counters(batches), divisor(across), divisor(down), source)
+    return prepare(ctx, body, count, x.dtype, x.dtype, *ending, work, reader, together=together)

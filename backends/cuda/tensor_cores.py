@@ -7,6 +7,7 @@ columns. Both are chosen so that every load and store is a whole vector.
 from typing import Any
 
 from opreg import Context, Spec
+from opreg.backends.cuda.epilogues import Ending
 from opreg.backends.cuda.language import (
     ZEROS,
     Formula,
@@ -16,12 +17,11 @@ from opreg.backends.cuda.language import (
     inline,
     multiply_fragments,
     pairs,
-    put,
     registers,
     split,
     unrolled,
 )
-from opreg.backends.cuda.product_form import Product, Work, finish
+from opreg.backends.cuda.product_form import Product, Work
 from opreg.backends.cuda.striding import offsets
 
 THREADS = 32  # as 8 groups of 4 members
@@ -44,15 +44,7 @@ def suits(ctx: Context, x: Spec, product: Product) -> bool:
 
 @inline
 def multiply(
-    item: int,
-    x: Pointer,
-    y: Pointer,
-    bias: Pointer,
-    residual: Pointer,
-    out: Pointer,
-    work: Work,
-    left: Formula,
-    formula: Formula,
+    item: int, x: Pointer, y: Pointer, ending: Ending, finish: Formula, work: Work, left: Formula
 ) -> None:
     rest, across = split(item // THREADS, work.across)
     batch, down = split(rest, work.down)
@@ -79,27 +71,13 @@ def multiply(
                 for c in unrolled(OWN_COLUMNS):
                     sums, right = totals + (pair * OWN_COLUMNS + c) * 4, rights + c * WORDS
                     multiply_fragments(sums, upper, upper + WORDS, right + 2 * half, x)
-    biases, addends = registers(x), registers(x)
+    values = registers(x)
     for part in unrolled(OWN_COLUMNS // 4):
         column = first_column + part * STEP + member * LANES
         corner = batch * product.out_by_batch + first_row * product.out_by_row + column
-        channel, is_column = batch * product.columns + column, column < product.columns
-        fill(biases, LANES, 0)
-        fill(addends, OWN_ROWS * LANES, 0)
-        if bias is not None:
-            for half in unrolled(2):
-                fetch(
-                    biases + half * WORDS, bias + (channel + half * WORDS), WORDS, is_column, ZEROS
-                )
-        if residual is not None:
-            for r in unrolled(OWN_ROWS):
-                at, is_row = corner + 8 * r * product.out_by_row, first_row + 8 * r < product.rows
-                fetch(addends + r * LANES, residual + at, LANES, is_column & is_row, ZEROS)
         for r in unrolled(OWN_ROWS):
             sums = totals + ((r // 2 * OWN_COLUMNS + part * 4) * 4 + r % 2 * 2)
-            values = addends + r * LANES
             for lane in unrolled(LANES):
-                total = sums[lane // 2 * 4 + lane % 2]
-                values[lane] = finish(total, lane, lane, biases, values, formula, work.a, work.b)
-            if is_column & (first_row + 8 * r < product.rows):
-                put(out + (corner + 8 * r * product.out_by_row), values, LANES)
+                values[lane] = sums[lane // 2 * 4 + lane % 2]
+            is_real = (column < product.columns) & (first_row + 8 * r < product.rows)
+            finish(values, corner + 8 * r * product.out_by_row, is_real, ending)

@@ -76,6 +76,12 @@ def axis_of(sweep: Sweep, count: int) -> Axis:
     return Axis(sweep.size, count, divisor(sweep.stride), *window)
 
 
+def fixed_axis(sweep: Sweep, count: int, tile: int) -> Axis:
+    """An axis whose window and tile are compiled in."""
+    axis = axis_of(sweep, count)._replace(tile=tile)
+    return Axis(*axis[:3], *map(Fixed, axis[3:]))
+
+
 def too_large(sweeps: Sequence[Sweep]) -> str | None:
     """The reason why these windows cannot be tiled, if there is one."""
     if any(max(each.span, each.before) > MAX_SPAN or each.stride > MAX_STRIDE for each in sweeps):
@@ -112,8 +118,7 @@ def tile(
         vectors = lanes, lanes
     axes, tiles = [], []
     for sweep, count, size in zip(sweeps, counts, (rows, columns), strict=True):
-        axis = axis_of(sweep, count)._replace(tile=size)
-        axes.append(Axis(*axis[:3], *map(Fixed, axis[3:])))
+        axes.append(fixed_axis(sweep, count, size))
         tiles.append(-(-sweep.size // (size * sweep.stride) if over_pixels else -count // size))
     groups = channels if image.layout.is_plain else channels // lanes
     return planes * tiles[0] * tiles[1] * groups, Tiling(

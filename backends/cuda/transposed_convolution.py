@@ -4,6 +4,7 @@ from typing import Any
 
 from opreg import Arg, Context, Key, Layout, Spec
 from opreg.backends.cuda.convolution import Patches, patch_coordinates, prepare_convolution
+from opreg.backends.cuda.epilogues import present
 from opreg.backends.cuda.language import inline, inside, split
 from opreg.backends.cuda.launching import Run, kernel
 
@@ -28,14 +29,14 @@ def rounded_inputs(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
 
 @kernel("conv2d_transpose", layout="NHWC", args=rounded_inputs)
 def implicit_gemm(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
-    launch = prepare_convolution(ctx, (x, filter, bias, None), _source_element, attrs)
+    launch = prepare_convolution(ctx, x, filter, _source_element, attrs)
     groups, (channels, outputs, height, width) = attrs["groups"], filter.shape
     given = Spec((groups, channels // groups, height * width, outputs), filter.dtype)
     turn = ctx.device.prepare_reorder(given, Layout("adcb", (0, 3, 2, 1)))
 
     def run(ctx: Context, x: Any, filter: Any, bias: Any) -> Any:
         out = ctx.output()
-        launch(x, turn(filter), bias, None, out)
+        launch(x, turn(filter), *present([bias]), out)
         return out
 
     return run

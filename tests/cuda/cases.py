@@ -1,15 +1,21 @@
 """Calls that reach every kernel, in sizes that take the vector paths which odd samples miss."""
 
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
+import ml_dtypes
 import numpy as np
 
 import opreg
 from opreg import ops
+from opreg.dtypes import is_inexact
+from opreg.op import Expr
 from opreg.ops.sampling import channels_last, contested, values
 from opreg.testing import assert_close
 
 HALF, BFLOAT, SINGLE, DOUBLE = "float16", "bfloat16", "float32", "float64"
+X, Y, Z = map(Expr.input, range(3))
+ELEMENTWISE = [op for n in ops.__all__ if (op := getattr(ops, n).op).formula and n != "cast"]
 
 
 @dataclass
@@ -105,11 +111,6 @@ def products(rng, scale):
 
 def pointwise(rng, scale):
     x = values(rng, SINGLE, scale, 8, 2 * scale, 4)
-    for name in ops.activation.ACTIVATIONS:
-        yield Case(name, (4 * x,))
-    yield Case("add", (x.astype("int32"), x.astype("int32")))
-    for name in ("subtract", "multiply", "divide"):
-        yield Case(name, (x.astype(BFLOAT), values(rng, BFLOAT, 8, 1, 1)))
     statistics = rng.uniform(0.5, 2, (4, 8)).astype(SINGLE)
     yield Case("batch_norm", (x.astype(HALF), *statistics))
     yield Case("batch_norm", (channels_last(x).astype(HALF), *statistics), {"data_format": "NHWC"})
@@ -122,7 +123,66 @@ def pointwise(rng, scale):
     yield Case("transpose", (x,), {"perm": (0, 2, 3, 1)})
 
 
-FAMILIES = {family.__name__: family for family in (pooling, corners, patches, products, pointwise)}
+def _all_ops_of(dtype):
+    """An expression that holds every op which takes `dtype`, and with them every primitive."""
+    terms = [
+        Expr.apply(op, *(Y, X, Y)[: len(op.inputs)]) for op in ELEMENTWISE if dtype in op.dtypes
+    ]
+    terms += [Expr.apply(ops.cast, Expr.apply(ops.cast, X, dtype=HALF), dtype=dtype)]
+    return reduce(partial(Expr.apply, ops.add), terms, X)
+
+
+def expressions(rng, scale):
+    for dtype, low, high in ((SINGLE, 0.5, 1.25), ("int16", -5, 6)):
+        inputs = list(rng.uniform(low, high, (2, 9 * scale)).astype(dtype))
+        yield Case("fused_elementwise", (inputs,), {"expression": _all_ops_of(dtype)})
+    x = values(rng, BFLOAT, scale, 8, 3, 3 * scale)
+    yield Case("divide", (x, values(rng, BFLOAT, 8, 1, 1)))
+    x, mask = values(rng, HALF, 2 * scale, 3, 16), rng.random((3, 1)) < 0.5
+    scaled = Expr.apply(ops.multiply, Expr.apply(ops.swish, X), Y)
+    expression = Expr.apply(ops.where, Z, scaled, -2.5)
+    inputs = [x, values(rng, SINGLE, 16), mask]
+    yield Case("fused_elementwise", (inputs,), {"expression": expression})
+
+
+def epilogues(rng, scale):
+    gated = Expr.apply(ops.add, Expr.apply(ops.multiply, Expr.apply(ops.gelu, X), Y), Z)
+    x, weight = values(rng, HALF, 5 * scale, 8 * scale), values(rng, HALF, 8 * scale, 16)
+    operands = [values(rng, HALF, 16), values(rng, HALF, 5 * scale, 16)]
+    yield Case("linear_with_epilogue", (x, weight, None, operands), {"epilogue": gated}, "tiled")
+    x = values(rng, HALF, scale, 8, 3 * scale, 5 * scale)
+    inputs = x, values(rng, HALF, 8, 1, 3, 3), values(rng, SINGLE, 8), [x]
+    attrs = {"paddings": 1, "groups": 8, "epilogue": Expr.apply(ops.multiply, X, Y)}
+    yield Case("conv2d_with_epilogue", inputs, attrs, "grouped")
+    attrs = {"strides": (1, 2), "dilations": (2, 1), "groups": 2}
+    yield Case("conv2d", (x.astype(SINGLE), values(rng, SINGLE, 4, 4, 2, 3)), attrs, "grouped")
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (pooling, corners, patches, products, pointwise, expressions, epilogues)
+}
+
+
+def check_extremes(op, dtype):
+    """Every pair of NaN, the infinities, the ends of the range and some ordinary values."""
+    dtype = np.dtype(dtype)
+    if is_inexact(dtype):
+        largest = float(ml_dtypes.finfo(dtype).max)
+        points = [np.nan, np.inf, -np.inf, largest, -largest, -100, -1, 0, 0.5, 2, 100]
+    elif dtype.kind == "b":
+        points = [False, True]
+    else:
+        points = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+        points = np.concatenate([points, np.array([-7, -1, 0, 1, 2, 5]).astype(dtype)])
+    points = np.array(points, dtype)
+    x, y = np.repeat(points, len(points)), np.tile(points, len(points))
+    inputs = {1: (points,), 2: (x, y), 3: (x > y if op.name == "where" else y[::-1], x, y)}
+    case = Case(op.name, inputs[len(op.inputs)])
+    (got,), (want,) = (map(np.asarray, case.run(backend)) for backend in ("cuda", "reference"))
+    is_large = ~(np.abs(want.astype(DOUBLE)) < 1000)  # which would set the scale of the others
+    for part in (is_large, ~is_large):
+        assert_close(got[part], want[part])
 
 
 def cases(family, scale=1, seed=0):

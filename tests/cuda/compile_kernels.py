@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import opreg
-from opreg.backends.cuda import CudaBackend, vendor
+from opreg.backends.cuda import CudaBackend
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.transforms import KernelDevice, _clear
@@ -30,7 +30,8 @@ class CompilingDevice(KernelDevice):
             ptx = compiler.item_ptx(kernel, arguments, CAPABILITY)
             compiled[variant] = {
                 "kernel": kernel.py_func.__name__,
-                "spills": "__local_depot" in ptx,
+                # libdevice's sine keeps the digits of a huge angle in memory.
+                "spills": "__local_depot" in ptx and "i2opi" not in ptx,
                 "parameters": ptx.partition(".entry")[2].partition(")")[0].count(".param"),
                 "words": len(list(compiler.words(arguments))) + 1,
                 "is_elf": compiler.assemble(ptx, CAPABILITY).startswith(b"\x7fELF"),
@@ -49,9 +50,6 @@ with opreg.options(backends={"cuda": {"options": {"cudnn": False}}}):
             case.run()
     opreg.tensor(np.ones((1, 3, 2, 2), np.float32), device="cuda", layout="nChw8c")
 half = opreg.Spec((4,), np.dtype(np.float16))
-vendor.prepare_epilogue(
-    SimpleNamespace(device=device, outputs=[half]), half.dtype, half, None, None
-)
 image, unfolded = (half._replace(shape=(1, channels, 4, 4)) for channels in (3, 16))
 prepare_unfolding(device, image, unfolded, 3)
 

@@ -9,7 +9,9 @@ from numba import cuda
 
 import opreg
 from opreg import ops
-from tests.cuda.cases import FAMILIES, Case, cases, check_layouts
+from opreg.backends.cuda import elementwise, formulas
+from opreg.ops.sampling import values
+from tests.cuda.cases import ELEMENTWISE, FAMILIES, Case, cases, check_extremes, check_layouts
 
 sys.setswitchinterval(1e-5)  # the simulator polls its threads at every barrier
 
@@ -26,7 +28,8 @@ def test_vector_paths_match_the_reference(family):
 @pytest.mark.parametrize("op", OPS)
 def test_small_samples_match_the_reference(op):
     rng = np.random.default_rng(0)
-    samples = getattr(ops, op).op.samples(rng, np.dtype(np.float32))
+    dtype = np.dtype("float32" if "float32" in getattr(ops, op).op.dtypes else "int32")
+    samples = getattr(ops, op).op.samples(rng, dtype)
     calls = [Case(op, sample.inputs, sample.attrs) for sample in samples]
     small = [
         call
@@ -39,6 +42,31 @@ def test_small_samples_match_the_reference(op):
     assert small
     for at in rng.permutation(len(small))[:SAMPLES_PER_OP]:
         small[at].check()
+
+
+@pytest.mark.parametrize("op", ELEMENTWISE, ids=lambda op: op.name)
+def test_extreme_values_match_the_reference(op):
+    for dtype in {"float32", "int8"}.intersection(op.dtypes):
+        check_extremes(op, dtype)
+
+
+def test_what_vectors_leave_over_is_computed_too(monkeypatch, rng):
+    monkeypatch.setattr(elementwise, "FEWEST_IN_TWO_LAUNCHES", 1)
+    Case("subtract", (values(rng, "float16", 3, 7), values(rng, "float16", 7))).check()
+
+
+def test_no_name_of_a_users_reaches_the_code(monkeypatch):
+    registry, texts, defined = opreg.Registry(), [], formulas.defined
+    monkeypatch.setattr(formulas, "defined", lambda *text: texts.append(text) or defined(*text))
+
+    @registry.define_elementwise
+    def unheard_of(x, *, telltale=2.0):
+        return x * telltale
+
+    for factor in (3.0, 4.0):
+        assert unheard_of([1.0], telltale=factor, backend="cuda").numpy() == factor
+    (text,) = map(str, set(texts))
+    assert "unheard_of" not in text and "telltale" not in text
 
 
 def test_every_op_has_a_kernel():

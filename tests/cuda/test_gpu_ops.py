@@ -13,12 +13,17 @@ from opreg import ops
 from opreg.dtypes import FLOATS
 from opreg.ops.sampling import contested, pick, values
 from opreg.testing import assert_close, check_kernel
-from tests.cuda.cases import FAMILIES, Case, cases, check_layouts
+from tests.cuda.cases import ELEMENTWISE, FAMILIES, Case, cases, check_layouts
 
 pytestmark = pytest.mark.usefixtures("device")
 
 OPS = [name for name in ops.__all__ if name != "conv2d_xpu"]
-KEYS = [(op, dtype) for op in OPS for dtype in getattr(ops, op).op.dtypes]
+KEYS = [
+    (op.name, dtype)
+    for op in (getattr(ops, name).op for name in OPS)
+    if op not in ELEMENTWISE or op.name in ("add", "where", "leaky_relu")
+    for dtype in op.dtypes
+]  # the other elementwise ops differ from these in their formulas alone
 
 
 @pytest.mark.parametrize(("op", "dtype"), KEYS)

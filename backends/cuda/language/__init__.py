@@ -13,8 +13,10 @@ from opreg.backends.cuda.language.toolchain import SIMULATED
 
 if SIMULATED and not TYPE_CHECKING:
     from opreg.backends.cuda.language import simulated as primitives
+    from opreg.backends.cuda.language.simulated import MATHS
 else:
     from opreg.backends.cuda.language import compiled as primitives
+    from opreg.backends.cuda.language.compiled_maths import MATHS
 
 BLOCK, WARP, inline = primitives.BLOCK, primitives.WARP, primitives.inline
 registers, shared, unrolled = primitives.registers, primitives.shared, primitives.unrolled
@@ -28,7 +30,7 @@ VECTOR_BYTES = 16  # the widest load or store; every array starts at a multiple 
 # What `fetch` gives for values that are not wanted. All ones is NaN in a float and -1 in an int.
 ZEROS, ONES = 0, -1
 
-__all__ = ["Divisor", "Fixed", "Formula", "Pointer", "Value", "divisor"]
+__all__ = ["MATHS", "Divisor", "Fixed", "Formula", "Pointer", "Value", "divisor"]
 
 
 @inline

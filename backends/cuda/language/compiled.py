@@ -46,7 +46,7 @@ class Pointer(types.Type):
     def read(self, context: Any, builder: ir.IRBuilder, address: Any) -> Any:
         raw = context.unpack_value(builder, self.stored, address)
         if self.element == np.float16:
-            return _ptx(builder, _F32, "cvt.f32.f16 $0, $1;", "=f,h", raw)
+            return ptx(builder, _F32, "cvt.f32.f16 $0, $1;", "=f,h", raw)
         if self.element == bfloat16:
             return builder.bitcast(builder.shl(builder.zext(raw, _I32), _I32(16)), _F32)
         return raw
@@ -60,11 +60,11 @@ class Pointer(types.Type):
         if self.element.kind == "c" and kind == types.boolean:
             value, kind = builder.zext(value, _I32), types.int32
         if self.element == np.float16 and kind == types.float64:
-            value = _ptx(builder, _I16, "cvt.rn.f16.f64 $0, $1;", "=h,d", value)
+            value = ptx(builder, _I16, "cvt.rn.f16.f64 $0, $1;", "=h,d", value)
         else:
             value = context.cast(builder, value, kind, self.value)
             if self.element == np.float16:
-                value = _ptx(builder, _I16, "cvt.rn.f16.f32 $0, $1;", "=h,f", value)
+                value = ptx(builder, _I16, "cvt.rn.f16.f32 $0, $1;", "=h,f", value)
             elif self.element == bfloat16:
                 value = _round_to_bfloat16(builder, value)
         context.pack_value(builder, self.stored, value, address)
@@ -76,7 +76,7 @@ class _PointerModel(PrimitiveModel):
         super().__init__(manager, pointer, manager[pointer.stored].get_data_type().as_pointer())
 
 
-def _ptx(builder: ir.IRBuilder, result: Any, text: str, constraints: str, *operands: Any) -> Any:
+def ptx(builder: ir.IRBuilder, result: Any, text: str, constraints: str, *operands: Any) -> Any:
     kind = ir.FunctionType(result, [operand.type for operand in operands])
     call = builder.asm(kind, text, constraints, operands, side_effect=False)
     call.attributes.add("readnone")
@@ -257,8 +257,8 @@ class _Vector:
         operands = [builder.ptrtoint(self.memory, _I64), builder.zext(wanted, _I32)]
         operands += [builder.trunc(blank, register)] * count
         if count == 1:
-            return [builder.trunc(_ptx(builder, register, text, constraints, *operands), self.word)]
-        words = _ptx(builder, ir.LiteralStructType([_I32] * count), text, constraints, *operands)
+            return [builder.trunc(ptx(builder, register, text, constraints, *operands), self.word)]
+        words = ptx(builder, ir.LiteralStructType([_I32] * count), text, constraints, *operands)
         return [builder.extract_value(words, at) for at in range(count)]
 
     def store(self, builder: ir.IRBuilder) -> None:
@@ -324,7 +324,7 @@ def quotient(typing: Any, number: Any, by: Any) -> Intrinsic:
         _, magic, shift = cgutils.unpack_tuple(builder, args[1])
         twice = builder.shl(args[0], _I64(1))
         return builder.lshr(
-            _ptx(builder, _I64, "mul.hi.u64 $0, $1, $2;", "=l,l,l", twice, magic), shift
+            ptx(builder, _I64, "mul.hi.u64 $0, $1, $2;", "=l,l,l", twice, magic), shift
         )
 
     return types.int64(types.int64, by), emit

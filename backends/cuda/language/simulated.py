@@ -12,7 +12,8 @@ import numpy as np
 
 from opreg.backends.cuda.language.arguments import REGISTERS, Divisor
 from opreg.backends.cuda.language.toolchain import cuda
-from opreg.dtypes import sum_dtype
+from opreg.dtypes import bfloat16, sum_dtype
+from opreg.op import erf, erfc
 
 BLOCK = WARP = 4  # every simulated thread is a Python thread, so there are few
 
@@ -132,3 +133,18 @@ def sync_block() -> None:
 
 
 sync_warp = sync_block
+
+_IN_NUMPY = (
+    *("floor", "ceil", "rint", "trunc", "sqrt", "copysign", "fmod"),
+    *("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "arctan", "tanh"),
+)
+MATHS: dict[str, Any] = {name: getattr(np, name) for name in _IN_NUMPY} | {
+    "power": np.float_power,  # of scalars, np.power takes a root for 0.5
+    "erf": erf,
+    "erfc": erfc,
+    "quotient": lambda x, y: (x - np.fmod(x, y)) // y,
+    "quick_erfc": erfc,
+    "quick_divide": np.divide,
+    "float16": lambda x: np.float32(x.astype(np.float16)),
+    "bfloat16": lambda x: np.float32(x.astype(bfloat16)),
+}

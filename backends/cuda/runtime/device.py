@@ -89,6 +89,10 @@ class CudaDevice(KernelDevice):
         addresses = stream.claim(self, (target, source))
         check(self._copy(*addresses, source.nbytes, stream.native)[0], "cuMemcpyDtoDAsync")
 
+    def overlaps(self, first: DeviceArray, second: DeviceArray) -> bool:
+        start, other = first.memory.address, second.memory.address
+        return start < other + second.nbytes and other < start + first.nbytes
+
     def synchronize(self) -> None:
         self.current.stream.synchronize()
 

@@ -1,7 +1,8 @@
 """Calling the CUDA driver."""
 
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -101,6 +102,15 @@ class Gpu:
     def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, running on this GPU. With only one, a thread enters it once and stays."""
         return function if self.is_alone else self.entered()(function)
+
+    def destroy_with(self, owner: object, destroy: Callable[..., Any], handle: Any) -> None:
+        """Call `destroy(handle)` once `owner` is collected, which may be in anyone's capture."""
+
+        def finalize() -> None:
+            with suppress(CudaError):  # the context is lost, as in a forked child
+                self.call(destroy, handle)
+
+        weakref.finalize(owner, finalize).atexit = False
 
     def adopt_thread(self) -> None:
         if self.is_alone:

@@ -1,6 +1,5 @@
 """Recording launches as a CUDA graph."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,18 +111,20 @@ def record(outer: Stream, launch: Callable[[], None]) -> Callable[[], None]:
                 status, executable = cu.cuGraphInstantiate(graph, 0)
                 cu.cuGraphDestroy(graph)
             if not status:
-                weakref.finalize(recording, cu.cuGraphExecDestroy, executable).atexit = False
+                gpu.destroy_with(recording, cu.cuGraphExecDestroy, executable)
     check(status, "recording a graph")
     launch_graph, last_stream = gpu.bound(cu.cuGraphLaunch), None
 
     def replay() -> None:
         nonlocal last_stream
         stream = allocator.current.stream
-        if stream is not last_stream:
-            for memory in recording.used:
-                stream.host(memory)
-            stream.wait_for(last_stream or outer)
-            last_stream = stream
-        check(launch_graph(executable, stream.native)[0], "cuGraphLaunch")
+        if stream is last_stream:
+            check(launch_graph(executable, stream.native)[0], "cuGraphLaunch")
+            return
+        for memory in recording.used:
+            stream.host(memory)
+        stream.wait_for(last_stream or outer)
+        last_stream = stream
+        gpu.call(cu.cuGraphLaunch, executable, stream.native)  # a first launch may allocate
 
     return replay

@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import prod
@@ -31,7 +30,7 @@ class Function:
     def __init__(self, allocator: Allocator, cubin: bytes) -> None:
         gpu = allocator.gpu
         module = gpu.call(cu.cuModuleLoadData, cubin)
-        weakref.finalize(self, cu.cuModuleUnload, module).atexit = False
+        gpu.destroy_with(self, cu.cuModuleUnload, module)
         (self.handle,) = gpu.call(cu.cuModuleEnumerateFunctions, 1, module)
         gpu.call(cu.cuFuncLoad, self.handle)
         self.current, self._launch = allocator.current, gpu.bound(cu.cuLaunchKernel)

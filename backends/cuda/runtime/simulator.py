@@ -25,6 +25,17 @@ def _entry(kernel: Any, arguments: tuple[Any, ...], count: int) -> None:
                 cuda.syncthreads()  # this one block stands for each in turn
 
 
+def _with_pointers(argument: Any, arrays: list[Any]) -> Any:
+    """Take `arrays` off the end of their list, to stand for the leading members of `argument`."""
+    if not arrays:
+        return argument
+    if isinstance(argument, tuple):
+        members = [_with_pointers(member, arrays) for member in argument]
+        return getattr(argument, "_make", tuple)(members)
+    array = arrays.pop()
+    return None if array is None else Pointer(np.asarray(array).reshape(-1).view(argument))
+
+
 class SimulatedArray(np.ndarray):
     def setflags(self, *args: Any, **flags: Any) -> None:
         """It stays writable, as on a GPU: the simulator writes back even what it only read."""
@@ -49,6 +60,12 @@ class SimulatedDevice(KernelDevice):
     def copy_out(self, array: np.ndarray) -> np.ndarray:
         return np.array(array)
 
+    def copy_into(self, target: np.ndarray, source: np.ndarray) -> None:
+        np.copyto(target, source.reshape(target.shape))
+
+    def overlaps(self, first: np.ndarray, second: np.ndarray) -> bool:
+        return np.may_share_memory(first, second)
+
     def use_stream(self, stream: Any) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -59,11 +76,7 @@ class SimulatedDevice(KernelDevice):
         self, kernel: Any, count: int, *arguments: Any, together: int = 1
     ) -> Callable[..., None]:
         def launch(*arrays: Any) -> None:
-            pointers = [
-                None if array is None else Pointer(np.asarray(array).reshape(-1).view(dtype))
-                for array, dtype in zip(arrays, arguments, strict=False)
-            ]
-            given = (*pointers, *arguments[len(pointers) :])
+            given = _with_pointers(arguments, list(reversed(arrays)))
             self.launch(_entry, 1, together, (kernel, given, count))
 
         return launch

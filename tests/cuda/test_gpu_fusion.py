@@ -1,0 +1,75 @@
+"""Elementwise expressions on a real GPU, alone and as epilogues."""
+
+import numpy as np
+import pytest
+
+import opreg
+from opreg import ops
+from opreg.dtypes import FLOATS
+from opreg.op import Expr
+from opreg.ops.sampling import pick, values
+from tests.cuda.cases import ELEMENTWISE, Case, X, Y, Z, check_extremes
+
+pytestmark = pytest.mark.usefixtures("device")
+
+UNARY = ("relu", "relu6", "sigmoid", "tanh", "gelu", "swish", "hard_swish", "leaky_relu")
+EPILOGUES = {
+    **{name: Expr.apply(getattr(ops, name), X) for name in UNARY},
+    "none": X,
+    "residual": Expr.apply(ops.add, Y, X),
+    "residual_relu": Expr.apply(ops.relu, Expr.apply(ops.add, X, Y)),
+    "scaled": Expr.apply(ops.add, Expr.apply(ops.multiply, X, Z), Y),
+}
+
+
+@pytest.mark.parametrize("op", ELEMENTWISE, ids=lambda op: op.name)
+def test_extreme_values_match_the_reference(op):
+    for dtype in op.dtypes:
+        check_extremes(op, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float64"])
+@pytest.mark.parametrize("seed", range(4))
+def test_large_broadcasts_of_any_size(seed, dtype):
+    rng = np.random.default_rng(seed)
+    shape = np.array([3, 33, 63, 65]) - rng.integers(2, size=4) * (seed > 0)
+    shapes = [shape, *(np.where(rng.random(4) < 0.5, 1, shape)[at:] for at in range(2))]
+    inputs = [values(rng, dtype, *each) for each in shapes]
+    inputs[0] = opreg.tensor(inputs[0], layout="NHWC" if seed % 2 else "NCHW")
+    Case("fused_elementwise", (inputs,), {"expression": EPILOGUES["scaled"]}).check()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_epilogues_keep_nan_and_infinity(name, dtype, either_library, rng):
+    epilogue = EPILOGUES[name]
+    x, filter = values(rng, dtype, 2, 9, 10, 32), values(rng, dtype, 64, 32, 1, 1)
+    x[0, 0, :3, 0] = np.nan, np.inf, -np.inf
+    operands = [values(rng, dtype, 2, 9, 10, 64), values(rng, dtype, 1, 1, 1, 64)]
+    rest = values(rng, dtype, 64), operands[: len(epilogue.inputs) - 1]
+    attrs = {"epilogue": epilogue}
+    Case("linear_with_epilogue", (x, filter[..., 0, 0].T, *rest), attrs).check()
+    Case("conv2d_with_epilogue", (x, filter, *rest), attrs | {"data_format": "NHWC"}).check()
+
+
+def test_sums_past_float16_reach_the_epilogue(either_library):
+    x, weight = np.full((1, 8, 8, 16), 200, np.float16), np.full((16, 16), 200, np.float16)
+    attrs = {"epilogue": Expr.apply(ops.multiply, X, 2.0**-10)}
+    assert (ops.linear_with_epilogue(x, weight, **attrs).numpy() == 625).all()
+    got = ops.conv2d_with_epilogue(x, weight[..., None, None], data_format="NHWC", **attrs)
+    assert (got.numpy() == 625).all()
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_narrow_groups(seed):
+    rng = np.random.default_rng(seed)
+    dtype, (side,) = FLOATS[seed % 4], pick(rng, 2, 7, 1)
+    inputs, outputs = [(1, 1), (1, 1), (1, 1), (4, 4), (1, 2), (6, 8), (16, 16)][seed % 7]
+    groups = int(rng.choice([96, 35, 70])) // inputs
+    x = values(rng, dtype, 1 + seed % 3 * 6, groups * inputs, *pick(rng, 20, 60))
+    filter = opreg.constant(values(rng, dtype, groups * outputs, inputs, side, side))
+    operands = x, filter, values(rng, dtype, len(filter))
+    attrs = {"strides": pick(rng, 1, 3), "dilations": pick(rng, 1, 2), "groups": groups}
+    attrs |= {"paddings": pick(rng, 0, 3, 4), "activation": "swish"}
+    assert opreg.explain("fused_conv2d", *operands, **attrs).kernel.name == "grouped"
+    Case("fused_conv2d", operands, attrs).check()
