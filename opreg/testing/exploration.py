@@ -12,7 +12,7 @@ from typing import Any
 from opreg.layouts import Layout
 from opreg.testing.cases import Subject
 from opreg.testing.domains import REGIMES
-from opreg.testing.mutations import Mutator
+from opreg.testing.mutations import SLOW_REFERENCE, Mutator
 from opreg.testing.oracle import Expected
 from opreg.testing.resizing import Slot, axes, integers, resized
 from opreg.testing.trials import Trial
@@ -26,7 +26,6 @@ _LARGE_ATTRIBUTES = (9, 35, 133)
 _LIST_LENGTHS = (1, 2, 3, 5, 9, 17, 40, 130, 300)
 _SMALL = 6000  # elements of a call that is varied further
 _MEDIUM = 60000  # elements of a call made at random
-_SLOW_REFERENCE = 0.05  # seconds, after which an axis grows no more: the cost may be quadratic
 _PROPOSALS = 1500
 
 
@@ -215,7 +214,7 @@ class Exploration:
                     trial = self._mutator.in_regime(trial, "positive") or trial
                 if found := self._with_result(trial):
                     yield found
-                    climbing += [(base, slot)] * (found[1].seconds < _SLOW_REFERENCE)
+                    climbing += [(base, slot)] * (found[1].seconds < SLOW_REFERENCE)
             # The longest axes cost the most, so they grow in the smallest call alone.
             least = min((base.size for base, _ in climbing), default=0)
             ladders = [each for each in climbing if rung < 1000 or each[0].size == least]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from math import prod
@@ -20,10 +22,12 @@ from opreg.op.call import Call
 from opreg.tensors.operands import specs_of
 from opreg.testing.domains import attribute_values, domains_of, with_draws
 from opreg.testing.oracle import Expected
-from opreg.testing.resizing import Slot, axes, resizings, with_indices_up_to
+from opreg.testing.resizing import Slot, axes, resized, resizings, with_indices_up_to
 from opreg.testing.trials import Operand, Trial
 
 MOST_ELEMENTS = 2**19  # of the inputs, and of an output
+SLOW_REFERENCE = 0.05  # seconds, after which an axis grows no more
+_LONG_AXIS = 1000
 
 
 class Mutator:
@@ -41,10 +45,10 @@ class Mutator:
 
     def expected(self, trial: Trial) -> Expected | None:
         """None if the reference refuses the values, such as an index out of range."""
-        try:
-            return Expected(self._dispatcher, trial, self._spreads_nan)
-        except Exception:
-            return None
+        with suppress(Exception):
+            if self._is_affordable(trial):
+                return Expected(self._dispatcher, trial, self._spreads_nan)
+        return None
 
     def slots(self, trial: Trial) -> list[Slot]:
         """The axes that may change."""
@@ -120,6 +124,17 @@ class Mutator:
 
         changed = trial.mapped(operand)
         return None if changed.inputs == trial.inputs else changed
+
+    def _is_affordable(self, trial: Trial) -> bool:
+        """A reference may cost the square of an axis, so a shorter call goes first."""
+        if not (quarters := {slot: n // 4 for slot, n in axes(trial).items() if n > _LONG_AXIS}):
+            return True
+        if not self._is_affordable(shorter := resized(trial, quarters)):
+            return False
+        start = time.thread_time()
+        with suppress(Exception):
+            Expected(self._dispatcher, shorter)
+        return time.thread_time() - start < SLOW_REFERENCE
 
     def _first_valid(self, trials: Iterable[Trial]) -> Trial | None:
         return next(filter(self.is_valid, trials), None)

@@ -142,6 +142,19 @@ def test_the_offsets_of_ragged_rows_stay_valid(registry):
     assert check(registry, "row_sums", reduce_at, effort="thorough") > 20
 
 
+def test_a_quadratic_reference_is_spared_the_longest_calls(registry, monkeypatch):
+    lengths = []
+    monkeypatch.setattr("time.thread_time", lambda: sum(n * n for n in lengths) * 1e-8)
+
+    @registry.define_op("pairwise", samples=lambda: [np.arange(5, dtype="f")])
+    def pairwise(x):
+        lengths.append(len(x))
+        return -x
+
+    assert check(registry, "pairwise", lambda ctx, x: -x, effort="thorough")
+    assert 1000 < max(lengths) < 10_000
+
+
 def test_a_built_in_op_is_checked_after_a_users_op_took_its_name(registry):
     registry.define_op("topk")(lambda x: x)
     assert check_kernel("opreg::topk", "cpu", dtypes=["f"], registry=registry, effort="quick")
