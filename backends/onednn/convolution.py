@@ -1,5 +1,6 @@
 """Convolution, with the bias, the residual and the activation as post-ops."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from opreg import Arg, Context, Key, Spec
@@ -12,11 +13,18 @@ from opreg.backends.onednn.kernel import (
     require_modest,
 )
 from opreg.backends.onednn.library import Refused, Slot
+from opreg.backends.onednn.tiled import tiled_convolution
+from opreg.backends.onednn.tiled.epilogue import expression_of
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
-from opreg.op import Attrs
+from opreg.op import Attrs, Expr
 
 _MAX_COLOUR_CHANNELS = 3
+_TILED: Attrs = {
+    "layouts": ["NHWC"],
+    "dtypes": ["float32"],
+    "args": {"filter": Arg(layout="PLAIN")},
+}
 
 
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
@@ -44,6 +52,36 @@ def minimal_filtering(
     tiling = best_tiling(ctx, problem, filter, attrs)
     direct = convolution(ctx, input, filter, bias, residual, activation=activation, **attrs)
     return Filtering(tiling, direct, activation)
+
+
+@convolution_kernel("conv2d", **_TILED)
+@convolution_kernel("fused_conv2d", **_TILED)
+def tiled(
+    ctx: Context,
+    input: Spec,
+    filter: Spec,
+    bias: Spec | None = None,
+    residual: Spec | None = None,
+    *,
+    activation: str | None = None,
+    **attrs: Any,
+) -> Run:
+    operands, epilogue = [residual] if residual else [], expression_of(bool(residual), activation)
+    return tiled_convolution(ctx, input, filter, bias, operands, epilogue, attrs)
+
+
+@convolution_kernel("conv2d_with_epilogue", name="tiled", **_TILED)
+def tiled_with_epilogue(
+    ctx: Context,
+    input: Spec,
+    filter: Spec,
+    bias: Spec | None,
+    operands: Sequence[Spec],
+    *,
+    epilogue: Expr,
+    **attrs: Any,
+) -> Run:
+    return tiled_convolution(ctx, input, filter, bias, operands, epilogue, attrs)
 
 
 @convolution_kernel("conv2d", args=_arguments)

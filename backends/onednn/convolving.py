@@ -1,6 +1,6 @@
 """What the convolutions share: their primitive, and the layout that the library prefers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,11 +58,13 @@ def _preferred_layout() -> str:
 PREFERRED_LAYOUT = _preferred_layout()
 
 
-def convolution_kernel(op: str, **properties: Any) -> Callable[[Prepare], Prepare]:
-    """Register in every layout. Under `layout: auto` the library's own choice outranks the rest."""
+def convolution_kernel(
+    op: str, layouts: Sequence[str] = ARRANGED, **properties: Any
+) -> Callable[[Prepare], Prepare]:
+    """Register in each layout. Under `layout: auto` the library's own choice outranks the rest."""
 
     def register(prepare: Prepare) -> Prepare:
-        for layout in ARRANGED:
+        for layout in layouts:
             priority = 0 if layout == PREFERRED_LAYOUT else -1
             kernel(op, [layout], follows_option=True, priority=priority, **properties)(prepare)
         return prepare

@@ -1,14 +1,18 @@
 """Matrix products."""
 
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
 
-from opreg import Context, Spec
+from opreg import Arg, Context, Key, Spec
 from opreg.backends.onednn.kernel import Fitted, Operand, Role, Run, kernel
-from opreg.backends.onednn.library import Slot
+from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Primitive, reorder
+from opreg.backends.onednn.tiled import tiled_product
+from opreg.backends.onednn.tiled.epilogue import SUMS
+from opreg.op import Attrs, Expr
 
 _SHARED_DEPTH = 2048
 
@@ -22,9 +26,23 @@ def _as_rows(spec: Spec) -> Spec:
     return Spec((prod(spec.shape[:-1]), spec.shape[-1]), spec.dtype)
 
 
+def _swapped(rank: int) -> tuple[int, ...]:
+    return *range(rank - 2), rank - 1, rank - 2
+
+
 def _as_matrices(spec: Spec, rank: int, transposed: bool) -> Spec:
     padded = Spec((1,) * (rank - spec.ndim) + spec.shape, spec.dtype)
-    return padded.transposed((*range(rank - 2), rank - 1, rank - 2)) if transposed else padded
+    if spec.layout.is_plain:
+        return padded.transposed(_swapped(rank)) if transposed else padded
+    stored = padded._replace(shape=(*padded.shape[:-2], *padded.shape[:-3:-1]))
+    return stored if transposed else stored.transposed(_swapped(rank))
+
+
+def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
+    """Weights that are a transposed view are read where they lie."""
+    if name not in ("weight", "y") or spec.layout.is_plain or spec.layout.blocks:
+        return None
+    return Arg(layout="ELEMENTWISE") if spec.layout.order == _swapped(spec.ndim) else None
 
 
 def _weight_role(spec: Spec) -> Role:
@@ -40,7 +58,29 @@ def _left_operand(x: Spec) -> Operand:
     return Operand(Slot.SRC, "x", plain, rearrange=reorder(Memory.of(x), Memory.of(plain)))
 
 
-@kernel("linear", ["PLAIN"])
+# These come first, and so win where they accept. A higher priority would hide users' kernels too.
+@kernel("linear", ["PLAIN"], ["float32"], args=_arguments)
+@kernel("linear_with_epilogue", ["PLAIN"], ["float32"], args=_arguments)
+def tiled(
+    ctx: Context,
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    operands: Sequence[Spec] = (),
+    *,
+    epilogue: Expr = SUMS,
+) -> Run:
+    return tiled_product(ctx, "weight", weight, bias, operands, epilogue)
+
+
+@kernel("matmul", ["PLAIN"], ["float32"], args=_arguments, name="tiled")
+def tiled_matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool) -> Run:
+    if y.ndim != 2 or transpose_x:
+        raise Refused("is for rows times one matrix")
+    return tiled_product(ctx, "y", y.transposed((1, 0)) if transpose_y else y, None, (), SUMS)
+
+
+@kernel("linear", ["PLAIN"], args=_arguments)
 def linear(ctx: Context, x: Spec, weight: Spec, bias: Spec | None) -> Run:
     inputs = [
         Operand(Slot.SRC, "x", _as_rows(x)),
@@ -50,7 +90,7 @@ def linear(ctx: Context, x: Spec, weight: Spec, bias: Spec | None) -> Run:
     return Fitted(_describe, inputs, _as_rows(ctx.outputs[0]))
 
 
-@kernel("matmul", ["PLAIN"])
+@kernel("matmul", ["PLAIN"], args=_arguments)
 def matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool) -> Run:
     if y.ndim <= 2 and not transpose_x:
         x = _as_rows(x)

@@ -2,6 +2,7 @@
 
 from opreg.codegen.code import Code, Pointer, Variable
 from opreg.codegen.function import Function, Launch, generated
+from opreg.codegen.machine import vector_bytes
 from opreg.codegen.programs import parameters_of, translate
 from opreg.codegen.threads import INLINE, OpenMp, Pool, Threads
 from opreg.codegen.value import Number, Value
@@ -21,4 +22,5 @@ __all__ = [
     "generated",
     "parameters_of",
     "translate",
+    "vector_bytes",
 ]

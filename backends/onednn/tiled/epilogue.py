@@ -1,0 +1,75 @@
+"""What a tiled kernel does with its sums: it adds the bias, applies an expression and stores.
+
+A result is a matrix here, with a row for each pixel and a column for each channel.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opreg import Declined, Spec, ops
+from opreg.codegen import Code, Number, parameters_of, translate
+from opreg.op import Expr, Step, lower
+
+SUMS = Expr.input(0)
+
+
+class Epilogue(NamedTuple):
+    """All that its code depends on. An operand is a dtype, and whether it varies by column."""
+
+    steps: tuple[Step, ...]
+    has_bias: bool
+    operands: tuple[tuple[np.dtype[Any], bool], ...]
+
+
+@lru_cache(256)
+def expression_of(has_residual: bool, activation: str | None) -> Expr:
+    """That of `fused_conv2d`."""
+    total = Expr.apply(ops.add, SUMS, Expr.input(1)) if has_residual else SUMS
+    return Expr.apply(getattr(ops, activation), total) if activation else total
+
+
+def epilogue_of(
+    out: Spec, bias: Spec | None, operands: Sequence[Spec], expression: Expr, axis: int = -1
+) -> tuple[Epilogue, list[Any]]:
+    """With the numbers that its `Writer` declares. `axis` is that of the columns."""
+    kinds, pitches = [], []
+    for operand in operands:
+        own, full = [*[1] * (out.ndim - operand.ndim), *operand.shape] or [1], [*out.shape] or [1]
+        columns, _ = own.pop(axis), full.pop(axis)
+        has_rows = operand.size > columns
+        lies_alike = columns == 1 or operand.layout.same_bytes(out.layout, out.shape)
+        if has_rows and not (own == full and lies_alike):
+            raise Declined(f"cannot broadcast an operand of shape {operand.shape}")
+        kinds.append((operand.dtype, columns > 1))
+        pitches.append(columns if has_rows else 0)
+    program = lower(expression, (out.dtype, *[dtype for dtype, _ in kinds]))
+    return Epilogue(program.steps, bool(bias), tuple(kinds)), [*pitches, *program.parameters]
+
+
+class Writer:
+    """Declares the last numbers of a function, and its last arrays: bias, operands and result."""
+
+    def __init__(self, code: Code, epilogue: Epilogue, width: Number) -> None:
+        self._code, self._epilogue, self._width = code, epilogue, width
+        self._bias = code.array(np.float32) if epilogue.has_bias else None
+        self._operands = [
+            (code.array(dtype), code.number(), has_columns)
+            for dtype, has_columns in epilogue.operands
+        ]
+        self._parameters = parameters_of(code, epilogue.steps)
+        self._out = code.array(np.float32)
+
+    def bias(self, column: Number, mask: Number) -> Number:
+        """The vector with which sums start."""
+        return self._bias.load(column, mask) if self._bias else self._code.full(0)
+
+    def store(self, sums: Number, row: Number, column: Number, mask: Number) -> None:
+        inputs = [
+            array.load(row * pitch + column, mask) if has_columns else array[row * pitch]
+            for array, pitch, has_columns in self._operands
+        ]
+        result = translate(self._code, self._epilogue.steps, [sums, *inputs], self._parameters)
+        self._out.store(row * self._width + column, result, mask)

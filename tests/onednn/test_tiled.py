@@ -1,0 +1,131 @@
+"""The generated products and convolutions against torch, at each width of vectors."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import opreg
+from opreg import ops
+from opreg.backends.onednn.library import dnnl
+from opreg.codegen import machine
+from opreg.op import Expr
+from opreg.ops.sampling import pick, values
+from opreg.testing import assert_close
+
+TILED = {"backend": "onednn", "kernel": "tiled"}
+X, Y, Z = map(Expr.input, range(3))
+
+
+@pytest.fixture(params=[None, 32])
+def dispatch(request, monkeypatch):
+    """That of a new registry, whose kernels use this CPU's vectors, or those of AVX2."""
+    from opreg.backends.onednn.tiled import depthwise, dots, product
+
+    caches = product.panels_of, product._product, depthwise._depthwise, dots._dots
+    if request.param:
+        if not machine.has("avx512f"):
+            pytest.skip("this CPU's own vectors are no wider")
+        monkeypatch.setattr(machine, "host", lambda: ("haswell", "+avx,+avx2,+fma"))
+    for cache in caches:
+        cache.cache_clear()
+    yield opreg.Registry().dispatch
+    for cache in caches:
+        cache.cache_clear()
+
+
+def swapped(tensor):
+    """As a graph's `transpose` leaves it."""
+    *batch, rows, columns = range(tensor.ndim)
+    return tensor._view(tensor.spec.transposed((*batch, columns, rows)))
+
+
+def wide(*arrays):
+    return [torch.tensor(array).double() for array in arrays]
+
+
+def test_products(dispatch, rng):
+    for _ in range(60):
+        rows, depth, columns = (int(2 ** rng.uniform(0, top)) for top in (8, 9, 8))
+        x, weight = values(rng, "f", rows, depth), values(rng, "f", depth, columns)
+        bias, stored = values(rng, "f", columns), np.ascontiguousarray(weight.T)
+        want = (x.astype("d") @ weight + bias).astype("f")
+        forms = [opreg.constant(weight), swapped(opreg.constant(stored))]
+        for given in forms + [swapped(opreg.tensor(stored))] * (rows <= 32):
+            assert_close(dispatch("linear", x, given, bias, **TILED), want)
+
+
+def test_convolutions(dispatch, rng):
+    for turn in range(60):
+        kernel, strides, dilations = pick(rng, 1, 3), pick(rng, 1, 2), pick(rng, 1, 2)
+        groups, inputs, outputs = (*pick(rng, 1, 2, 1), *pick(rng, 24, 70))
+        if turn % 4 == 0:
+            groups, inputs, outputs = int(rng.choice([7, 32, 40])), 1, 1
+        x = values(rng, "f", *pick(rng, 1, 2, 1), groups * inputs, *pick(rng, 5, 30))
+        filter, bias = (
+            values(rng, "f", groups * outputs, inputs, *kernel),
+            values(rng, "f", groups * outputs),
+        )
+        top, bottom, left, right = pads = pick(rng, 0, 3, 4)
+        images, *weights = wide(x, filter, bias)
+        padded = functional.pad(images, (left, right, top, bottom))
+        want = functional.conv2d(padded, *weights, strides, 0, dilations, groups).float()
+        attrs = {"strides": strides, "paddings": pads, "dilations": dilations, "groups": groups}
+        assert_close(
+            dispatch("fused_conv2d", x, opreg.constant(filter), bias, **attrs, **TILED), want
+        )
+
+
+@pytest.mark.parametrize("shape", [(2, 20, 3, 9), (20, 1, 1), (2, 1, 3, 9), ()])
+@pytest.mark.parametrize("groups", [1, 20])
+def test_operands_of_an_epilogue(shape, groups, rng):
+    x, filter = values(rng, "f", 2, 20, 3, 9), values(rng, "f", 20, 20 // groups, 1, 1)
+    scale, shift = values(rng, "f", *shape), values(rng, "f", 2, 20, 3, 9)
+    epilogue = Expr.apply(ops.add, Expr.apply(ops.multiply, Expr.apply(ops.gelu, X), Y), Z)
+    inputs = x, opreg.constant(filter), None, [scale, shift]
+    got = ops.conv2d_with_epilogue(*inputs, groups=groups, epilogue=epilogue, **TILED)
+    x, filter, scale, shift = wide(x, filter, scale, shift)
+    want = functional.gelu(functional.conv2d(x, filter, groups=groups)) * scale + shift
+    assert_close(got, want.float())
+
+
+def test_a_nan_stays_in_its_window_and_passes_relu():
+    x = np.ones((1, 32, 9, 20), "f")
+    x[0, 3, 4, 10] = np.nan
+    for filter, groups in ((np.ones((5, 32, 2, 2), "f"), 1), (np.ones((32, 1, 2, 2), "f"), 32)):
+        attrs = {"paddings": 1, "groups": groups, "activation": "relu"}
+        got = ops.fused_conv2d(x, opreg.constant(filter), **attrs, **TILED)
+        assert_close(got, functional.conv2d(*wide(x, filter), padding=1, groups=groups).float())
+
+
+def test_new_sizes_pack_nothing_and_create_no_primitive(monkeypatch, rng):
+    shapes = (48, 40), (32, 32, 1, 1), (32, 1, 5, 5)
+    weight, pointwise, depthwise = (opreg.constant(values(rng, "f", *shape)) for shape in shapes)
+
+    first, *others = (
+        opreg.tensor(values(rng, "f", 1, 32, 6, size), layout="NHWC") for size in range(1, 40)
+    )
+
+    def run(images):
+        ops.linear(values(rng, "f", images.shape[3], 48), weight)
+        ops.conv2d(ops.conv2d(images, pointwise), depthwise, paddings=2, groups=32)
+
+    with opreg.options(backends={"onednn": {"options": {"layout": "NHWC"}}}), opreg.use("onednn"):
+        run(first)
+        monkeypatch.delattr(type(dnnl), "create")
+        with opreg.trace() as trace:
+            for images in others:
+                run(images)
+    assert not trace.transforms
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+@pytest.mark.parametrize("transpose_y", [False, True])
+def test_a_transposed_view_is_read_where_it_lies(rows, batch, transpose_y, rng):
+    x = values(rng, "f", *batch, rows, 24)
+    y = swapped(opreg.tensor(values(rng, "f", *batch, *((24, 17) if transpose_y else (17, 24)))))
+    with opreg.trace() as trace:
+        got = ops.matmul(x, y, transpose_y=transpose_y, backend="onednn")
+    assert not trace.transforms
+    assert_close(got, x @ (y.numpy().mT if transpose_y else y.numpy()))
