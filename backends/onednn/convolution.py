@@ -1,6 +1,7 @@
 """Convolution, with the bias, the residual and the activation as post-ops."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from opreg import Arg, Context, Key, Spec
@@ -50,7 +51,9 @@ def minimal_filtering(
         raise Refused("is for 3x3 filters with stride 1")
     problem = Problem(input, ctx.outputs[0], 3, attrs["paddings"][::2])
     tiling = best_tiling(ctx, problem, filter, attrs)
-    direct = convolution(ctx, input, filter, bias, residual, activation=activation, **attrs)
+    direct = partial(
+        convolution, ctx, input, filter, bias, residual, activation=activation, **attrs
+    )
     return Filtering(tiling, direct, activation)
 
 

@@ -1,6 +1,7 @@
 """Transposed convolution."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def minimal_filtering(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **
     padding, crop = (taps - 1 - top // down, taps - 1 - left // across), (top % down, left % across)
     problem = Problem(x, ctx.outputs[0], taps, padding, strides, crop, ByOffset(strides))
     tiling = best_tiling(ctx, problem, filter, attrs)
-    return Filtering(tiling, deconvolution(ctx, x, filter, bias, **attrs))
+    return Filtering(tiling, partial(deconvolution, ctx, x, filter, bias, **attrs))
 
 
 @convolution_kernel("conv2d_transpose", args=_arguments)

@@ -24,6 +24,9 @@ class Epilogue(NamedTuple):
     operands: tuple[tuple[np.dtype[Any], bool], ...]
 
 
+NO_EPILOGUE = Epilogue(lower(SUMS, (np.dtype(np.float32),)).steps, False, ())
+
+
 @lru_cache(256)
 def expression_of(has_residual: bool, activation: str | None) -> Expr:
     """That of `fused_conv2d`."""

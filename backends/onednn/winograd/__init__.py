@@ -1,6 +1,7 @@
 """Convolutions with as little as a quarter of the multiplications, by Winograd's method."""
 
 from opreg import Arg, Context, Spec
+from opreg.backends.onednn.kernel import require_modest
 from opreg.backends.onednn.library import Refused, dnnl
 from opreg.backends.onednn.winograd.tiling import Problem, Tiling, lanes_of
 from opreg.op import Attrs
@@ -22,6 +23,7 @@ def best_tiling(ctx: Context, problem: Problem, filter: Spec, attrs: Attrs) -> T
         raise Refused(f"takes channels in multiples of {lanes_of(problem.out)}")
     if not dnnl.has_openmp:
         raise Refused("needs a build of oneDNN that uses OpenMP")
+    require_modest([problem.x, problem.out], attrs["strides"], attrs["paddings"])  # for `direct`
     tiling = min(problem.tilings(), key=lambda each: (not each.is_modest, each.cost))
     if ctx.options.winograd == "always":
         return tiling

@@ -1,35 +1,41 @@
-"""A convolution in three steps: spread tiles into points, multiply in the library, and gather."""
+"""A convolution in three steps: spread tiles into points, multiply, and gather."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opreg import Context, Spec
+from opreg import Context
 from opreg.backends.onednn.activation import activation_of
-from opreg.backends.onednn.convolving import describer
-from opreg.backends.onednn.kernel import Chain, Fitted, Operand, Role, Run
-from opreg.backends.onednn.library import Slot, address_of
+from opreg.backends.onednn.kernel import Chain, Run
+from opreg.backends.onednn.library import address_of
 from opreg.backends.onednn.primitive import Call, Primitive, Scratch, fresh_scratch
+from opreg.backends.onednn.tiled import product
+from opreg.backends.onednn.tiled.epilogue import NO_EPILOGUE
 from opreg.backends.onednn.winograd.tiling import Tiling, lanes_of
 from opreg.backends.onednn.winograd.transforms import ITEM, gathering, spreading
-from opreg.layouts import NHWC
-
-_POINTWISE = {"strides": (1, 1), "dilations": (1, 1), "paddings": (0, 0, 0, 0)}
 
 
 class Filtering:
-    """A kernel's `run`. `direct` does a call again if a NaN would have spread over its tile."""
+    """A kernel's `run`. What `direct()` prepares does a call again, if a NaN would have spread over its tile."""
 
-    def __init__(self, tiling: Tiling, direct: Run, activation: str | None = None) -> None:
+    def __init__(
+        self, tiling: Tiling, direct: Callable[[], Run], activation: str | None = None
+    ) -> None:
         problem = tiling.problem
         self._tiling, self._direct, self._has_relu = tiling, direct, activation == "relu"
         self._lanes = lanes_of(problem.x), lanes_of(problem.out)
         self._inward = tiling.over(problem.x, problem.padding, (1, 1))
         self._outward = tiling.over(problem.out, problem.crop, problem.strides)
         self._bytes = [tiling.at_once * tiling.points * c * ITEM for c in problem.channels]
-        self._product, self._no_bias = _product(tiling), np.zeros(problem.out.shape[1], np.float32)
+        self._no_bias = np.zeros(problem.out.shape[1], np.float32)
+        panels = product.panels_of(tiling.points, *problem.channels)  # a group for each point
+        self._pack = Chain((problem.arrange, tiling.scheme, _ByPoint(panels)))
+        self._product = product.prepare(
+            panels, tiling.at_once, problem.channels[0], None, NO_EPILOGUE, ()
+        )
         self._activation = None
         if activation and not self._has_relu:
             self._activation = activation_of(activation, problem.out).primitive
@@ -59,8 +65,7 @@ class Filtering:
         gather = gathering(tiling.scheme, lanes_out, residual is not None, self._has_relu)
         (points, products), alarm = map(scratch, self._bytes), np.zeros(lanes_out, np.float32)
         addends = self._no_bias if bias is None else bias, out if residual is None else residual
-        factors = self._product.buffers(ctx, (points, filter))
-        multiply = bind(self._product.primitive, *factors, products)  # it keeps both alive
+        multiply = self._product.bound(points, ctx.derived("filter", self._pack), products)
         source = address_of(x), address_of(points)
         target = [address_of(each) for each in (out, *addends, alarm, products)]
         steps = []
@@ -75,19 +80,16 @@ class Filtering:
                 step()
             if alarm[0]:
                 alarm[:] = 0
-                np.copyto(out, self._direct(ctx, *arrays))
+                np.copyto(out, self._direct()(ctx, *arrays))
 
         return call
 
 
-def _product(tiling: Tiling) -> Fitted:
-    """One matrix product for each point: a pointwise convolution with a group for each."""
-    problem, points, dtype = tiling.problem, tiling.points, np.dtype(np.float32)
-    given, made = (Spec((1, points * c, 1, tiling.at_once), dtype, NHWC) for c in problem.channels)
-    weights = Spec((points, *problem.channels[::-1], 1, 1), dtype)
-    transform = Chain((problem.arrange, tiling.scheme))
-    operands = [
-        Operand(Slot.SRC, "", given),
-        Operand(Slot.WEIGHTS, "filter", weights, Role.WEIGHTS, transform),
-    ]
-    return Fitted(describer("convolution", _POINTWISE), operands, made)
+@dataclass(frozen=True)
+class _ByPoint:
+    """Packs a transformed filter."""
+
+    panels: product.Panels
+
+    def __call__(self, weights: np.ndarray) -> np.ndarray:
+        return self.panels(weights.reshape(len(weights), self.panels.columns, -1).mT)

@@ -1,6 +1,6 @@
 """The loops between images and points.
 
-Points lie as `[tile, point, channel]`, which is a row of pixels in NHWC to the library.
+Points lie as `[tile, point, channel]`, so each tile is a row of a grouped product.
 """
 
 from __future__ import annotations
