@@ -13,6 +13,7 @@ HOST_SUITES = [
     "dispatch",
     "cpu",
     "deconvolution",
+    "products",
     "resnet",
     "compiled",
     "tuning",

@@ -193,6 +193,10 @@ def _samples(gates: int, flag: str, rng: Rng, dtype: DType) -> Iterator[Sample]:
     yield Sample(*inputs(1, 0))
     yield Sample(*inputs(1, 3)[:3])
     yield Sample(*inputs(1, 4), direction="reverse", clip=0.7, **{flag: True})
+    usual = {"linear_before_reset": True} if gates == 3 else {}
+    yield Sample(
+        *inputs(2, 4, np.array([2, 4, 0]))[: 3 + gates], direction="bidirectional", **usual
+    )
     yield Sample(*inputs(2, 5, np.array([5, 1, 3], np.int32)), direction="bidirectional")
 
 

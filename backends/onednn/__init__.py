@@ -15,6 +15,7 @@ _FAMILIES = (
     "manipulation",
     "normalization",
     "pooling",
+    "recurrent",
     "transposed_convolution",
 )
 

@@ -15,7 +15,7 @@ OPS = [
     *ACTIVATIONS,
     *("add", "subtract", "multiply", "divide", "matmul", "linear", "softmax", "batch_norm"),
     *("conv2d", "fused_conv2d", "conv2d_transpose", "pool2d"),
-    *("conv2d_with_epilogue", "linear_with_epilogue"),
+    *("conv2d_with_epilogue", "linear_with_epilogue", "lstm", "gru"),
     *("concat", "reshape", "transpose", "cast", "nearest_interp", "bilinear_interp"),
 ]
 # Adaptive pooling with cells of unequal size, which the library does not have.

@@ -20,9 +20,10 @@ X, Y, Z = map(Expr.input, range(3))
 @pytest.fixture(params=[None, 32])
 def dispatch(request, monkeypatch):
     """That of a new registry, whose kernels use this CPU's vectors, or those of AVX2."""
+    from opreg.backends.onednn import recurrent
     from opreg.backends.onednn.tiled import depthwise, dots, product
 
-    caches = product.panels_of, product._product, depthwise._depthwise, dots._dots
+    caches = product.panels_of, product._product, depthwise._depthwise, dots._dots, recurrent._scan
     if request.param:
         if not machine.has("avx512f"):
             pytest.skip("this CPU's own vectors are no wider")
@@ -74,6 +75,24 @@ def test_convolutions(dispatch, rng):
         assert_close(
             dispatch("fused_conv2d", x, opreg.constant(filter), bias, **attrs, **TILED), want
         )
+
+
+@pytest.mark.parametrize(("op", "gates"), [("lstm", 4), ("gru", 3)])
+def test_recurrent_layers(op, gates, dispatch, rng):
+    for direction in ("forward", "reverse", "bidirectional") * 6:
+        steps, batch, width, size = *pick(rng, 1, 6), *pick(rng, 1, 40)
+        ways, flags = 1 + (direction == "bidirectional"), {"linear_before_reset": True}
+        x = values(rng, "f", steps, batch, width)
+        weights = [values(rng, "f", ways, gates * size, depth) / 4 for depth in (width, size)]
+        optional = [values(rng, "f", ways, 2 * gates * size), rng.integers(0, steps + 1, batch)]
+        optional += [*values(rng, "f", gates - 2, ways, batch, size)]
+        inputs = x, *weights, *(each if rng.random() < 0.7 else None for each in optional)
+        attrs = {"direction": direction} | (flags if op == "gru" else {})
+        want = dispatch(op, *inputs, **attrs, backend="reference")
+        for ours, theirs in zip(dispatch(op, *inputs, **attrs, **TILED), want, strict=True):
+            assert_close(ours, theirs)
+    with pytest.raises(opreg.InvalidArgumentError, match="lengths"):
+        dispatch(op, *inputs[:4], np.full(batch, steps + 1), **attrs, **TILED)
 
 
 @pytest.mark.parametrize("shape", [(2, 20, 3, 9), (20, 1, 1), (2, 1, 3, 9), ()])

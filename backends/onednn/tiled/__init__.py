@@ -4,18 +4,18 @@ The library compiles a primitive for each shape, which takes longer than a small
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from opreg import Context, Declined, Spec
+from opreg.backends.onednn.kernel import Chain
 from opreg.backends.onednn.library import dnnl
 from opreg.backends.onednn.primitive import Call, Scratch
 from opreg.backends.onednn.tiled import depthwise, dots, product
 from opreg.backends.onednn.tiled.epilogue import epilogue_of
-from opreg.backends.onednn.tiled.product import MAX_DEPTH, Panels, Window, panels_of
+from opreg.backends.onednn.tiled.product import MAX_DEPTH, PackColumns, Window, panels_of
 from opreg.codegen import Launch
 from opreg.op import Attrs, Expr
 
@@ -46,22 +46,8 @@ class Tiled:
         return [x, weights, *self._extras, *[each for each in terms if each is not None]]
 
 
-@dataclass(frozen=True)
-class _PackMatrix:
-    panels: Panels
-    is_transposed: bool
-
-    def __call__(self, matrix: np.ndarray) -> np.ndarray:
-        return self.panels((matrix.T if self.is_transposed else matrix)[None])
-
-
-@dataclass(frozen=True)
-class _PackFilter:
-    panels: Panels
-
-    def __call__(self, filter: np.ndarray) -> np.ndarray:
-        by_tap = filter.transpose(0, 2, 3, 1).reshape(self.panels.groups, self.panels.columns, -1)
-        return self.panels(by_tap.mT)
+def _channels_last(filter: np.ndarray) -> np.ndarray:
+    return filter.transpose(0, 2, 3, 1)
 
 
 def tiled_product(
@@ -80,7 +66,7 @@ def tiled_product(
     if weight.constant:
         panels = panels_of(1, depth, columns)
         launch = product.prepare(panels, rows, depth, None, *epilogue)
-        return Tiled(launch, name, _PackMatrix(panels, is_transposed))
+        return Tiled(launch, name, PackColumns(panels) if is_transposed else panels)
     if not is_transposed or rows > dots.MAX_ROWS:
         raise Declined(f"is for constant weights, or transposed ones and {dots.MAX_ROWS} rows")
     return Tiled(dots.prepare(rows, depth, columns, *epilogue), name, None)
@@ -115,7 +101,8 @@ def tiled_convolution(
         out.size // filters,
     )
     launch = product.prepare(panels, rows, channels, None if is_pointwise else window, *epilogue)
-    return Tiled(launch, "filter", _PackFilter(panels), *[_ZEROS][is_pointwise:])
+    pack = Chain((_channels_last, PackColumns(panels)))
+    return Tiled(launch, "filter", pack) if is_pointwise else Tiled(launch, "filter", pack, _ZEROS)
 
 
 def _require_threads() -> None:

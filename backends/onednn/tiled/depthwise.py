@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from opreg import Spec
-from opreg.backends.onednn.primitive import allocate
 from opreg.backends.onednn.threads import library_threads
 from opreg.backends.onednn.tiled.epilogue import Epilogue, Writer
-from opreg.backends.onednn.tiled.product import Window
+from opreg.backends.onednn.tiled.product import Window, aligned
 from opreg.codegen import Code, Launch, generated, vector_bytes
 
 MAX_TAPS_ACROSS = 9  # they are unrolled
@@ -19,9 +18,8 @@ _PIXELS = 8  # neighbours in a row, which share what they load
 def by_tap(filter: np.ndarray) -> np.ndarray:
     """Pack `[channels, 1, kh, kw]` as `[vectors, kh * kw, lanes]`."""
     lanes, taps = vector_bytes() // 4, filter.reshape(len(filter), -1)
-    vectors = np.pad(taps, [(0, -len(filter) % lanes), (0, 0)]).reshape(-1, lanes, taps.shape[1]).mT
-    np.copyto(packed := allocate(vectors.shape, filter.dtype), vectors)
-    return packed
+    padded = np.pad(taps, [(0, -len(filter) % lanes), (0, 0)])
+    return aligned(padded.reshape(-1, lanes, taps.shape[1]).mT)
 
 
 def prepare(out: Spec, window: Window, epilogue: Epilogue, numbers: Sequence[Any]) -> Launch:

@@ -54,14 +54,30 @@ class Panels:
         return -(-self.columns // (self.lanes * self.vectors))
 
     def __call__(self, matrices: np.ndarray) -> np.ndarray:
-        """Pack `[groups, depth, columns]` as `[groups, panels, depth, width]`."""
+        """Pack `[groups, depth, columns]`, or one matrix, as `[groups, panels, depth, width]`."""
         width = self.lanes * self.vectors
-        packed = allocate((self.groups, self.count, matrices.shape[1], width), matrices.dtype)
+        packed = allocate((self.groups, self.count, matrices.shape[-2], width), matrices.dtype)
         packed[:, -1] = 0
         for at in range(self.count):
             part = matrices[..., at * width : (at + 1) * width]
-            packed[:, at, :, : part.shape[2]] = part
+            packed[:, at, :, : part.shape[-1]] = part
         return packed
+
+
+@dataclass(frozen=True)
+class PackColumns:
+    """Packs weights that lie as `[..., depth]`, a column after another."""
+
+    panels: Panels
+
+    def __call__(self, weights: np.ndarray) -> np.ndarray:
+        return self.panels(weights.reshape(self.panels.groups, self.panels.columns, -1).mT)
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A copy in which no vector straddles two cache lines."""
+    np.copyto(copy := allocate(array.shape, array.dtype), array)
+    return copy
 
 
 @lru_cache(1024)
@@ -125,7 +141,7 @@ def _product(code: Code, height: int, vectors: int, has_window: bool, epilogue: 
                 with code.when((count > fewer) & (count <= most)):
                     numbers = [np.minimum(first + at, rows - 1) for at in range(most)]
                     taps = runs(x + group * channels, numbers)
-                    _multiply(code, taps, most, channels, weights, ahead, biases, sums)
+                    multiply(code, taps, most, channels, weights, ahead, biases, sums)
             with code.when(filled == width):
                 for row in code.range(count):
                     for at in starts:
@@ -173,7 +189,7 @@ def _window_runs(code: Code, window: Window, pitch: Number, zeros: Pointer) -> R
     return runs
 
 
-def _multiply(
+def multiply(
     code: Code,
     runs: Iterator[tuple[Number, list[Pointer]]],
     height: int,
@@ -183,6 +199,7 @@ def _multiply(
     biases: list[Number],
     sums: Pointer,
 ) -> None:
+    """Leave in `sums` a tile of `height` rows and a vector for each of `biases`."""
     lanes, width = code.lanes, len(biases) * code.lanes
     totals = [[code.variable(bias) for bias in biases] for _ in range(height)]
     for tap, rows in runs:

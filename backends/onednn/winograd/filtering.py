@@ -1,7 +1,6 @@
 """A convolution in three steps: spread tiles into points, multiply, and gather."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from opreg.backends.onednn.winograd.transforms import ITEM, gathering, spreading
 
 
 class Filtering:
-    """A kernel's `run`. What `direct()` prepares does a call again, if a NaN would have spread over its tile."""
+    """A kernel's `run`. `direct()` prepares another, for a call in which a NaN would spread."""
 
     def __init__(
         self, tiling: Tiling, direct: Callable[[], Run], activation: str | None = None
@@ -32,7 +31,7 @@ class Filtering:
         self._bytes = [tiling.at_once * tiling.points * c * ITEM for c in problem.channels]
         self._no_bias = np.zeros(problem.out.shape[1], np.float32)
         panels = product.panels_of(tiling.points, *problem.channels)  # a group for each point
-        self._pack = Chain((problem.arrange, tiling.scheme, _ByPoint(panels)))
+        self._pack = Chain((problem.arrange, tiling.scheme, product.PackColumns(panels)))
         self._product = product.prepare(
             panels, tiling.at_once, problem.channels[0], None, NO_EPILOGUE, ()
         )
@@ -59,7 +58,7 @@ class Filtering:
         scratch: Scratch,
         bind: Callable[..., Call],
     ) -> Call:
-        x, filter, bias, residual, *_ = *arrays, None, None
+        x, _, bias, residual, *_ = *arrays, None, None
         tiling, (lanes_in, lanes_out) = self._tiling, self._lanes
         spread = spreading(tiling.scheme, lanes_in)
         gather = gathering(tiling.scheme, lanes_out, residual is not None, self._has_relu)
@@ -83,13 +82,3 @@ class Filtering:
                 np.copyto(out, self._direct()(ctx, *arrays))
 
         return call
-
-
-@dataclass(frozen=True)
-class _ByPoint:
-    """Packs a transformed filter."""
-
-    panels: product.Panels
-
-    def __call__(self, weights: np.ndarray) -> np.ndarray:
-        return self.panels(weights.reshape(len(weights), self.panels.columns, -1).mT)
