@@ -94,6 +94,7 @@ def new_sizes() -> Iterator[Row]:
 
 
 def measure() -> Iterator[Row]:
+    dnnl.load(None)
     with opreg.use("onednn"), opreg.options(fallback="error"):
         streams, rows = list(new_sizes()), list(products())
         others = [decoding(), lstm(80, 1, 96), lstm(80, 8, 256)]
