@@ -18,7 +18,7 @@ from opreg.backends.onednn.tiled.epilogue import Epilogue, Writer
 from opreg.codegen import Code, Launch, Number, Pointer, generated, vector_bytes
 
 MAX_DEPTH = 4096
-_PANEL_BYTES = 2**19  # it must stay in the cache while a block of rows passes it
+_PANEL_BYTES = 3 * 2**18  # it must stay in the cache while a block of rows passes it
 _TILES_IN_A_BLOCK = 16
 _LINE = 16  # floats in a cache line
 
