@@ -44,6 +44,7 @@ _hooks.find_device = lambda name: _default.dispatcher.scope().find_device(name)
 bench = _default.bench
 capture = _default.capture
 compare = _default.compare
+coverage = _default.coverage
 define_elementwise = _default.define_elementwise
 define_op = _default.define_op
 dispatch = _default.dispatch
@@ -51,6 +52,8 @@ explain = _default.explain
 kernels = _default.kernels
 load_config = _default.load_config
 options = _default.options
+profile = _default.profile
+record = _default.record
 register_backend = _default.register_backend
 register_kernel = _default.register_kernel
 tune = _default.tune
@@ -92,6 +95,7 @@ __all__ = [
     "capture",
     "compare",
     "constant",
+    "coverage",
     "define_elementwise",
     "define_op",
     "dispatch",
@@ -99,6 +103,8 @@ __all__ = [
     "kernels",
     "load_config",
     "options",
+    "profile",
+    "record",
     "register_backend",
     "register_kernel",
     "register_layout",

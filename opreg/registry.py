@@ -29,10 +29,13 @@ from opreg.tools import tracing
 if TYPE_CHECKING:
     from opreg.dispatching.explanation import Explanation
     from opreg.dispatching.plan import Plan
+    from opreg.tools.bringup import Coverage
     from opreg.tools.closeness import Tolerances
     from opreg.tools.comparing import Comparison
+    from opreg.tools.profiling.profile import Profile
     from opreg.tools.tuning.bench import Timings
     from opreg.tools.tuning.tune import Tuning
+    from opreg.tools.workload import Workload
 
 B = TypeVar("B", bound=Backend | type[Backend])
 
@@ -225,11 +228,28 @@ class Registry:
         `args` and `kwargs` are the model's.
         """
         from opreg.tools.comparing import compare
-        from opreg.tools.models import bound_model
 
-        return compare(
-            self.dispatcher, bound_model(self, model, args, kwargs), backends, tolerances
-        )
+        return compare(self.dispatcher, self._bound(model, args, kwargs), backends, tolerances)
+
+    def record(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Workload:
+        """Run a model, and keep its distinct calls as samples for `check_kernel` and `bench`."""
+        from opreg.tools.workload import record
+
+        return record(self._bound(model, args, kwargs))
+
+    def coverage(
+        self, model: Callable[..., Any], /, *args: Any, backend: str, **kwargs: Any
+    ) -> Coverage:
+        """Rank the kernels that `backend` lacks for a model, by the time that they would save."""
+        from opreg.tools.bringup import coverage
+
+        return coverage(self.dispatcher, self._bound(model, args, kwargs), backend)
+
+    def profile(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
+        """Time a model's kernels, conversions and transfers, against the machine's peaks."""
+        from opreg.tools.profiling.measuring import profile
+
+        return profile(self.dispatcher, self._bound(model, args, kwargs))
 
     def bench(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Timings:
         """Check and time every kernel that accepts a call; `backend=` and `kernel=` narrow that."""
@@ -262,10 +282,9 @@ class Registry:
         `args` and `kwargs` are the model's. Nothing changes until the result is loaded, with
         `load_config(save)`.
         """
-        from opreg.tools.models import bound_model
         from opreg.tools.tuning.tune import tune
 
-        tuning = tune(self.dispatcher, bound_model(self, model, args, kwargs), progress)
+        tuning = tune(self.dispatcher, self._bound(model, args, kwargs), progress)
         if save is not None:
             tuning.save(save)
         return tuning
@@ -281,6 +300,11 @@ class Registry:
     def options(self, **settings: Any) -> AbstractContextManager[None]:
         """Lay keys of registry.yaml over the configuration, for this thread or task."""
         return self.dispatcher.options(**settings)
+
+    def _bound(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+        from opreg.tools.models import bound_model
+
+        return bound_model(self, model, args, kwargs)
 
     def _kernel_backend(self, backend: str, origin: Origin) -> str:
         try:

@@ -26,3 +26,10 @@ def duration(seconds: float) -> str:
     if seconds == float("inf"):
         return "-"
     return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def quantity(value: float, unit: str = "") -> str:
+    """Three digits and a decimal prefix, as in `12.5 MB`."""
+    rounded = float(f"{value:.3g}")
+    power = sum(rounded >= 1000**n for n in range(1, 6))
+    return f"{rounded / 1000**power:g} {' kMGTP'[power].strip()}{unit}".strip()

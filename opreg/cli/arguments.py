@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from opreg.dtypes import ALL, as_dtype, is_inexact
 from opreg.errors import InvalidArgumentError, InvalidTypeError, OpregError, raised, unknown
 from opreg.layouts import as_layout
 from opreg.op.definition import Op
+from opreg.registry import Registry
 from opreg.tensors.core import Tensor, constant, tensor
 
 _SHAPE = re.compile(r"\d+([x,]\d+)*")
@@ -61,14 +62,23 @@ def _load_file(path: Path) -> ModuleType:
     return module
 
 
-def load_function(target: str) -> Callable[..., Any]:
+def load_member(target: str, kind: Literal["function", "registry"]) -> Any:
     source, _, name = target.rpartition(":")
     if not source:
-        raise InvalidArgumentError(f"expected FILE.py:FUNCTION or MODULE:FUNCTION, got {target!r}")
-    members = {key: value for key, value in vars(load_module(source)).items() if callable(value)}
+        expected = f"FILE.py:{kind.upper()} or MODULE:{kind.upper()}"
+        raise InvalidArgumentError(f"expected {expected}, got {target!r}")
+    members = {
+        key: value
+        for key, value in vars(load_module(source)).items()
+        if (callable(value) if kind == "function" else isinstance(value, Registry))
+    }
     if name not in members:
-        raise InvalidArgumentError(unknown(f"function in {source}", name, members))
+        raise InvalidArgumentError(unknown(f"{kind} in {source}", name, members))
     return members[name]
+
+
+def load_model(target: str, inputs: Sequence[str] | None) -> tuple[Callable[..., Any], list[Any]]:
+    return load_member(target, "function"), [random_tensor(parse_spec(w)) for w in inputs or ()]
 
 
 def parse_spec(word: str) -> Spec | None:

@@ -2,6 +2,7 @@
 
 import platform
 from collections import defaultdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -10,21 +11,29 @@ import typer
 
 import opreg
 from opreg.cli import doctor as diagnosis
+from opreg.cli import models
 from opreg.cli.arguments import (
-    load_function,
-    load_module,
     parse_call,
-    parse_spec,
     random_tensor,
     users_code,
 )
+from opreg.cli.options import (
+    Backend,
+    Config,
+    Imports,
+    Json,
+    KernelName,
+    Words,
+    common,
+    session,
+)
 from opreg.cli.output import kernel_data, plot_timings, progress_bar, show, timing_data
-from opreg.dispatching.backend_table import REFERENCE
+from opreg.cli.scaffold import write_backend
+from opreg.dispatching.backend_table import AUTO, REFERENCE
 from opreg.dtypes import ALL
 from opreg.registry import default_dispatcher
 from opreg.tables import render
 from opreg.testing import Checked, Effort, check_kernel
-from opreg.tools.tuning.tune import HEADER
 
 app = typer.Typer(
     add_completion=False,
@@ -34,57 +43,7 @@ app = typer.Typer(
 )
 
 
-def _load_configs(paths: list[Path] | None) -> None:
-    for path in paths or ():
-        opreg.load_config(path)
-
-
-def _load_modules(names: list[str] | None) -> None:
-    for name in names or ():
-        load_module(name)
-
-
-def _show_version(is_wanted: bool) -> None:
-    if is_wanted:
-        print(f"opreg {version('opreg')}")
-        raise typer.Exit
-
-
-Config = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--config", metavar="FILE", callback=_load_configs, help="A file to lay over registry.yaml."
-    ),
-]
-Imports = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--import",
-        metavar="FILE.py|MODULE",
-        callback=_load_modules,
-        help="A file or module with your kernels.",
-    ),
-]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Backend = Annotated[str | None, typer.Option(help="Only this backend.")]
-KernelName = Annotated[str | None, typer.Option(help="Only the kernel of this name.")]
-Words = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="ARGUMENTS",
-        help="Inputs such as 1x64x56x56, 64x64x3x3:const, 8x8:float16, 1x9x4x4:nChw16c or none; "
-        "then attributes such as paddings=1 or strides=2,1.",
-    ),
-]
-
-
-@app.callback()
-def _common(
-    config: Config = None,
-    imports: Imports = None,
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
-) -> None:
-    """See, check, time and tune the kernels of the operator registry."""
+app.callback()(common)
 
 
 @app.command("list")
@@ -96,8 +55,8 @@ def list_kernels(
     as_json: Json = False,
 ) -> None:
     """Show the dtypes of each op on each backend, or every kernel of OP."""
-    default_dispatcher.scope().require(backend)
-    kernels = opreg.kernels(op, backend)
+    session.registry.dispatcher.scope().require(backend)
+    kernels = session.registry.kernels(op, backend)
     if op:
         rows = [(k.name, k.backend, k.layout, " ".join(k.dtypes), k.priority) for k in kernels]
         text = render(("kernel", "backend", "layout", "dtypes", "priority"), rows)
@@ -129,9 +88,9 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Say which kernel a call would run, and why no other would."""
-    inputs, attrs = parse_call(default_dispatcher.op(op), words, lambda spec: spec)
+    inputs, attrs = parse_call(session.registry.dispatcher.op(op), words, lambda spec: spec)
     with users_code("selection"):
-        found = opreg.explain(op, *inputs, **attrs, backend=backend, kernel=kernel)
+        found = session.registry.explain(op, *inputs, **attrs, backend=backend, kernel=kernel)
     data = {
         "kernel": found.kernel and kernel_data(found.kernel),
         "rejected": [{**kernel_data(each), "reason": reason} for each, reason in found.rejected],
@@ -155,13 +114,14 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check kernels against their op's reference; by default, all of them."""
-    default_dispatcher.scope().require(backend)
-    found = [each for op in ops or [""] for each in opreg.kernels(op, backend)]
+    session.registry.dispatcher.scope().require(backend)
+    found = [each for op in ops or [""] for each in session.registry.kernels(op, backend)]
     named = [k for k in found if kernel in (None, k.name) and (backend or k.backend != REFERENCE)]
     if not named:
         raise opreg.KernelNotFoundError("no kernel matches; `opreg list OP` shows those that exist")
     reports, rows = [], []
     effort: Effort = "quick" if quick else "thorough"
+    run_check = partial(check_kernel, seed=seed, effort=effort, registry=session.registry)
     with progress_bar() as bar:
         pairs: dict[tuple[str, str], set[str]] = defaultdict(set)
         for each in named:
@@ -170,7 +130,7 @@ def check(
         for (op, name), names in pairs.items():
             bar.update(task, description=f"{op} on {name}")
             try:
-                calls, failure = check_kernel(op, name, kernel, seed=seed, effort=effort), None
+                calls, failure = run_check(op, name, kernel), None
             except (AssertionError, opreg.InvalidArgumentError) as error:
                 calls, failure = Checked(), str(error)
             reports.append(
@@ -206,54 +166,41 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time every kernel that accepts a call, beside the reference."""
-    inputs, attrs = parse_call(default_dispatcher.op(op), words, random_tensor)
+    inputs, attrs = parse_call(session.registry.dispatcher.op(op), words, random_tensor)
     with progress_bar() as bar, users_code(op):
         bar.add_task(f"timing {op}", total=None)
-        timings = opreg.bench(op, *inputs, **attrs, backend=backend, kernel=kernel)
+        timings = session.registry.bench(op, *inputs, **attrs, backend=backend, kernel=kernel)
     show(as_json, list(map(timing_data, timings)), timings)
     if plot:
         plot_timings(timings, " ".join((op, *words)), plot)
 
 
+for command in (models.coverage, models.profile, models.tune):
+    app.command()(command)
+
+
 @app.command()
-def tune(
-    model: Annotated[str, typer.Argument(help="FILE.py:NAME of a function or a torch module.")],
-    save: Annotated[Path, typer.Option(help="Where to write the winners.")],
-    inputs: Annotated[list[str] | None, typer.Argument(help="Such as 1x3x224x224.")] = None,
-    config: Config = None,
-    imports: Imports = None,
-    as_json: Json = False,
+def new(
+    name: Annotated[str, typer.Argument(help="The backend's name, such as npu.")],
+    folder: Annotated[Path | None, typer.Argument(help="By default, opreg-NAME.")] = None,
 ) -> None:
-    """Find the fastest kernel for every call that a model makes, and save the winners."""
-    save.parent.resolve(strict=True)  # before the long part
-    if save.exists() and not HEADER.encode().startswith(save.read_bytes()[: len(HEADER)]):
-        raise opreg.InvalidArgumentError(
-            f"{save} was not written by tune; remove it or name another"
-        )
-    function = load_function(model)
-    tensors = [random_tensor(parse_spec(word)) for word in inputs or ()]
-    with progress_bar() as bar, users_code(model):
-        task = bar.add_task("running the model", total=None)
-        tuning = opreg.tune(
-            function, *tensors, progress=lambda call: bar.update(task, description=call)
-        )
-    tuning.save(save)
-    times = {"untuned_time": tuning.untuned_time, "tuned_time": tuning.tuned_time}
-    show(as_json, tuning.overlay | times, f"{tuning}\nSaved. Use it with OPREG_CONFIG={save}")
+    """Start a backend: a package with a device, one kernel and its tests."""
+    folder = folder or Path(f"opreg-{name}")
+    write_backend(name, folder, {AUTO, *session.registry.dispatcher.scope().backend_names})
+    print(f"Wrote {folder}. In it, run `pip install -e .` and then `pytest`.")
 
 
 @app.command()
 def doctor(config: Config = None, imports: Imports = None, as_json: Json = False) -> None:
     """Say which backends work, what the others need, and what is wrong with the configuration."""
-    default_dispatcher.load_ops()
-    scope = default_dispatcher.scope()
+    session.registry.dispatcher.load_ops()
+    scope = session.registry.dispatcher.scope()
     versions = {name: version(name) for name in ("opreg", "numpy", "numba")}
     versions["python"] = platform.python_version()
     backends = list(diagnosis.backend_reports(scope))
     problems = list(diagnosis.configuration_problems(scope))
-    problems += [
-        f"plug-in {name}: {why}" for name, why in (default_dispatcher.plugins or {}).items() if why
-    ]
+    plugins = default_dispatcher.plugins or {}
+    problems += [f"plug-in {name}: {why}" for name, why in plugins.items() if why]
     rows = [(b["name"], "yes" if b["available"] else "no", b["detail"]) for b in backends]
     lines = [
         ", ".join(f"{name} {number}" for name, number in versions.items()),

@@ -87,7 +87,7 @@ class Kernel:
 
     def check_against(self, op: Op) -> None:
         """Refuse a function that the dispatcher could not call, before it ever tries."""
-        expected = ", ".join(("ctx", *op.inputs, *["*"][: len(op.kernel_attrs)], *op.kernel_attrs))
+        expected = op.kernel_parameters
         for role, function in (("kernel", self.function), ("supports of", self.supports)):
             if function is None:
                 continue

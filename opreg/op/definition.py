@@ -147,6 +147,13 @@ class Op:
         """The attributes that kernels get: the framework keeps `data_format` to itself."""
         return tuple(name for name in self.attrs if name != "data_format" or not self.images)
 
+    @property
+    def kernel_parameters(self) -> str:
+        """As a kernel's `def` spells them."""
+        return ", ".join(
+            ("ctx", *self.inputs, *["*"][: len(self.kernel_attrs)], *self.kernel_attrs)
+        )
+
     @cached_property
     def is_built_in(self) -> bool:
         return self.origin.is_within("opreg")

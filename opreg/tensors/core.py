@@ -17,6 +17,7 @@ from opreg.errors import InvalidArgumentError, InvalidTypeError
 from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, Shape, as_layout, plain
 from opreg.tensors import hooks
 from opreg.tensors.conversions import Conversion
+from opreg.tensors.methods import Methods
 
 # A Tensor, a NumPy array, nested lists, a scalar, or any DLPack or CUDA-array-interface producer.
 TensorLike: TypeAlias = Any
@@ -40,7 +41,7 @@ def _comparison(name: str) -> Callable[..., Any]:
     return compare
 
 
-class Tensor:
+class Tensor(Methods):
     """What ops return. It stays where and how its kernel left it until its values are read."""
 
     __slots__ = ("__weakref__", "_array", "_exported", "_forms", "spec")

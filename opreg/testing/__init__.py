@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -13,7 +13,9 @@ from opreg.registry import Registry, default_registry
 from opreg.tensors.core import Tensor
 from opreg.testing.cases import Subject
 from opreg.testing.examination import Examination
+from opreg.testing.samples import as_sample
 from opreg.testing.tally import Checked, Tally
+from opreg.testing.trials import Trial
 from opreg.tools.closeness import TOLERANCES, Tolerances, mismatch
 
 __all__ = ["TOLERANCES", "Checked", "assert_close", "backend_test", "check_kernel"]
@@ -31,12 +33,14 @@ def check_kernel(
     seed: int = 0,
     registry: Registry | None = None,
     effort: Effort = "thorough",
+    samples: Iterable[Any] | None = None,
 ) -> Checked:
     """Hold a backend's kernels against the op's reference, in every dtype and layout of their keys.
 
     `op` may also be a kernel's own function, which stands for all three names. A "quick" check
     runs the op's samples. A "thorough" one derives from them calls with other sizes, attributes,
-    optional inputs and values, and looks for state that is kept between calls.
+    optional inputs and values, and looks for state that is kept between calls. `samples`, such as
+    those that `opreg.record` gives for the op, take the place of both.
 
     Returns the number of calls checked, which also says what was not. An `AssertionError` shows a
     smallest failing call as code, or that every call was declined.
@@ -60,13 +64,18 @@ def check_kernel(
         t.name: {"options": {**t.backend.exact_options, **t.backend.check_options}} for t in targets
     }
     tally = Tally()
+    given = None if samples is None else [Trial.of(definition, as_sample(s)) for s in samples]
     with registry.options(backends=chosen), np.errstate(all="ignore"):
         for each in kernels:
             subject = Subject(
                 registry, each, backend or each.backend, tolerances, effort == "quick"
             )
             names = [dtype for dtype in each.dtypes if not wanted or dtype in wanted]
-            Examination(subject, definition, tally, seed).run(names)
+            examination = Examination(subject, definition, tally, seed)
+            if given is None:
+                examination.run(names)
+            elif names:
+                examination.run_given(given, names)
     # A backend may ship a kernel for rare calls; any other was written to be run.
     rare = {
         each.name for each in kernels if registry.dispatcher.backends.ships(each) and not kernel

@@ -81,7 +81,7 @@ class Subject:
                     r.numpy().tobytes() != a.tobytes() for r, a in zip(results, first, strict=True)
                 ):
                     raise AssertionError("a later call overwrote the result of an earlier one")
-        if trial.op.gradient and trial.is_sample:
+        if trial.op.gradient and trial.is_sample and trial.size < _LARGE:
             inputs = trial.op.regroup(trial.mapped(lambda _, x: x.values()).inputs)
             sample = Sample(**dict(zip(trial.op.inputs, inputs, strict=True)), **trial.attrs)
             check_gradient(self.registry, plan.call, sample, first, self.backend)

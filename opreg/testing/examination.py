@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 
@@ -39,21 +40,33 @@ class Examination:
         dispatcher = self.subject.registry.dispatcher
         mutators = [Mutator(dispatcher, each, self.seed) for each in samples if each]
         for mutator in mutators:
-            self._run_samples(mutator)
+            for known in self._accepted(mutator.samples):
+                self._check(mutator, *known)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # extreme values are meant to overflow
             for mutator in () if self.subject.is_strict else mutators:
                 self._explore(mutator, len(mutators))
 
-    def _run_samples(self, mutator: Mutator) -> None:
+    def run_given(self, samples: Sequence[Trial], dtypes: Sequence[str]) -> None:
+        """They may be large, so only one that fails is studied."""
         subject = self.subject
-        for sample in sorted(mutator.samples, key=lambda each: each.size):
+        for trial, expected in self._accepted(samples):
+            if expected.dtype.name not in dtypes:
+                continue
+            if error := _error(subject.check, trial, expected):
+                mutator = Mutator(subject.registry.dispatcher, [trial], self.seed)
+                self._fail(mutator, replace(mutator.samples[0], layout=trial.layout), error)
+            self.tally.passed(subject.kernel.name, trial)
+
+    def _accepted(self, samples: Sequence[Trial]) -> Iterator[Known]:
+        subject = self.subject
+        for sample in sorted(samples, key=lambda each: each.size):
             for layout in subject.arriving_layouts(sample):
                 if reason := subject.objection(trial := replace(sample, layout=layout)):
                     self.tally.reasons[subject.kernel.name] = reason
                     self.tally.declined += 1
                 else:
-                    self._check(mutator, trial, Expected(subject.registry.dispatcher, trial))
+                    yield trial, Expected(subject.registry.dispatcher, trial)
 
     def _explore(self, mutator: Mutator, dtype_count: int) -> None:
         """The dtypes of a kernel share its time."""
@@ -73,10 +86,11 @@ class Examination:
             self.tally.notes.append(f"{name} treats NaN or infinity otherwise than the reference")
 
     def _check(self, mutator: Mutator, trial: Trial, expected: Expected) -> None:
-        if not (failure := self._failure(mutator, trial, expected)):
-            self.tally.passed(self.subject.kernel.name, trial)
-            return
-        first, error = failure
+        if failure := self._failure(mutator, trial, expected):
+            self._fail(mutator, *failure)
+        self.tally.passed(self.subject.kernel.name, trial)
+
+    def _fail(self, mutator: Mutator, first: Trial, error: Exception) -> NoReturn:
         report = self._report(first, error)
         code, details = self.subject.code(first), []
 
@@ -121,7 +135,7 @@ class Examination:
 def _with_other_values(mutator: Mutator, trial: Trial) -> Known | None:
     other = mutator.redrawn(trial)
     expected = mutator.expected(other)
-    return expected and (other, expected)
+    return (other, expected) if expected else None
 
 
 def _error(check: Callable[..., None], *arguments: object) -> Exception | None:

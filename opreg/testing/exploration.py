@@ -65,7 +65,7 @@ class Exploration:
         arriving = trial.but(layout=self._random.choice(layouts))
         trial = trial if self._subject.objection(arriving) else arriving
         expected = self._mutator.expected(trial)
-        return expected and (trial, expected)
+        return (trial, expected) if expected else None
 
     def _count(self, most: int) -> int:
         return max(1, round(most * self._share))
@@ -114,7 +114,7 @@ class Exploration:
         leading, last = (choice([*self._hints * 4, *_ROUND_SIZES, None, None]) for _ in range(2))
         count, batch = choice([0, 1, 2, 2]), choice([leading, 1, 2])
         for slot in self._mutator.slots(trial):
-            is_last = slot.index >= len(trial.inputs[int(slot.owner)].shape) - count
+            is_last = slot.position >= len(trial.inputs[int(slot.owner)].shape) - count
             if size := last if is_last else batch if slot == (0, 0) else leading:
                 sizes[slot] = size
         rounded = resized(trial, sizes)

@@ -149,7 +149,7 @@ class Mutator:
     def _inferred(self, trial: Trial) -> list[Shape] | None:
         if not self.op.infer:
             expected = self.expected(trial)
-            return expected and [output.shape for output in expected.outputs]
+            return [output.shape for output in expected.outputs] if expected else None
         specs = specs_of(trial.mapped(lambda _, x: Spec(x.shape, x.dtype)).inputs)
         try:
             call = Call.validate(self.op, specs, tuple(trial.attrs.values()))
@@ -198,7 +198,7 @@ class Mutator:
 
     @staticmethod
     def _from_end(trial: Trial, slot: Slot) -> int:
-        return slot.index - len(trial.inputs[int(slot.owner)].shape)
+        return slot.position - len(trial.inputs[int(slot.owner)].shape)
 
     @cached_property
     def _has_steady_shapes(self) -> bool:

@@ -13,7 +13,7 @@ from opreg.cache import cached_property
 from opreg.dispatching.backend_table import REFERENCE
 from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dispatching.plan import Plan
-from opreg.dtypes import is_inexact
+from opreg.dtypes import as_dtype, is_inexact
 from opreg.kernel.context import Context
 from opreg.tensors.core import as_tensor, outputs_of
 from opreg.tensors.operands import arrays_of
@@ -34,6 +34,7 @@ class Expected:
         attrs = tuple(trial.attrs.values())
         selection = dispatcher.select(op, op.regroup(self._operands), attrs, REFERENCE, None)
         self._plan = Plan(dispatcher, selection, self._operands)
+        self.dtype = selection.call.dtype  # that of the key
         start = time.thread_time()
         self.outputs = [tensor.numpy() for tensor in outputs_of(self._plan.run_on(self._operands))]
         self.seconds = time.thread_time() - start
@@ -45,6 +46,10 @@ class Expected:
         if is_strict or not problem:
             return problem
         slack = np.where(self._is_undefined(index), np.inf, self._rounding[index])
+        # A caller's `atol` was chosen for the samples' values, and must not shrink with tiny ones.
+        given = {as_dtype(dtype): atol for dtype, (_, atol) in (tolerances or {}).items()}
+        if not self._trial.is_sample and is_inexact(got.dtype):
+            slack = slack + given.get(got.dtype, 0)
         return mismatch(got, self.outputs[index], tolerances, slack)
 
     @cached_property

@@ -18,7 +18,7 @@ class Slot(NamedTuple):
     """An axis of the input at a position, or an integer in the attribute of a name."""
 
     owner: int | str
-    index: int
+    position: int
 
 
 Sizes = dict[Slot, int]
@@ -34,7 +34,7 @@ def axes(trial: Trial) -> Sizes:
 
 
 def integers(attrs: Attrs) -> Sizes:
-    sizes = {}
+    sizes: Sizes = {}
     for name, value in attrs.items():
         items = value if type(value) in (tuple, list) else [value]
         sizes |= {Slot(name, at): n for at, n in enumerate(items) if type(n) is int}
@@ -80,10 +80,9 @@ def _guesses(trial: Trial, slot: Slot, size: int) -> Iterator[Sizes]:
     others = axes(trial)
     old = others.pop(slot)
     # The same axis of the other inputs, as in a batch.
-    rank = len(trial.inputs[int(slot.owner)].shape)
-    aligned = [
-        s for s in others if s.index == slot.index and len(trial.inputs[int(s.owner)].shape) == rank
-    ]
+    ranks = {at: len(x.shape) for at, x in trial.operands.items()}
+    peers = [s for s in others if ranks[int(s.owner)] == ranks[int(slot.owner)]]
+    aligned = [s for s in peers if s.position == slot.position]
     if twins := [s for s in aligned if others[s] == old]:
         # Alone it might be valid by broadcasting, of which only a shape rule can approve.
         yield from [{slot: size}] * (bool(trial.op.infer) or 1 not in (old, size))

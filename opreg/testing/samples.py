@@ -18,10 +18,10 @@ def samples_of(op: Op, dtype: np.dtype[Any], seed: int) -> list[Sample]:
     if not op.samples:
         return list(_guessed(op, rng, dtype))
     arguments = (rng, dtype) if inspect.signature(op.samples).parameters else ()
-    return list(map(_as_sample, op.samples(*arguments)))
+    return list(map(as_sample, op.samples(*arguments)))
 
 
-def _as_sample(call: Any) -> Sample:
+def as_sample(call: Any) -> Sample:
     """A sample may also be written as its inputs, or as a pair of those and the attributes."""
     match call:
         case Sample():

@@ -18,6 +18,7 @@ from opreg.tensors.core import as_tensor
 from opreg.tensors.operands import is_literal
 
 MOST_SPELLED_OUT = 32  # elements of a drawn array that are printed one by one
+_MOST_PRINTED = 5000  # elements of a given one
 
 
 class Draw(NamedTuple):
@@ -58,13 +59,16 @@ class Operand:
     def resized(self, shape: Shape) -> Operand:
         """Given values are kept as far as they reach."""
         if self.given is not None and all(map(int.__le__, shape, self.shape)):
-            return replace(self, shape=shape, given=self.given[(*map(slice, shape), ...)])
+            corner: Any = (*map(slice, shape), ...)
+            return replace(self, shape=shape, given=self.given[corner])
         return replace(self, shape=shape, given=None)
 
     def code(self) -> str:
         dtype = as_code(self.dtype)
         if not self.size:
             return f"np.zeros({self.shape}, {dtype})"
+        if self.given is not None and self.size > _MOST_PRINTED:
+            return f"np.array(..., {dtype}).reshape{self.shape}"
         if self.given is not None or self.size <= MOST_SPELLED_OUT:
             return as_code(self.values())
         assert self.draw

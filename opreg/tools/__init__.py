@@ -1,1 +1,1 @@
-"""Seeing what ran, comparing backends, and tuning."""
+"""Seeing what ran, comparing backends, profiling and tuning."""

@@ -1,4 +1,4 @@
-"""What `compare` and `tune` take: a function of ops, or a torch module."""
+"""What the tools take as a model: a function of ops, or a torch module."""
 
 import copy
 import sys

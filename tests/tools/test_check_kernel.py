@@ -87,7 +87,7 @@ def test_tolerances_can_be_set(registry):
         check(registry, "tanh", rough)
     with pytest.raises(AssertionError, match="values differ"):
         check_kernel(rough, registry=registry)
-    assert check(registry, "tanh", rough, tolerances={np.float32: (2e-3, 1e-3)}) > 3
+    assert check(registry, "tanh", rough, tolerances={np.float32: (2e-3, 1e-3)}, effort="thorough")
 
 
 def test_an_op_without_samples_gets_inputs_of_one_shape(registry):

@@ -109,7 +109,7 @@ def test_a_users_kernel_is_checked_and_tuned_away(apart, tmp_path):
 def test_doctor_checks_every_name_at_once(apart, tmp_path):
     (tmp_path / "bad.yaml").write_text("""
         backends: {cpuu: {deny: [reul]}}
-        rules: [{op: conv3d, backend: cpu}, {op: relu, backend: cpu, kernel: nope}]
+        rules: [{op: conv4d, backend: cpu}, {op: relu, backend: cpu, kernel: nope}]
         kernels: [{op: tanh, backend: cpu, impl: "no_such:f"}]
     """)
     code, out, _ = apart("doctor", "--config", "bad.yaml", "--json")

@@ -1,0 +1,87 @@
+"""A profile as one HTML page."""
+
+from base64 import b64encode
+from collections.abc import Sequence
+from importlib.resources import files
+from io import BytesIO
+from itertools import accumulate
+
+import numpy as np
+from jinja2 import Template
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator
+
+from opreg.tools.profiling.peaks import Peak
+from opreg.tools.profiling.rows import Row, compared, summed, tabulated
+
+
+def page(
+    summary: Sequence[str],
+    steps: Sequence[Row],
+    peaks: dict[tuple[str, str], Peak],
+    baseline: Sequence[Row] | None,
+) -> str:
+    figures = {"Timeline": _timeline(steps)}
+    if products := [row for row in summed(steps, "call") if row.flops]:
+        figures["Roofline"] = _roofline(products, peaks)
+    tables = {"Beside the baseline": compared(baseline, steps)} if baseline else {}
+    tables |= {f"By {by}": tabulated(steps, by) for by in ("op", "kernel", "call")}
+    template = Template((files(__package__) / "report.html").read_text("utf-8"), autoescape=True)
+    images = {title: _encoded(figure) for title, figure in figures.items()}
+    return template.render(summary=summary, images=images, tables=tables)
+
+
+def _timeline(steps: Sequence[Row]) -> Figure:
+    """A lane for each op, and a colour for each backend."""
+    lanes = [row.op for row in summed(steps[:-1], "op")]
+    figure = Figure(figsize=(10, 1.3 + 0.28 * len(lanes)), layout="constrained")
+    axes = figure.subplots()
+    starts = accumulate((step.time for step in steps), initial=0.0)
+    bars: dict[str, list[tuple[int, float, float]]] = {}
+    for start, step in zip(starts, steps[:-1], strict=False):
+        bar = lanes.index(step.op), start, start + step.time
+        bars.setdefault(step.backend or step.kind, []).append(bar)
+    for at, (name, each) in enumerate(bars.items()):
+        lane, begin, end = np.transpose(each)
+        axes.hlines(lane, begin, end, colors=f"C{at}", linewidth=12, label=_literal(name))
+    axes.set_yticks(range(len(lanes)), map(_literal, lanes))
+    axes.set(ylim=(len(lanes), -1), xlabel="time in kernels, conversions and transfers")
+    axes.xaxis.set_major_formatter(EngFormatter("s"))
+    if bars:
+        figure.legend(loc="outside right upper")
+    return figure
+
+
+def _roofline(products: Sequence[Row], peaks: dict[tuple[str, str], Peak]) -> Figure:
+    """A dot for each distinct call, as large as its share of the time."""
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    axes, whole = figure.subplots(), sum(row.time for row in products)
+    for label in dict.fromkeys((row.op, row.kernel) for row in products):
+        dots = [
+            (row.flops / row.bytes, row.flops / row.time, 15 + 600 * row.time / whole)
+            for row in products
+            if (row.op, row.kernel) == label
+        ]
+        axes.scatter(*np.transpose(dots), alpha=0.7, label=_literal(": ".join(label)))
+    intensities = [row.flops / row.bytes for row in products]
+    span = np.geomspace(min(1, *intensities) / 2, max(100, *intensities) * 2, 200)
+    for key, peak in peaks.items():
+        if all(peak):
+            roof = np.minimum(peak.flops, peak.bytes * span)
+            axes.plot(span, roof, "--", label=_literal(f"limit of {' in '.join(key)}"))
+    axes.set(xscale="log", yscale="log", xlabel="FLOP per byte")
+    axes.yaxis.set_major_formatter(EngFormatter("FLOP/s"))
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_minor_formatter("")
+    axes.legend(loc="lower right")
+    return figure
+
+
+def _literal(name: str) -> str:
+    """Matplotlib reads mathematics between dollars, and hides a label that begins with `_`."""
+    return " " + name.replace("$", r"\$")
+
+
+def _encoded(figure: Figure) -> str:
+    figure.savefig(svg := BytesIO(), format="svg")
+    return b64encode(svg.getvalue()).decode()
