@@ -8,6 +8,21 @@ allow_tf32: false
 check_nan_inf: false      # name the first op that meets or makes a non-finite value
 
 ops: [opreg.ops]          # modules that define ops
+patterns: [opreg.ops.patterns]  # and those that register patterns
+
+passes:                   # over the graph of a model
+  simplify: true
+  patterns: true
+  fold_constants: true
+  fuse: true
+  views: true             # reshape and transpose copy nothing
+  layouts: true           # a value is converted once for all its readers
+
+readers:                  # for opreg.load, by a file's suffix; "/" is for a folder
+  .onnx: opreg.onnx:read
+  .json: opreg.paddle:read
+  .pdmodel: opreg.paddle:read
+  /: opreg.paddle:read
 
 auto:                     # per device, the backends that `auto` tries, best first
   cpu: [onednn, cpu]

@@ -18,6 +18,7 @@ from opreg.errors import (
     InvalidTypeError,
     KernelNotFoundError,
     KernelResultError,
+    ModelFileError,
     NonFiniteError,
     OpregError,
     OutOfMemoryError,
@@ -50,12 +51,14 @@ define_op = _default.define_op
 dispatch = _default.dispatch
 explain = _default.explain
 kernels = _default.kernels
+load = _default.load
 load_config = _default.load_config
 options = _default.options
 profile = _default.profile
 record = _default.record
 register_backend = _default.register_backend
 register_kernel = _default.register_kernel
+register_pattern = _default.register_pattern
 tune = _default.tune
 use = _default.use
 
@@ -79,6 +82,7 @@ __all__ = [
     "KernelResultError",
     "Key",
     "Layout",
+    "ModelFileError",
     "NonFiniteError",
     "OpregError",
     "Options",
@@ -101,6 +105,7 @@ __all__ = [
     "dispatch",
     "explain",
     "kernels",
+    "load",
     "load_config",
     "options",
     "profile",
@@ -108,6 +113,7 @@ __all__ = [
     "register_backend",
     "register_kernel",
     "register_layout",
+    "register_pattern",
     "tensor",
     "trace",
     "tune",
@@ -116,6 +122,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("ops", "testing", "torch"):  # imported on first use
+    if name in ("onnx", "ops", "paddle", "testing", "torch"):  # imported on first use
         return _import_module(f"opreg.{name}")
     raise AttributeError(f"module 'opreg' has no attribute {name!r}")

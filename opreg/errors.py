@@ -30,7 +30,7 @@ class KernelNotFoundError(OpregError, NotImplementedError):
 
 
 class Declined(OpregError):
-    """Raised by a preparing kernel, with its reason, to pass a call on to the next kernel."""
+    """Raised with a reason by a preparing kernel or a pattern, to leave the work to another."""
 
 
 class KernelResultError(OpregError, RuntimeError):
@@ -47,6 +47,10 @@ class OutOfMemoryError(OpregError, MemoryError):
 
 class ConfigError(OpregError, ValueError):
     """A mistake in a configuration file or in `options`."""
+
+
+class ModelFileError(OpregError, ValueError):
+    """A model's file is missing, damaged, or asks for something that opreg cannot run."""
 
 
 class NonFiniteError(OpregError, FloatingPointError):

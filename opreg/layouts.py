@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
 from math import prod
@@ -89,6 +89,17 @@ class Layout(str):
         """The layout that the same bytes have once their axes are renamed as by `np.transpose`."""
         order = tuple(perm.index(axis) for axis in self.order or range(len(perm)))
         return _layout_of(order, tuple((perm.index(axis), size) for axis, size in self.blocks))
+
+    def reshaped(self, old: Shape, new: Shape) -> tuple[Layout, Layout]:
+        """The nearest layout whose bytes a reshape leaves in place, and what they then lie in."""
+        if self.is_plain or self.blocks or 0 in old:
+            return PLAIN, PLAIN
+        place = (self.order or ()).index
+        groups = sorted(_groups(old, new), key=lambda group: max(map(place, group[0])))
+        before, after = ([axis for group in groups for axis in group[side]] for side in (0, 1))
+        # Axes of size 1 may lie anywhere. They go where an image's would, if that leaves an image.
+        taken, left = _completed(before, old), _completed(after, new)
+        return self if self.same_bytes(taken, old) else taken, left
 
     def pack(self, plain: np.ndarray) -> np.ndarray:
         """A new physical array with the values of `plain`, spare lanes zero."""
@@ -193,6 +204,24 @@ def _layout_of(order: Shape, blocks: Blocks) -> Layout:
             return layout
     layout = Layout(_tag(order, dict(blocks)), order, blocks)
     return PLAIN if layout.is_plain else layout
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The runs of axes, but for those of size 1, that a reshape turns into one another."""
+    before, after = ([axis for axis, size in enumerate(s) if size != 1] for s in (old, new))
+    while before:
+        taken, made = [before.pop(0)], [after.pop(0)]
+        while gap := prod(old[axis] for axis in taken) - prod(new[axis] for axis in made):
+            run, rest = (taken, before) if gap < 0 else (made, after)
+            run.append(rest.pop(0))
+        yield taken, made
+
+
+def _completed(order: list[int], shape: Shape) -> Layout:
+    units = [axis for axis, size in enumerate(shape) if size == 1]
+    layout = _layout_of((*units, *order), ())
+    usual = (PLAIN, NHWC) if len(shape) == 4 else (PLAIN,)
+    return next((each for each in usual if each.same_bytes(layout, shape)), layout)
 
 
 def _tag(order: Sequence[int], blocks: Mapping[int, int]) -> str:

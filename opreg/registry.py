@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from difflib import get_close_matches
+from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
@@ -23,12 +24,14 @@ from opreg.layouts import register_layout
 from opreg.op.definition import Definition, F, Op
 from opreg.op.elementwise import elementwise_op
 from opreg.op.origins import Origin
+from opreg.op.pattern import Pattern
 from opreg.tensors.core import Tensor, constant, tensor
 from opreg.tools import tracing
 
 if TYPE_CHECKING:
     from opreg.dispatching.explanation import Explanation
     from opreg.dispatching.plan import Plan
+    from opreg.runtime.model import Model
     from opreg.tools.bringup import Coverage
     from opreg.tools.closeness import Tolerances
     from opreg.tools.comparing import Comparison
@@ -170,6 +173,34 @@ class Registry:
 
         return register
 
+    def register_pattern(
+        self,
+        find: Callable[..., Any],
+        *,
+        supports: Callable[..., str | None] | None = None,
+        priority: int = 0,
+    ) -> Callable[[F], F]:
+        """Decorate what graphs get in place of the ops that `find(call, *inputs, **attrs)` calls.
+
+        The decorated function has the same parameters. So has `supports`, less `call`: it sees
+        specs, and returns None or why it declines.
+        """
+        if not callable(find):
+            raise RegistrationError(f"expected a function that calls the ops to find, got {find!r}")
+
+        def register(replace: F) -> F:
+            pattern = Pattern(find, replace, supports, priority, Origin.of(replace))
+            if not loading.get():
+                from opreg.graph.templates import check
+
+                self.dispatcher.load_ops()
+                check(pattern, self.dispatcher.catalog)
+                self.dispatcher.invalidate()
+            self.dispatcher.catalog.add_pattern(pattern)
+            return replace
+
+        return register
+
     def register_backend(self, backend: B, name: str | None = None) -> B:
         """Add a subclass of `Backend`, or an instance. Also works as a class decorator."""
         self.dispatcher.backends.register(backend, name, self.dispatcher.config)
@@ -204,15 +235,26 @@ class Registry:
         """The registered kernels. A backend that cannot run here has loaded none of its own."""
         return self.dispatcher.kernels(op, backend)
 
-    def capture(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def capture(
+        self, function: Callable[..., Any] | None = None, *, optimize: bool = False
+    ) -> Callable[..., Any]:
         """Record the ops of `function` once per input signature, and replay them without dispatch.
 
         It takes and returns arrays in any nesting of tuples, lists and dicts. Its other arguments
-        are part of the signature, and its Python code runs only while it is recorded.
+        are part of the signature, and its Python code runs only while it is recorded. With
+        `optimize`, the ops are rewritten and fused as a model's are, which changes their rounding.
         """
         from opreg.capturing import Captured
 
-        return Captured(self.dispatcher, function)
+        if function is None:
+            return partial(self.capture, optimize=optimize)
+        return Captured(self.dispatcher, function, optimize=optimize)
+
+    def load(self, path: str | os.PathLike[str], backend: str | None = None) -> Model:
+        """Read an ONNX file, or a Paddle folder or program, as a function of arrays."""
+        from opreg.runtime.model import load
+
+        return load(self.dispatcher, path, backend)
 
     def compare(
         self,

@@ -8,6 +8,7 @@ import numpy as np
 
 from opreg import Sample, Spec, Tensor, define_op
 from opreg.dtypes import ALL, as_dtype, promoted
+from opreg.layouts import Shape
 from opreg.op import Attrs, Choice
 from opreg.ops import checks
 from opreg.ops.checks import Ints
@@ -46,6 +47,11 @@ def _reshape_attrs(x: Spec, *, shape: Any) -> Attrs:
     if -1 in sizes or prod(sizes) != x.size:
         checks.refuse(f"a shape that holds {x.shape}", shape)
     return {"shape": tuple(sizes)}
+
+
+def reshaped(x: Spec, *, shape: Shape) -> tuple[Spec, Spec]:
+    taken, left = x.layout.reshaped(x.shape, shape)
+    return x.in_layout(taken), x._replace(shape=shape).in_layout(left)
 
 
 def _reshape_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
@@ -96,6 +102,7 @@ def concat(x: Sequence[TensorLike], axis: int = 0, **choice: Unpack[Choice]) -> 
     infer=lambda x, *, shape: Spec(shape, x.dtype),
     reference=lambda x, *, shape: x.reshape(shape),
     samples=_reshape_samples,
+    view=reshaped,
 )
 def reshape(x: TensorLike, shape: Ints, **choice: Unpack[Choice]) -> Tensor:
     """The same elements in row-major order, whatever the layout. One size may be -1."""
@@ -107,6 +114,7 @@ def reshape(x: TensorLike, shape: Ints, **choice: Unpack[Choice]) -> Tensor:
     infer=lambda x, *, perm: x.transposed(perm),
     reference=lambda x, *, perm: x.transpose(perm),
     samples=_transpose_samples,
+    view=lambda x, *, perm: (x, x.transposed(perm)),
 )
 def transpose(x: TensorLike, perm: Sequence[int], **choice: Unpack[Choice]) -> Tensor:
     """Permute the axes: axis `i` of the result is axis `perm[i]` of `x`."""

@@ -217,6 +217,7 @@ def slice(
     reference=_update_reference,
     gradient=_update_gradients,
     samples=_update_samples,
+    overwrites="x",
 )
 def update_slice(
     x: TensorLike, update: TensorLike, start: TensorLike, axis: int = 0, **choice: Unpack[Choice]

@@ -9,10 +9,11 @@ from typing import Any
 
 from opreg import observers
 from opreg.cache import BoundedCache, freeze
-from opreg.capturing.recording import Recorder, Recording, Unreplayable
-from opreg.capturing.replay import Replayer
+from opreg.capturing.recorder import Recorder
+from opreg.capturing.recording import Recording, Unreplayable
 from opreg.dispatching.dispatcher import Dispatcher
-from opreg.errors import CaptureWarning, InvalidTypeError
+from opreg.errors import CaptureError, CaptureWarning, InvalidTypeError
+from opreg.runtime.explanation import ModelExplanation
 from opreg.tensors.core import Tensor, as_tensor
 from opreg.tensors.trees import flatten, is_array
 
@@ -23,12 +24,18 @@ class Captured:
     """`is_sealed` promises that nothing which the function closes over is ever replaced."""
 
     def __init__(
-        self, dispatcher: Dispatcher, function: Callable[..., Any], *, is_sealed: bool = False
+        self,
+        dispatcher: Dispatcher,
+        function: Callable[..., Any],
+        *,
+        optimize: bool = False,
+        is_sealed: bool = False,
     ) -> None:
         update_wrapper(self, function, updated=())
-        self._dispatcher, self._function, self._is_sealed = dispatcher, function, is_sealed
+        self._dispatcher, self._function = dispatcher, function
+        self._new_recording = partial(Recording, dispatcher, optimize, is_sealed)
         # None for a signature with which the function cannot be replayed.
-        self._replayers: BoundedCache[Hashable, Replayer | None] = BoundedCache(MAX_SIGNATURES)
+        self._recordings: BoundedCache[Hashable, Recording | None] = BoundedCache(MAX_SIGNATURES)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else partial(self, instance)
@@ -36,6 +43,29 @@ class Captured:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(watcher, Recorder) for watcher in observers.active.get()):
             return self._function(*args, **kwargs)  # its ops join the outer recording
+        signature, inputs = self._signature(args, kwargs)
+        recording = self._recordings.get(signature)
+        if recording is None and signature in self._recordings:
+            return self._function(*args, **kwargs)
+        if recording is None or not recording.is_current():
+            return self._record(signature, inputs, args, kwargs)
+        try:
+            return recording.replay(inputs)
+        except Unreplayable as reason:
+            self._give_up(signature, reason)
+            return self._function(*args, **kwargs)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> ModelExplanation:
+        """Say what a replay runs. The function is called first, unless it is recorded already."""
+        signature, inputs = self._signature(args, kwargs)
+        recording = self._recordings.get(signature)
+        if recording is None or not recording.is_current():
+            self._record(signature, inputs, args, kwargs)
+        if not (recording := self._recordings.get(signature)):
+            raise CaptureError("[capture] the function is not replayed, so it has no graph")
+        return recording.explain(inputs)
+
+    def _signature(self, args: Any, kwargs: Any) -> tuple[Hashable, list[Tensor]]:
         leaves: list[Any] = []
         key: list[Any] = [flatten((args, kwargs), leaves), self._dispatcher.state()]
         inputs = []
@@ -45,31 +75,22 @@ class Captured:
                 key.append(tensor.spec)
             else:
                 key.append(freeze(leaf))
-        signature = tuple(key)
         try:
-            replayer = self._replayers.get(signature)
+            hash(signature := tuple(key))
         except TypeError as error:
             raise InvalidTypeError(f"[capture] an argument cannot be a key: {error}") from None
-        if replayer is None and signature in self._replayers:
-            return self._function(*args, **kwargs)
-        if replayer is None or not replayer.recording.is_current():
-            return self._record(signature, inputs, args, kwargs)
-        try:
-            return replayer(inputs)
-        except Unreplayable as reason:
-            self._give_up(signature, reason)
-            return self._function(*args, **kwargs)
+        return signature, inputs
 
     def _record(self, signature: Hashable, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:
-        recording = Recording(self._is_sealed)
+        recording = self._new_recording()
         result = recording.make(self._function, inputs, args, kwargs)
         if recording.obstacle:
             self._give_up(signature, recording.obstacle)
         else:
-            self._replayers.keep(signature, Replayer(recording))
+            self._recordings.keep(signature, recording)
         return result
 
     def _give_up(self, signature: Hashable, reason: object) -> None:
         name = getattr(self._function, "__qualname__", type(self._function).__name__)
         warnings.warn(CaptureWarning(f"{name} runs without replay: {reason}"), stacklevel=4)
-        self._replayers.keep(signature, None)
+        self._recordings.keep(signature, None)

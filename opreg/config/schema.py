@@ -58,6 +58,16 @@ class KernelEntry:
 
 
 @dataclass(frozen=True)
+class Passes:
+    simplify: bool = True
+    patterns: bool = True
+    fold_constants: bool = True
+    fuse: bool = True
+    views: bool = True
+    layouts: bool = True
+
+
+@dataclass(frozen=True)
 class Settings:
     version: Literal[1] = 1
     default_backend: str = "auto"
@@ -68,6 +78,9 @@ class Settings:
     check_nan_inf: bool = False
     hardware: dict[str, str] = field(default_factory=dict)
     ops: list[Module] = field(default_factory=list)
+    patterns: list[Module] = field(default_factory=list)
+    passes: Passes = field(default_factory=Passes)
+    readers: dict[str, Function] = field(default_factory=dict)
     auto: dict[str, list[str]] = field(default_factory=dict)
     backends: dict[str, BackendEntry] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
@@ -105,7 +118,8 @@ class Config:
                 values["backends"] = self._under_own_names(layer, merged.get("backends", {}))
             for key in {"rules", "kernels"} & values.keys():
                 values[key] = [*values[key], *merged.get(key, ())]
-            values["ops"] = [*merged.get("ops", ()), *values.get("ops", ())]
+            for key in ("ops", "patterns"):
+                values[key] = [*merged.get(key, ()), *values.get(key, ())]
             merged = _merge(merged, values)
         self.settings = msgspec.convert(merged, Settings)
         self.rules = self._with_places("rules")

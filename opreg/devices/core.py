@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -58,6 +59,14 @@ class Device(str):
     def record(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Note the work that `launch()` queues, and return a function that queues it again."""
         raise NotImplementedError(f"{type(self).__name__} must define record()")
+
+    def reserve(self, size: int) -> Callable[[int, Shape, np.dtype[Any]], Array]:
+        """Allocate `size` bytes for a graph, and return what makes an array at an offset in them.
+
+        Offsets are multiples of 256. This default allocates each distinct array apart.
+        """
+        empty = cache(lambda offset, count, dtype: self.empty((count,), dtype))
+        return lambda offset, shape, dtype: empty(offset, prod(shape), dtype).reshape(shape)
 
     def copy_into(self, target: Array, source: Array) -> None:
         """Queue a copy between two of its arrays of one size."""
@@ -130,6 +139,7 @@ class HostDevice(Device):
         return f"{get_host_cpu_name()} with {os.cpu_count()} threads"
 
     empty = staticmethod(host_memory.empty)
+    reserve = staticmethod(host_memory.reserve)
 
     def copy_in(self, host: np.ndarray) -> np.ndarray:
         return host

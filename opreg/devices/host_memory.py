@@ -5,7 +5,7 @@ fault in fresh pages. A freed array's block waits here instead, for the next arr
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
@@ -60,6 +60,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     watch = weakref.ref(array, _recycle)
     _lent[id(watch)] = watch, block
     return array
+
+
+def reserve(size: int) -> Callable[[int, tuple[int, ...], np.dtype[Any]], np.ndarray]:
+    block = _new_block(size)
+    return lambda offset, shape, dtype: np.ndarray(shape, dtype, block, block.start + offset)
 
 
 def _take(size: int) -> Block:

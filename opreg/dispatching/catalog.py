@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from opreg.cache import writing
 from opreg.dispatching.interrupts import uninterrupted
@@ -17,6 +17,7 @@ from opreg.kernel.definition import Kernel
 from opreg.layouts import as_layout
 from opreg.op.definition import Op
 from opreg.op.origins import Origin
+from opreg.op.pattern import Pattern
 
 # True while ops or a backend load on first use. No plan can have seen them, so plans stay valid.
 loading: ContextVar[bool] = ContextVar("loading", default=False)
@@ -33,21 +34,27 @@ _TAKEN = frozenset(
 )
 
 
+class Caller(Protocol):
+    @property
+    def is_built_in(self) -> bool: ...
+
+
 class Catalog:
     def __init__(self) -> None:
         self.ops: dict[str, Op] = {}  # by name: a user's op, or else the built-in one
         self.revision = 0  # it counts changes, those made while `loading` too
+        self.patterns: list[Pattern] = []
         self._by_key: dict[str, Op] = {}
         self._kernels: dict[str, list[Kernel]] = {}  # by their op's key
         self._names: set[tuple[str, str, str]] = set()  # each kernel's op key, backend and name
         self._loaded: set[str] = set()
 
-    def find(self, name: str, caller: Op | None = None) -> Op | None:
-        """What `name` means to users, or in the decomposition or gradient of `caller`."""
-        own = caller and caller.is_built_in and self._by_key.get(f"opreg::{name}")
+    def find(self, name: str, caller: Caller | None = None) -> Op | None:
+        """What `name` means to users, or in the code of `caller`."""
+        own = self._by_key.get(f"opreg::{name}") if caller and caller.is_built_in else None
         return own or self.ops.get(name) or self._by_key.get(name)
 
-    def op(self, name: str | Op, caller: Op | None = None) -> Op:
+    def op(self, name: str | Op, caller: Caller | None = None) -> Op:
         op = name if isinstance(name, Op) else self.find(name, caller)
         if op is None:
             raise UnknownNameError(unknown("op", name, self.ops))
@@ -73,6 +80,11 @@ class Catalog:
             self.ops[op.name] = op
         self.revision += 1
 
+    def add_pattern(self, new: Pattern) -> None:
+        with writing:
+            self.patterns = [*(old for old in self.patterns if not old.is_replaced_by(new)), new]
+            self.revision += 1
+
     def add_kernels(self, key: str, added: Sequence[Kernel]) -> None:
         """Add one registration. It takes the place of an earlier one of the same function."""
         name = key, added[0].backend, added[0].name
@@ -93,6 +105,7 @@ class Catalog:
             self.ops = {op.name: op for op in sorted(kept, key=lambda op: not op.is_built_in)}
             for kernels in self._kernels.values():
                 kernels[:] = [kernel for kernel in kernels if not kernel.origin.is_within(module)]
+            self.patterns = [each for each in self.patterns if not each.origin.is_within(module)]
             self.revision += 1
 
     def load(self, name: str) -> ModuleType:
@@ -122,6 +135,8 @@ class Catalog:
                 known = set(own := self._kernels.setdefault(key, []))
                 own += [kernel for kernel in brought if kernel not in known]
                 self._names.update((key, kernel.backend, kernel.name) for kernel in brought)
+        brings = [each for each in SHARED.patterns if each.origin.is_within(module)]
+        self.patterns = list(dict.fromkeys((*self.patterns, *brings)))
         self._loaded.add(module)
         self.revision += 1
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from opreg import observers
 from opreg.cache import BoundedCache, cached_property, freeze
-from opreg.dispatching.catalog import SHARED, Catalog, loading
+from opreg.dispatching.catalog import SHARED, Caller, Catalog, loading
 from opreg.dispatching.interrupts import uninterrupted
 from opreg.dispatching.observing import run_fully
 from opreg.dtypes import SUPPORTED
@@ -168,8 +168,8 @@ class Dispatcher:
         """Equal at two moments if every call would be planned alike at both."""
         return self._version, self.local.get().key
 
-    def op(self, op: str | Op | Callable[..., Any], caller: Op | None = None) -> Op:
-        """By its name or function. `caller` is the op whose gradient names it."""
+    def op(self, op: str | Op | Callable[..., Any], caller: Caller | None = None) -> Op:
+        """By its name or function. `caller` is the op or the lowering that names it."""
         if isinstance(op, Op):
             return op
         name = op.op.key if hasattr(op, "op") else str(op)
@@ -341,6 +341,12 @@ class Local:
         self.backend, self.layers = backend, layers
         # A string, since that remembers its hash.
         self.key = repr((backend, [layer.values for layer in layers]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Local) and other.key == self.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
 
 
 _NOTHING_LOCAL = Local()

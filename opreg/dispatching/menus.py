@@ -40,5 +40,8 @@ class Menu:
 
 def is_customised(scope: Scope) -> bool:
     """Whether any call might run a kernel that the user pinned or brought."""
-    config = scope.config
-    return bool(config.rules or config.kernels) or any(map(scope.is_users, scope.catalog.kernels()))
+    return bool(scope.config.rules) or scope.memo(has_users_kernels)
+
+
+def has_users_kernels(scope: Scope) -> bool:
+    return bool(scope.config.kernels) or any(map(scope.is_users, scope.catalog.kernels()))

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 class Observer:
     """Override the hooks of interest. Times are those of `time.perf_counter`."""
 
+    only_looks = False
+    """If not, a graph runs for it as plain calls, with no views or shared conversions."""
+
     def on_operands(self, operands: Sequence[Any]) -> Sequence[Any]:
         """The flattened inputs of a call, or stand-ins that hold the same arrays."""
         return operands
@@ -39,6 +42,9 @@ class Observer:
 
     def on_transform(self, transform: Transform, start: float, end: float) -> None:
         """An array was moved, reordered, cast or packed."""
+
+    def on_view(self, op: str, source: Spec, moment: float) -> None:
+        """A graph read a tensor's bytes under another spec, in place of a call."""
 
     def on_fallback(self, fallback: Fallback) -> None:
         """A call is about to run elsewhere than asked."""

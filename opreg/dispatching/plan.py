@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from opreg.cache import cached_property
 from opreg.devices.core import Array, Spec
 from opreg.dispatching.catalog import Catalog
 from opreg.dispatching.scope import Scope
@@ -17,7 +18,7 @@ from opreg.dispatching.selection import DECOMPOSITION, Selection
 from opreg.errors import InvalidArgumentError, KernelResultError
 from opreg.kernel.context import Context
 from opreg.kernel.definition import Kernel
-from opreg.kernel.results import Finish, Results
+from opreg.kernel.results import Finish, Results, promised
 from opreg.op.call import Call
 from opreg.op.definition import Op
 from opreg.tensors.conversions import Conversion
@@ -51,7 +52,10 @@ class Plan:
         self.fallback = selection.fallback
         self.home = selection.home if selection.fallback else None
         self.is_decomposition = self.kernel.name == DECOMPOSITION
-        self.names_backend = selection.names_backend
+        self.names_backend, self.asked_for = selection.names_backend, selection.asked_for
+        self.parts_backend = chosen.parts_backend
+        # Whether a graph can schedule its parts in its place.
+        self.is_inlined = self.is_decomposition and all(map(_has_known_shapes, selection.parts))
         self._scalars = {at for at, operand in enumerate(operands) if type(operand) in SCALARS}
         self.converters: list[tuple[int, Converter]] = [
             (at, partial(_scalar_array, spec))
@@ -69,6 +73,14 @@ class Plan:
         outputs = self.site.placement.outputs
         self.has_fixed_outputs = len(self.site.allocations) == len(outputs) if outputs else False
         self.is_simple = not self.checks and self.call.op.returns == "tensor"
+
+    @cached_property
+    def outputs(self) -> list[Spec] | None:
+        """What a run returns, if that is known without one."""
+        if self.is_decomposition or not self.has_fixed_outputs:
+            return None
+        left = enumerate(self.site.placement.outputs or ())
+        return [self.call.as_returned(at, promised(self.site, at, x, self.home)) for at, x in left]
 
     def run(self, operands: Sequence[Any], arrays: list[Any]) -> Any:
         """The path of a repeated call that nobody watches."""
@@ -91,6 +103,7 @@ class Plan:
         call = Call.validate(self.call.op, specs_of(operands), attrs)
         return Plan(self.planner, Selection(self.planner.scope(), call, backend, kernel), operands)
 
+    @cached_property
     def without_conversions(self) -> Plan:
         """This plan, for tensors that are converted already. Constants and scalars are as given."""
         twin = copy.copy(self)
@@ -138,6 +151,10 @@ class Plan:
                 outputs[at] = tensor._converted(tensor.spec._replace(constant=False), copies=True)
         views = [t._view(self.call.as_returned(at, t.spec)) for at, t in enumerate(outputs)]
         return tuple(views) if type(returned) is tuple else views[0]
+
+
+def _has_known_shapes(part: Selection) -> bool:
+    return all(map(_has_known_shapes, part.parts)) and not part.call.is_open
 
 
 def _allocate_outputs(ctx: Context, *arrays: Array) -> Any:

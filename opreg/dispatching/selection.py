@@ -71,6 +71,11 @@ class Selection:
         return not self.is_auto and bool(self._given_backend or self.scope.used_backend)
 
     @property
+    def asked_for(self) -> tuple[str | None, Any]:
+        """The call's own `backend=` and `kernel=`."""
+        return self._given_backend, self._given_kernel
+
+    @property
     def is_open_to_search(self) -> bool:
         """Whether `exhaustive_search` is on, and nothing has settled the choice already."""
         chosen = self.require()

@@ -18,6 +18,13 @@ from opreg.tensors.core import Tensor
 Finish = Callable[[Any, list[Any]], Any]
 
 
+def promised(site: Site, index: int, left: Spec, home: Device | None) -> Spec:
+    """What becomes of an output that its kernel left as `left`."""
+    outputs = site.call.outputs
+    dtype = outputs[index].dtype if outputs else left.dtype
+    return Spec(left.shape, dtype, left.layout, home or left.device)
+
+
 class Results:
     """Checks and wraps a kernel's outputs. `home` is where a fallback returns them."""
 
@@ -49,16 +56,13 @@ class Results:
     def _finisher(self, index: int, left: Spec) -> Finish:
         call = self._site.call
         adopt, shape, dtype = left.device.adopt, left.physical_shape, left.dtype
-        promised = left._replace(
-            dtype=call.outputs[index].dtype if call.outputs else dtype,
-            device=self._home or left.device,
-        )
+        wanted = promised(self._site, index, left, self._home)
         steps = []
         if left.size and left.layout.spare_lanes(left.shape):
             steps.append(left.device.prepare_lane_clearing(left))
-        if promised != left:
-            steps.append(Conversion(left, promised, call.op.output_name(index)))
-        spec = call.as_returned(index, promised)
+        if wanted != left:
+            steps.append(Conversion(left, wanted, call.op.output_name(index)))
+        spec = call.as_returned(index, wanted)
 
         def finish(returned: Any, inputs: list[Any]) -> Tensor:
             array = adopt(returned, inputs)

@@ -96,6 +96,11 @@ class Call:
             )
         return accelerators.pop() if accelerators else HOST
 
+    @property
+    def is_open(self) -> bool:
+        """Whether only running it tells the shapes of its results."""
+        return self.outputs is None or any(None in spec.shape for spec in self.outputs)
+
     def name_at(self, position: int) -> str:
         """The name of an input or, counting on from the inputs, of an output."""
         count = len(self.names)

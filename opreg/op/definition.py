@@ -65,6 +65,8 @@ class Definition(TypedDict, total=False):
     gradient: str | Callable[..., Any]
     returns: Literal["tensor", "like_input"]
     broadcasts: Sequence[str]
+    view: Callable[..., Any]
+    overwrites: str
 
 
 @dataclass(eq=False)
@@ -88,6 +90,8 @@ class Op:
     gradient: str | Callable[..., Any] | None = None
     returns: Literal["tensor", "like_input"] = "tensor"
     broadcasts: Sequence[str] = ()
+    view: Callable[..., Any] | None = None
+    overwrites: str = ""
     formula: Callable[..., Any] | None = None  # of an elementwise op
 
     signature: inspect.Signature = field(init=False)
@@ -114,7 +118,7 @@ class Op:
         if len(lists) > 1:
             self._refuse(f"expected at most one list among the inputs, got {list(declared)}")
         arguments = (*self.inputs, *self.outputs)
-        for name in filter(None, (self.dtype_from, *self.images)):
+        for name in filter(None, (self.dtype_from, self.overwrites, *self.images)):
             if name not in arguments:
                 self._refuse(unknown("input or output", name, arguments))
         if self.images and "data_format" not in self.attrs:

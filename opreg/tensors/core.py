@@ -238,6 +238,11 @@ def constant(
     return _constant(source._conversion(target, copies=True)(source._array), target)
 
 
+def as_constant(own: Tensor) -> Tensor:
+    """Without a copy, for a tensor whose array nobody else will write."""
+    return own if own.spec.constant else _constant(own._array, own.spec._replace(constant=True))
+
+
 def _constant(array: Array, spec: Spec) -> Tensor:
     result = Tensor(read_only(array), spec)
     result._forms = BoundedCache(_FORMS_PER_CONSTANT)

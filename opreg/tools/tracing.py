@@ -50,6 +50,8 @@ class TransformRecord(Transform, _Timed):
 class Trace(Observer):
     """The kernels, transforms, fallbacks and reads of a `with opreg.trace()` block, in order."""
 
+    only_looks = True
+
     def __init__(self) -> None:
         self.calls: list[CallRecord] = []
         self.transforms: list[TransformRecord] = []
@@ -69,6 +71,10 @@ class Trace(Observer):
             time=end - start,
         )
         self.calls.append(record)
+
+    def on_view(self, op: str, source: Spec, moment: float) -> None:
+        where = op, str(source.device), "view", source.layout, (source,)
+        self.calls.append(CallRecord(*where, start=moment - self._began, time=0.0))
 
     def on_transform(self, transform: Transform, start: float, end: float) -> None:
         self.transforms.append(

@@ -7,6 +7,7 @@ a wrapper, which could not take the place of what is bound already and would slo
 from opreg.capturing import Captured
 from opreg.dispatching.dispatcher import Dispatcher
 from opreg.registry import Registry
+from opreg.runtime.model import Model
 from opreg.tensors.core import Tensor, constant, tensor
 from opreg.torch.compat import skip_in_dynamo
 
@@ -15,6 +16,7 @@ _ENTRANCES = (
     Dispatcher.dispatch,
     Registry.dispatch,
     Captured.__call__,
+    Model.__call__,
     Tensor.to,
     Tensor.numpy,
     Tensor.__array__,

@@ -133,7 +133,7 @@ class Contest:
             given = placed[at]
             if isinstance(given, Tensor) and not given.spec.constant:
                 placed[at] = Tensor(conversion(given._array), conversion.target)
-        return partial(plan.without_conversions().run_on, placed)
+        return partial(plan.without_conversions.run_on, placed)
 
 
 def _beats(rival: Timing, incumbent: Timing) -> bool:

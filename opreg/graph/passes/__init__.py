@@ -1,0 +1,32 @@
+"""The passes, in their order. The key `passes` of registry.yaml turns each on or off."""
+
+from dataclasses import replace
+
+from opreg.config.schema import Passes
+from opreg.graph.core import Graph, Stage
+from opreg.graph.examples import Examples
+from opreg.graph.passes.fold_constants import fold_constants
+from opreg.graph.passes.fuse import fuse
+from opreg.graph.passes.patterns import patterns
+from opreg.graph.passes.simplify import simplify
+from opreg.graph.rewriting import pruned
+
+
+def optimized(graph: Graph, known: Examples, passes: Passes) -> Graph:
+    graph = pruned(graph)
+    for each in (simplify, patterns, simplify, fold_constants, fuse):
+        try:
+            graph = each(graph, known) if getattr(passes, each.__name__) else graph
+        except Exception as error:
+            error.add_note(f"in the pass {each.__name__}")
+            raise
+    return completed(graph, known)
+
+
+def completed(graph: Graph, known: Examples) -> Graph:
+    """With the tensor of each constant, so that the examples are needed no more."""
+    made = {value for node in graph.nodes for value in node.outputs}
+    needed = dict.fromkeys((*graph.roots, *(x for node in graph.nodes for x in node.values)))
+    constants = {x: known.tensor(x) for x in needed if x.stage is Stage.CONSTANT and x not in made}
+    known.forget()
+    return replace(graph, constants=constants)

@@ -1,0 +1,43 @@
+"""Who is asked to run a node, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from opreg.dispatching.dispatcher import Dispatcher, Local
+from opreg.op.definition import Attrs, Op
+
+if TYPE_CHECKING:
+    from opreg.dispatching.plan import Plan
+    from opreg.dispatching.scope import Scope
+    from opreg.dispatching.selection import Selection
+
+
+class Request(NamedTuple):
+    """A node's `backend=` and `kernel=`, and the `use` and `options` that it was written under.
+
+    Operands are flattened.
+    """
+
+    dispatcher: Dispatcher
+    local: Local
+    backend: str | None = None
+    kernel: Any = None
+
+    @classmethod
+    def now(cls, dispatcher: Dispatcher, backend: str | None = None, kernel: Any = None) -> Request:
+        return cls(dispatcher, dispatcher.local.get(), backend, kernel)
+
+    def scope(self) -> Scope:
+        with self.dispatcher.locally(self.local):
+            return self.dispatcher.loaded_scope()
+
+    def plan(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Plan:
+        with self.dispatcher.locally(self.local):
+            return self.dispatcher.plan(op, operands, [*attrs.values()], self.backend, self.kernel)
+
+    def select(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Selection:
+        with self.dispatcher.locally(self.local):
+            inputs, values = op.regroup(operands), [*attrs.values()]
+            return self.dispatcher.select(op, inputs, values, self.backend, self.kernel)

@@ -1,0 +1,1 @@
+"""Running a graph: a schedule for each shape, and planned buffers for a shape that returns."""

@@ -1,0 +1,92 @@
+"""The memory that one run after another works in, shared out by the lifetimes of slots."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from opreg.devices.core import HOST, Array, Device
+from opreg.runtime.scheduling import Schedule
+from opreg.runtime.steps import Launch, Slot
+
+ALIGNMENT = 256
+GROWTH = 1.5  # so that ever larger shapes leave few smaller arenas behind
+
+
+class Arenas:
+    """A block on each device, and scratch memory. Programs that never run at once share them."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[Device, tuple[int, Callable[..., Array]]] = {}
+        self._scratch: dict[int, np.ndarray] = {}
+
+    def buffers(self, schedule: Schedule) -> dict[int, Array]:
+        """By slot number. Results get fresh memory, and so are not among them."""
+        placed: dict[Device, list[tuple[Slot, int]]] = defaultdict(list)
+        for slot, device, offset in _offsets(schedule):
+            placed[device].append((slot, offset))
+        buffers = {}
+        for device, tenants in placed.items():
+            array_at = self._block(device, max(at + slot.spec.nbytes for slot, at in tenants))
+            for slot, offset in tenants:
+                buffers[slot.number] = array_at(offset, slot.spec.physical_shape, slot.dtype)
+        return buffers
+
+    def _block(self, device: Device, size: int) -> Callable[..., Array]:
+        if not device.defines("reserve"):
+            return device.reserve(size)
+        capacity, array_at = self._blocks.get(device, (-1, None))
+        if size > capacity or not array_at:
+            capacity = max(size, int(capacity * GROWTH))
+            self._blocks[device] = capacity, (array_at := device.reserve(capacity))
+        return array_at
+
+    def scratch(self) -> Callable[[int], np.ndarray]:
+        """An allocator for one kernel, whose blocks of bytes are the next kernel's too."""
+        turns = count()
+
+        def take(size: int) -> np.ndarray:
+            turn = next(turns)
+            if turn not in self._scratch or len(self._scratch[turn]) < size:
+                self._scratch[turn] = HOST.empty((size,), np.dtype(np.uint8))
+            return self._scratch[turn][:size]
+
+        return take
+
+
+def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
+    """Each slot takes the lowest gap that holds it, which keeps the memory small and warm."""
+    owners: dict[int, int] = {}  # a view keeps its source alive
+    last_use: dict[int, int] = {}
+    for at, step in enumerate(schedule.steps):
+        if step.is_alias:
+            source = step.reads[0].number
+            owners[step.writes[0].number] = owners.get(source, source)
+        for slot in (*step.reads, *step.writes):
+            last_use[owners.get(slot.number, slot.number)] = at
+    escaping = {owners.get(slot.number, slot.number) for slot in schedule.outputs}
+    taken: dict[Any, list[tuple[int, int, int]]] = defaultdict(list)  # start, end and last use
+    for at, step in enumerate(schedule.steps):
+        for slot, device in _planned(step):
+            if slot.number not in escaping:
+                spans = taken[device] = [span for span in taken[device] if span[2] >= at]
+                size, offset = -(-max(slot.spec.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
+                for start, end, _ in spans:
+                    if start - offset >= size:
+                        break
+                    offset = end
+                insort(spans, (offset, offset + size, last_use[slot.number]))
+                yield slot, device, offset
+
+
+def _planned(step: Any) -> Iterator[tuple[Slot, Device]]:
+    """The outputs that a kernel leaves as they are returned."""
+    if isinstance(step, Launch) and step.plan.outputs and step.overwrites is None:
+        for slot, left in zip(step.writes, step.plan.site.placement.outputs or (), strict=True):
+            if (slot.dtype, slot.device) == (left.dtype, left.device):
+                yield slot, left.device

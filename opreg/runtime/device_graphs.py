@@ -1,0 +1,71 @@
+"""Steps in a row that a device replays at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import is_
+from typing import Any
+
+from opreg.devices.core import Device
+from opreg.runtime.steps import Live, Slot, Step, boundary, last_uses, run
+from opreg.tensors.core import Tensor
+
+
+class DeviceGraph(Step):
+    """It reads and writes buffers of its own, but `state` stays where the caller has it."""
+
+    def __init__(
+        self,
+        device: Device,
+        steps: Sequence[Step],
+        frees: Sequence[Sequence[int]],
+        state: Sequence[Slot],
+    ) -> None:
+        self._device, self._steps = device, steps
+        self.reads, self.writes = boundary(steps, frees)
+        self._frees = last_uses(steps, self.writes)
+        in_place = {slot.number for slot in state}
+        self._state = [slot.number for slot in self.reads if slot.number in in_place]
+        self._inputs = {x.number: self._empty(x) for x in self.reads if x.number not in in_place}
+        self._outputs: Live = {}
+        self._recorded_with: list[Any] | None = None
+        self._replay: Callable[[], None] = lambda: None
+        self._forms: list[Any] = []
+
+    def _empty(self, like: Tensor) -> Tensor:
+        return Tensor(self._device.empty(like.spec.physical_shape, like.dtype), like.spec)
+
+    def __call__(self, live: Live) -> None:
+        device = self._device
+        for number, own in self._inputs.items():
+            device.copy_into(own._array, live[number]._array)
+        state = [live[number]._array for number in self._state]
+        if self._recorded_with is None or not all(map(is_, state, self._recorded_with)):
+            self._record({number: live[number] for number in self._state})
+            self._recorded_with = state
+        else:
+            self._replay()
+        for number, own in self._outputs.items():
+            if any(own._array is array for array in state):
+                live[number] = own
+            else:
+                live[number] = fresh = self._empty(own)
+                device.copy_into(fresh._array, own._array)
+
+    def _record(self, state: Live) -> None:
+        """Runs the steps once, too: whatever is compiled, packed or tuned on first use must be."""
+        self._outputs = self._launched(state)
+
+        def launch() -> None:
+            for number, result in self._launched(state).items():
+                if result._array is not self._outputs[number]._array:
+                    self._device.copy_into(self._outputs[number]._array, result._array)
+
+        # The graph has their addresses, so they must outlive their place in a constant's cache.
+        constants = [x for step in self._steps for x in getattr(step, "constants", ())]
+        self._forms = [list(each._forms.values()) for each in constants]
+        self._replay = self._device.record(launch)
+
+    def _launched(self, state: Live) -> Live:
+        run(self._steps, self._frees, live := self._inputs | state)
+        return {slot.number: live[slot.number] for slot in self.writes}

@@ -1,0 +1,149 @@
+"""A schedule in planned buffers, with its kernels bound to them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from opreg.devices.core import Array
+from opreg.kernel.context import Context
+from opreg.runtime.buffers import Arenas
+from opreg.runtime.device_graphs import DeviceGraph
+from opreg.runtime.scheduling import Schedule
+from opreg.runtime.steps import Launch, Live, Step, Update, boundary, last_uses, run
+from opreg.tensors.core import Tensor
+
+
+class Program:
+    """One thread runs it at a time. Its first run shows which kernels keep to their buffers."""
+
+    def __init__(self, schedule: Schedule, arenas: Arenas) -> None:
+        self._outputs, self._arenas = schedule.outputs, arenas
+        buffers = arenas.buffers(schedule)
+        self._state = [step.reads[1] for step in schedule.steps if type(step) is Update]
+        self._steps: list[Step] = []
+        steps = [_Planned(x, buffers) if type(x) is Launch else x for x in schedule.steps]
+        frees = iter(schedule.frees)
+        for device, group in groupby(steps, lambda step: step.device):
+            members = list(group)
+            freed = [next(frees) for _ in members]
+            has_work = device and not all(step.is_alias for step in members)
+            self._steps += (
+                [DeviceGraph(device, members, freed, self._state)] if has_work else members
+            )
+        self._frees = last_uses(self._steps, self._outputs)
+        self._buffers = buffers
+        self.run: Callable[[Live], None] = self._run_and_bind
+
+    def _run(self, live: Live) -> None:
+        run(self._steps, self._frees, live)
+
+    def _run_and_bind(self, live: Live) -> None:
+        steady: Live = {slot.number: live[slot.number] for slot in self._state}
+        calls: dict[Step, Callable[[], None] | None] = {}  # None for a view of a steady tensor
+        for step, frees in zip(self._steps, self._frees, strict=True):
+            step(live)
+            is_steady = all(slot.number in steady for slot in step.reads)
+            if step.is_alias and is_steady:
+                calls[step] = None
+                steady[step.writes[0].number] = live[step.writes[0].number]
+            elif type(step) is _Planned and step.kept_to_its_buffers(live):
+                steady |= {slot.number: live[slot.number] for slot in step.writes}
+                if is_steady and (call := step.bound(live, self._arenas)):
+                    calls[step] = call
+            for number in frees:
+                del live[number]
+        self._steps = list(self._with_bound_runs(calls, steady))
+        self._frees = last_uses(self._steps, self._outputs)
+        self.run = self._run
+
+    def _with_bound_runs(self, calls: dict[Step, Any], steady: Live) -> Iterator[Step]:
+        frees = iter(self._frees)
+        for is_bound, group in groupby(self._steps, calls.__contains__):
+            members = list(group)
+            freed = [next(frees) for _ in members]
+            bound = [calls[step] for step in members if is_bound and calls[step]]
+            yield from [_Bound(members, freed, bound, steady)] if is_bound else members
+
+
+class _Planned(Step):
+    """A launch that has its buffers, and whatever never changes converted for it in advance."""
+
+    def __init__(self, launch: Launch, buffers: dict[int, Array]) -> None:
+        self._launch, self.reads, self.writes = launch, launch.reads, launch.writes
+        allocations = launch.plan.site.allocations
+        self._buffers = {}
+        for at, slot in enumerate(launch.writes):
+            if slot.number in buffers:
+                self._buffers[at] = buffers[slot.number].reshape(allocations[at][1])
+        self._arrays = [getattr(each, "_array", each) for each in launch.operands]
+        changing = dict(launch.changing)
+        self._converters = [each for each in launch.plan.converters if each[0] in changing]
+        for at, convert in launch.plan.converters:
+            if at not in changing:
+                self._arrays[at] = convert(self._arrays[at], launch.operands[at])
+
+    @property
+    def device(self) -> Any:
+        return self._launch.device
+
+    @property
+    def constants(self) -> list[Tensor]:
+        return [x for x in self._launch.operands if type(x) is Tensor]
+
+    def __call__(self, live: Live) -> None:
+        launch = self._launch
+        launch.store(launch.launch(*self._arguments(live), self._buffers.copy()), live)
+
+    def _arguments(self, live: Live) -> tuple[list[Any], list[Any]]:
+        operands, arrays = self._launch.operands.copy(), self._arrays.copy()
+        for at, number in self._launch.changing:
+            operands[at] = tensor = live[number]
+            arrays[at] = tensor._array
+        for at, convert in self._converters:
+            arrays[at] = convert(arrays[at], operands[at])
+        return operands, arrays
+
+    def kept_to_its_buffers(self, live: Live) -> bool:
+        buffers = self._own_buffers(live)
+        return all(live[x.number]._array is buffers.get(at) for at, x in enumerate(self.writes))
+
+    def _own_buffers(self, live: Live) -> dict[int, Array]:
+        at = self._launch.overwrites
+        return self._buffers if at is None else {0: live[self._launch.operands[at].number]._array}
+
+    def bound(self, live: Live, arenas: Arenas) -> Callable[[], None] | None:
+        """What the kernel offers for inputs and outputs that stay where they are."""
+        plan = self._launch.plan
+        offer = getattr(plan.launch, "for_replay", None)
+        if not offer or any(slot.layout.spare_lanes(slot.shape) for slot in self.writes):
+            return None
+        operands, arrays = self._arguments(live)
+        context = Context(plan.site, operands, arrays, self._own_buffers(live).copy())
+        return offer(context, arenas.scratch(), *arrays)
+
+
+class _Bound(Step):
+    """Launches and views in a row that need no Python between them but the calls themselves."""
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        frees: Sequence[Sequence[int]],
+        calls: Sequence[Callable[[], None]],
+        steady: Live,
+    ) -> None:
+        self.reads, self.writes = boundary(steps, frees)
+        self._steps, self._calls = steps, calls
+        self._inputs = [(slot.number, steady[slot.number]._array) for slot in self.reads]
+        self._results = {slot.number: steady[slot.number] for slot in self.writes}
+        self._frees = last_uses(steps, (*self.reads, *self.writes))
+
+    def __call__(self, live: Live) -> None:
+        for number, array in self._inputs:
+            if live[number]._array is not array:  # its kernel passed over its buffer this time
+                return run(self._steps, self._frees, live)
+        for call in self._calls:
+            call()
+        return live.update(self._results)

@@ -1,0 +1,186 @@
+"""A model as it is called: its graphs, a schedule per shape, and a program for one that returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from opreg import observers
+from opreg.cache import BoundedCache, freeze
+from opreg.config.schema import Passes
+from opreg.dispatching.dispatcher import Dispatcher
+from opreg.errors import KernelNotFoundError
+from opreg.graph.builder import Builder
+from opreg.graph.core import Graph, Value
+from opreg.graph.examples import Examples, Folded
+from opreg.graph.passes import completed, optimized
+from opreg.graph.requests import Request
+from opreg.runtime.buffers import Arenas
+from opreg.runtime.program import Program
+from opreg.runtime.scheduling import Mismatch, Plans, Schedule, Scheduler
+from opreg.runtime.steps import DataChanged, Launch, Live, run
+from opreg.tensors.core import Tensor
+
+MAX_GRAPHS = 16
+MAX_SHAPES = 128
+MAX_PLANS = 1024
+MAX_PROGRAMS = 32
+MAX_STREAMS = 8
+RUNS_TO_DISPLACE = 16  # how often a shape must come to take the place of another's program
+
+# What a graph may raise on sizes that it was not built for. A fault of the call is raised again by
+# the graph that is then built for it.
+_MISFITS = (Mismatch, ValueError, LookupError, ArithmeticError, KernelNotFoundError)
+_UNOPTIMISED = Passes(False, False, False, False, False, False)
+
+
+class Runner:
+    """Call it with tensors, and with Python numbers for the inputs that `Builder.number` made.
+
+    `build(call, inputs)` writes the graph for a call that none so far fits. Runners that are given
+    one `folded` share their constants.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        build: Callable[[Builder, Sequence[Any]], Graph],
+        backend: str | None = None,
+        *,
+        optimize: bool = True,
+        folded: Folded | None = None,
+    ) -> None:
+        self._dispatcher, self._build, self._backend = dispatcher, build, backend
+        self._optimizes = optimize
+        self._folded: Folded = WeakValueDictionary() if folded is None else folded
+        self._states: BoundedCache[Hashable, _State] = BoundedCache(4)
+
+    def __call__(self, inputs: Sequence[Any], *, is_recorded: bool = False) -> list[Tensor]:
+        """With `is_recorded`, another library is recording the launches, so they stay plain."""
+        state, key = self._state(), tuple([_key(x) for x in inputs])
+        watchers = observers.active.get()
+        is_plain = not all(watcher.only_looks for watcher in watchers)
+        schedule = None if is_plain else state.schedules.get(key)
+        if schedule is not None:
+            live = {at: x for at, x in enumerate(inputs) if isinstance(x, Tensor)}
+            try:
+                if watchers or is_recorded or not state.run_as_program(schedule, live):
+                    run(schedule.steps, schedule.frees, live)
+                return [live[slot.number] for slot in schedule.outputs]
+            except DataChanged:
+                state.schedules[key] = None  # from now on it is scheduled for each call
+        scheduler, schedule = self._scheduled(state, inputs, is_plain)
+        if not is_plain and key not in state.schedules:
+            state.schedules.keep(key, schedule)
+        live = scheduler.finish(schedule)
+        return [live[slot.number] for slot in schedule.outputs]
+
+    def schedule(self, inputs: Sequence[Any]) -> Schedule:
+        """For a call that is not made yet. Only what decides a size or a branch is run."""
+        state = self._state()
+        with observers.unobserved():
+            _, schedule = self._scheduled(state, inputs, is_plain=False)
+        if (key := tuple(map(_key, inputs))) not in state.schedules:
+            state.schedules.keep(key, schedule)
+        return schedule
+
+    def adopt(self, graph: Graph, known: Examples, inputs: Sequence[Any]) -> None:
+        """Take a graph that was built elsewhere, by a call that has run already."""
+        state = self._state()
+        state.graphs = [self._finished(graph, known, state)]
+        if not any(node.is_open for node in graph.nodes):
+            self.schedule(inputs)
+
+    def _state(self) -> _State:
+        key = self._dispatcher.state()
+        if state := self._states.get(key):
+            return state
+        scope = self._dispatcher.loaded_scope()  # which may load plug-ins, and so change the state
+        scope.require(self._backend)
+        passes = scope.config.settings.passes if self._optimizes else _UNOPTIMISED
+        return self._states.keep(self._dispatcher.state(), _State(passes))
+
+    def _scheduled(
+        self, state: _State, inputs: Sequence[Any], is_plain: bool
+    ) -> tuple[Scheduler, Schedule]:
+        passes = None if is_plain else state.passes
+        for graph in state.graphs:
+            if _takes(graph, inputs):
+                try:
+                    scheduler = Scheduler(graph, inputs, state.plans, passes)
+                    return scheduler, scheduler.schedule()
+                except _MISFITS:
+                    continue
+        call = Builder(Request.now(self._dispatcher, self._backend), Examples(self._folded))
+        graph = self._finished(self._build(call, inputs), call.known, state)
+        scheduler = Scheduler(graph, inputs, state.plans, passes)
+        schedule = scheduler.schedule()
+        state.graphs = [graph, *state.graphs[: MAX_GRAPHS - 1]]
+        return scheduler, schedule
+
+    def _finished(self, graph: Graph, known: Examples, state: _State) -> Graph:
+        with observers.unobserved():
+            return (
+                optimized(graph, known, state.passes)
+                if self._optimizes
+                else completed(graph, known)
+            )
+
+
+class _State:
+    """All that holds while the registry and its configuration stay as they are."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        self.graphs: list[Graph] = []
+        self.plans: Plans = BoundedCache(MAX_PLANS)
+        self.schedules: BoundedCache[Hashable, Schedule | None] = BoundedCache(MAX_SHAPES)
+        # By stream: work that is still queued on another may be using a workspace's buffers.
+        self._idle: BoundedCache[Hashable, list[_Workspace]] = BoundedCache(MAX_STREAMS)
+
+    def run_as_program(self, schedule: Schedule, live: Live) -> bool:
+        """False if it has none, and gets none yet."""
+        streams = tuple([device.stream for device in schedule.devices])
+        idle = self._idle.get(streams)
+        if idle is None:
+            idle = self._idle.keep(streams, [])
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            workspace = _Workspace()
+        try:
+            if program := workspace.program(schedule):
+                program.run(live)
+            return bool(program)
+        finally:
+            idle.append(workspace)
+
+
+class _Workspace:
+    """Each run under way has one to itself."""
+
+    def __init__(self) -> None:
+        self._arenas = Arenas()
+        self._programs: BoundedCache[Schedule, Program] = BoundedCache(MAX_PROGRAMS)
+
+    def program(self, schedule: Schedule) -> Program | None:
+        if program := self._programs.get(schedule):
+            return program
+        schedule.runs += 1
+        if len(self._programs) == MAX_PROGRAMS and schedule.runs % RUNS_TO_DISPLACE:
+            return None
+        if any(step.plan.checks for step in schedule.steps if type(step) is Launch):
+            return None
+        return self._programs.keep(schedule, Program(schedule, self._arenas))
+
+
+def _key(given: Any) -> Hashable:
+    return given.spec if isinstance(given, Tensor) else freeze(given)
+
+
+def _takes(graph: Graph, inputs: Sequence[Any]) -> bool:
+    return all(
+        value.takes(given.spec) if type(value) is Value else type(value.example) is type(given)  # type: ignore[union-attr]
+        for value, given in zip(graph.inputs, inputs, strict=True)
+    )

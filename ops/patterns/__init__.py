@@ -1,0 +1,5 @@
+"""The built-in patterns. Each is registered as anybody's would be."""
+
+from opreg.ops.patterns import activations, attention, norms, products, weights
+
+__all__ = ["activations", "attention", "norms", "products", "weights"]

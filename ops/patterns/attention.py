@@ -1,0 +1,129 @@
+"""Attention from its products, scale, mask and softmax."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from opreg.graph import Builder, Value
+from opreg.ops.patterns.common import PART, Find, meant, replaces
+
+# A score that is added to a number below this changes nothing, so filling and adding agree.
+_SWALLOWS_SCORES = -1e30
+
+
+def _spelled(scaling: str | None, masking: str | None, clears_nan: bool) -> Find:
+    def find(
+        call: Any, query: Any, key: Any, value: Any, mask: Any, *, axis: Any, factor: Any, fill: Any
+    ) -> Any:
+        scores = call("matmul", query, key, transpose_y=True)
+        if scaling:
+            scores = call(scaling, scores, factor)
+        if masking == "add":
+            scores = call("add", scores, mask)
+        elif masking:
+            scores = call("where", mask, *((scores, fill) if masking == "keep" else (fill, scores)))
+        weights = call("softmax", scores, axis)
+        if clears_nan:
+            weights = call("where", call("isnan", weights), 0, weights)
+        return call("matmul", weights, value)
+
+    return find
+
+
+def _register(scaling: str | None, masking: str | None, clears_nan: bool) -> None:
+    @replaces(_spelled(scaling, masking, clears_nan))
+    def _attention(
+        call: Builder,
+        query: Value,
+        key: Value,
+        value: Value,
+        *,
+        axis: int,
+        mask: Any = None,
+        factor: Any = 1.0,
+        fill: Any = None,
+    ) -> Any:
+        meant(axis == query.ndim - 1 and 2 <= query.ndim == key.ndim == value.ndim <= 4)
+        if masking in ("keep", "fill"):
+            meant(fill < _SWALLOWS_SCORES and query.dtype != np.float16)
+            terms = [call.tensor(number, query.dtype) for number in (0, fill)]
+            mask = call("where", mask, *terms[:: 1 if masking == "keep" else -1])
+        scale = 1 / factor if scaling == "divide" else factor
+        if query.ndim == 4:
+            return call("attention", query, key, value, mask, scale=scale)
+        leading = (1,) * (4 - query.ndim)
+        heads = [call("reshape", x, (*leading, *x.sizes)) for x in (query, key, value)]
+        out = call("attention", *heads, mask, scale=scale)
+        return call("reshape", out, out.sizes[len(leading) :])
+
+
+for _way in product((None, "multiply", "divide"), (None, "add", "keep", "fill"), (False, True)):
+    _register(*_way)
+
+
+def _register_scaled(position: int, scaling: str) -> None:
+    def scaled(
+        call: Any, query: Any, key: Any, value: Any, mask: Any = None, *, factor: Any, **attrs: Any
+    ) -> Any:
+        inputs = [query, key, value, mask]
+        inputs[position] = call(scaling, inputs[position], factor)
+        return call("attention", *inputs, **attrs)
+
+    @replaces(scaled, priority=PART)
+    def _factor_into_scale(
+        call: Builder,
+        query: Value,
+        key: Value,
+        value: Value,
+        mask: Any,
+        *,
+        factor: Any,
+        **attrs: Any,
+    ) -> Any:
+        meant(attrs["scale"] is not None)
+        scale = attrs["scale"] * (factor if scaling == "multiply" else 1 / factor)
+        return call("attention", query, key, value, mask, **attrs | {"scale": scale})
+
+
+for _position, _scaling in product((0, 1), ("multiply", "divide")):
+    _register_scaled(_position, _scaling)
+
+
+def _repeated(call: Any, x: Any, wide: Any, flat: Any) -> Any:
+    return call("reshape", call("expand", x, wide), flat)
+
+
+def _on_repeated_heads(
+    call: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    *,
+    wide: Any,
+    flat: Any,
+    **attrs: Any,
+) -> Any:
+    repeats = (_repeated(call, x, wide, flat) for x in (key, value))
+    return call("attention", query, *repeats, mask, **attrs)
+
+
+@replaces(_on_repeated_heads, priority=PART)
+def _grouped_heads(
+    call: Builder,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Any,
+    *,
+    wide: Any,
+    flat: Any,
+    **attrs: Any,
+) -> Any:
+    meant(key.ndim == 5 and key.sizes[2] == 1 and key.sizes == value.sizes)
+    batch, groups, _, positions, depth = key.sizes
+    repeated = _repeated(call, key, wide, flat)
+    meant(repeated.sizes == (batch, groups * call("expand", key, wide).sizes[2], positions, depth))
+    shared = [call("reshape", x, (batch, groups, positions, depth)) for x in (key, value)]
+    return call("attention", query, *shared, mask, **attrs)

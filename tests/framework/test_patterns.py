@@ -1,0 +1,168 @@
+"""Patterns, the users' and the built-in ones, against the ops that they replace."""
+
+import numpy as np
+import pytest
+from framework.test_graph import model_of, normal, ops_run
+
+import opreg
+from opreg.testing import assert_close
+
+
+def masked_softmax(call, x, mask, *, axis):
+    return call("softmax", call("add", x, mask), axis=axis)
+
+
+@pytest.fixture
+def fusing(registry):
+    @registry.define_op("mylib::masked_softmax", infer=lambda x, mask: x)
+    def reference(x, mask):
+        powers = np.exp(x + mask)
+        return powers / powers.sum(-1, keepdims=True)
+
+    def short_rows(x, mask, *, axis):
+        return None if axis == x.ndim - 1 and x.shape[-1] < 8 else "is for short last axes"
+
+    @registry.register_pattern(masked_softmax, supports=short_rows)
+    def one_pass(call, x, mask, *, axis):
+        return call("mylib::masked_softmax", x, mask)
+
+    return registry
+
+
+def test_a_users_pattern_follows_its_supports_from_size_to_size(fusing, rng):
+    model = model_of(lambda call, x, m: masked_softmax(call, m, x, axis=-1), 2, fusing)
+    for size in (3, 9, 5, 10):
+        x, mask = normal(rng, 2, 4, size)
+        assert (ops_run(model, x, mask) == ["mylib::masked_softmax"]) == (size < 8)
+        assert_close(model(x, mask)[0], opreg.ops.softmax(x + mask))
+    assert "one_pass declined all: is for short last axes" in str(model.explain(x, mask))
+    assert model.source.builds == 2
+
+
+def test_explain_says_why_a_pattern_did_not_apply(fusing, rng):
+    def shared(call, x):
+        return call("softmax", total := call("add", x, x)), total
+
+    x = normal(rng, 3)
+    assert "is also read elsewhere" in str(model_of(shared, 1, fusing).explain(x))
+    other = model_of(lambda call, x: call("softmax", call("relu", x)), 1, fusing)
+    assert "one_pass found nothing: all reads relu, not add" in str(other.explain(x))
+
+
+def test_a_wrong_pattern_is_refused_where_it_is_written(registry):
+    with pytest.raises(opreg.RegistrationError, match="did you mean 'softmax'"):
+        registry.register_pattern(lambda call, x: call("sofmax", x))(lambda call, x: x)
+    with pytest.raises(opreg.RegistrationError, match="to take x, mask, axis"):
+        registry.register_pattern(masked_softmax)(lambda call, x: x)
+
+
+def test_a_pattern_that_writes_what_it_finds_applies_once(registry):
+    registry.register_pattern(lambda call, x: call("relu", x))(
+        lambda call, x: call("relu", call("add", x, 1.0))
+    )
+    model = model_of(lambda call, x: call("relu", x), 1, registry)
+    assert model(np.zeros(1, "f"))[0].numpy().tolist() == [1]
+
+
+def gelu(call, x):
+    gate = call("add", call("erf", call("divide", x, np.float32(2**0.5))), np.float32(1))
+    return call("multiply", call("multiply", x, gate), np.float32(0.5))
+
+
+def layer_norm(call, x, axis=-1):
+    centred = call("subtract", x, call("reduce_mean", x, [axis], True))
+    variance = call("reduce_mean", call("pow", centred, 2), [axis], True)
+    out = call("divide", centred, call("sqrt", call("add", variance, 1e-5)))
+    scale = np.linspace(1, 2, 8, dtype="f")
+    return call("add", call("multiply", out, scale), -scale) if axis == -1 else out
+
+
+def rms_norm(call, x):
+    mean = call("reduce_mean", call("multiply", x, x), -1, True)
+    return call("multiply", call("pow", call("add", mean, 1e-6), -0.5), x)
+
+
+def attention(call, x, fill=None):
+    key = call("multiply", call("transpose", x, (*range(x.ndim - 2), -1, -2)), 0.5)
+    scores = call("divide", call("matmul", call("multiply", x, 0.3), key), 3.0)
+    mask = np.tri(5, dtype=bool)
+    scores = call("where", mask, scores, fill) if fill else call("add", scores, np.float32(mask))
+    return call("matmul", call("softmax", scores, -1), x)
+
+
+def grouped(call, x):
+    spaced = call("reshape", x, (2, 3, 1, 5, 8))
+    wide = [call("expand", call(op, spaced), (2, 3, 2, 5, 8)) for op in ("abs", "tanh")]
+    key, value = (call("reshape", each, (2, 6, 5, 8)) for each in wide)
+    return call("attention", call("concat", [x, x], 1), key, value)
+
+
+def convolution(call, x, op="conv2d"):
+    rng = np.random.default_rng(0)
+    out = call(op, x, normal(rng, 3, 1, 3, 3), paddings=1, groups=3)
+    out = call("add", call("multiply", out, normal(rng, 3, 1, 1)), np.float32(2))
+    mean, scale, shift = normal(rng, 3, 3)
+    return call("relu", call("add", call("batch_norm", out, mean, scale**2, scale, shift), x))
+
+
+def dense(call, x):
+    rng = np.random.default_rng(0)
+    product = call("matmul", x, call("transpose", normal(rng, 8, 8), (1, 0)))
+    return call("add", gelu(call, call("add", normal(rng, 8), product)), x)
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        (gelu, ["gelu"]),
+        (layer_norm, ["layer_norm"]),
+        (lambda call, x: layer_norm(call, x, 1), ["layer_norm"]),
+        (rms_norm, ["rms_norm"]),
+        (attention, ["attention"]),
+        (lambda call, x: attention(call, x, -np.inf), ["attention"]),
+        (
+            lambda call, x: attention(call, call("reshape", x, (6, 5, 8))),
+            ["multiply", "multiply", "attention"],
+        ),
+        (grouped, ["abs", "tanh", "concat", "attention"]),
+        (convolution, ["fused_conv2d"]),
+        (
+            lambda call, x: convolution(call, x, "conv2d_transpose"),
+            ["conv2d_transpose", "fused_elementwise"],
+        ),
+        (dense, ["linear_with_epilogue"]),
+    ],
+)
+def test_built_in_patterns(registry, program, expected, rng):
+    model, x = model_of(program, 1, registry), normal(rng, 2, 3, 5, 8)
+    names = [node.op.name for node in model.explain(x).graph.nodes if not node.op.view]
+    assert names == expected
+    with opreg.use("reference"):
+        np.testing.assert_allclose(model(x)[0], program(opreg.dispatch, x), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("program", "op"),
+    [(gelu, "erf"), (layer_norm, "sqrt"), (attention, "softmax"), (dense, "add"), (dense, "matmul")]
+    + [(convolution, op) for op in ("conv2d", "batch_norm", "relu", "multiply")],
+)
+def test_no_rewrite_hides_a_users_kernel(registry, program, op, rng):
+    reference = getattr(opreg.ops, op).op.reference
+    registry.register_kernel(op, "cpu", priority=9, name="mine")(
+        lambda ctx, *inputs, **attrs: reference(*inputs, **attrs)
+    )
+    model, x = model_of(program, 1, registry), normal(rng, 2, 3, 5, 8)
+    with opreg.trace() as trace:
+        (got,) = model(x)
+    assert "mine" in [call.kernel for call in trace.calls]
+    np.testing.assert_allclose(got, program(opreg.dispatch, x), 1e-4, 1e-5)
+
+
+def test_a_kernel_for_some_sizes_is_not_hidden_by_a_graph_built_for_others(registry, rng):
+    registry.register_kernel(
+        "erf", "cpu", priority=9, name="mine", supports=lambda ctx, x: x.size > 3
+    )(lambda ctx, x: opreg.ops.erf.op.reference(x))
+    model = model_of(gelu, 1, registry)
+    for size in (2, 5, 3, 6):
+        kernels = [row.kernel.name for row in model.explain(normal(rng, size)).rows]
+        assert ("mine" in kernels) == (size > 3)
