@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 import opreg
-from benchmarks import cuda_resnet
-from benchmarks.cuda_timing import gpu_seconds, host_timer
+from benchmarks import cuda_layers, cuda_resnet
+from benchmarks.cuda_timing import copy_bandwidth, gpu_seconds, host_timer
 from benchmarks.harness import Row, geometric_mean, interleave
 from opreg import ops
 
@@ -133,8 +133,7 @@ def check(race: Race) -> None:
 
 
 def kernels() -> Iterator[Row]:
-    source, target = torch.randn(2, 1 << 28, device="cuda")
-    bandwidth = 2 * source.nbytes / gpu_seconds(copy=lambda: target.copy_(source))["copy"]
+    bandwidth = copy_bandwidth()
     copy, rows = f"copy at {bandwidth / 1e12:.2f} TB/s", []
     for race in races():
         check(race)
@@ -161,5 +160,6 @@ def host_times() -> Iterator[Row]:
 def measure() -> Iterator[Row]:
     with opreg.options(fallback="error"), opreg.use("cuda"), torch.inference_mode():
         yield from kernels()
+        yield from cuda_layers.measure()
         yield from host_times()
         yield from cuda_resnet.measure()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 
+import opreg
 from benchmarks.harness import Timer
 
 ROUNDS, CALLS = 5, 5
@@ -27,6 +28,26 @@ def gpu_seconds(**contenders: Callable[[], object]) -> dict[str, float]:
             end.synchronize()
             times[who].append(start.elapsed_time(end) / 1e3 / CALLS)
     return {who: statistics.median(each) for who, each in times.items()}
+
+
+def graph_seconds(ours: Callable[[], object], theirs: Callable[[], object]) -> tuple[float, float]:
+    """The time of a call of opreg's and of one of torch's, each within a CUDA graph."""
+
+    def repeat(call: Callable[[], object]) -> None:
+        for _ in range(CALLS):
+            call()
+
+    device, graph = opreg.tensor((), device="cuda").device, torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        repeat(theirs)
+    seconds = gpu_seconds(ours=device.record(lambda: repeat(ours)), theirs=graph.replay)
+    return seconds["ours"] / CALLS, seconds["theirs"] / CALLS
+
+
+def copy_bandwidth() -> float:
+    """In bytes read and written a second."""
+    source, target = torch.randn(2, 1 << 28, device="cuda")
+    return 2 * source.nbytes / gpu_seconds(copy=lambda: target.copy_(source))["copy"]
 
 
 def host_timer(call: Callable[[], object], calls: int = 2000) -> Timer:

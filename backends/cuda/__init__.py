@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from importlib.metadata import distribution, version
+from types import MappingProxyType
 from typing import Any
 
 import opreg
@@ -15,17 +16,28 @@ __all__ = ["CudaBackend", "launch", "use_stream"]
 
 _KERNEL_MODULES = (
     "vendor.first_layer",  # before "convolution", to win a tie with it
+    "attention.by_query",
+    "attention.tiled",
     "convolution",
     "corner_pooling",
     "elementwise",
     "grouped_convolution",
+    "indexing",
     "interpolation",
     "linalg",
     "manipulation",
     "normalization",
+    "padding",
     "patches",
     "pooling",
+    "reduction",
+    "rotation",
+    "scanning",
+    "softmax",
+    "sorting",
+    "standardization",
     "transposed_convolution",
+    "vendor.attention",
     "vendor.convolution",
     "vendor.linalg",
 )
@@ -36,10 +48,12 @@ Dimensions = int | tuple[int, ...]
 @dataclass(frozen=True)
 class CudaOptions:
     cudnn: bool = True  # whether the cuDNN and cuBLAS kernels take part
+    round_attention: bool = True  # whether the weights of 16-bit attention may have 16 bits too
 
 
 class CudaBackend(Backend):
     options = CudaOptions
+    exact_options = MappingProxyType({"round_attention": False})
     modules = tuple(f"{__name__}.{module}" for module in _KERNEL_MODULES)
 
     def unavailable(self, options: Options) -> str | None:

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from opreg import Arg, Context, Key, Spec
-from opreg.backends.cuda.epilogues import CONVOLUTIONS, Epilogue, present
+from opreg.backends.cuda.epilogues import CONVOLUTIONS, Epilogue
 from opreg.backends.cuda.language import Divisor, divisor, inline, inside, split
-from opreg.backends.cuda.launching import Run, kernel
+from opreg.backends.cuda.language.matrices import LANES
+from opreg.backends.cuda.launching import Run, kernel, runner_of_present
 from opreg.backends.cuda.products import Product, prepare_product
 from opreg.backends.cuda.striding import Dimension
-from opreg.backends.cuda.tensor_cores import LANES
 from opreg.backends.cuda.tiles import Axis, axis_of
 from opreg.layouts import NHWC
 from opreg.ops import convolution
@@ -80,10 +80,4 @@ def prepare_convolution(ctx: Context, x: Spec, filter: Spec, element: Any, attrs
 @kernel(*CONVOLUTIONS, layout="NHWC", args=_whole_vectors)
 def implicit_gemm(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
     launch = prepare_convolution(ctx, _widened(input), _widened(filter), _patch_element, attrs)
-
-    def run(ctx: Context, *inputs: Any) -> Any:
-        out = ctx.output()
-        launch(*present(inputs), out)
-        return out
-
-    return run
+    return runner_of_present(launch)

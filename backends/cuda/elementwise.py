@@ -7,7 +7,7 @@ from typing import Any
 from opreg import Context, Spec, ops
 from opreg.backends.cuda.epilogues import Ending, prepare_ending
 from opreg.backends.cuda.language import VECTOR_BYTES, Fixed, Formula, inline
-from opreg.backends.cuda.launching import Run, kernel, prepare, runner
+from opreg.backends.cuda.launching import Run, kernel, prepare, runner, runner_of_present
 from opreg.op import Expr, Op, Program, expression_of, lower
 
 # From this size on, vectors are worth a second launch for the elements that are left over.
@@ -68,11 +68,4 @@ for _name in ops.__all__:
 @kernel("fused_elementwise", name="broadcasting", layout=("PLAIN", "NHWC"))
 @kernel("fused_elementwise", name="elementwise", layout="ELEMENTWISE", priority=1)
 def fused(ctx: Context, x: list[Spec], *, expression: Expr) -> Run:
-    launch = _prepare(ctx, expression, x)
-
-    def run(ctx: Context, x: list[Any]) -> Any:
-        out = ctx.output()
-        launch(*x, out)
-        return out
-
-    return run
+    return runner_of_present(_prepare(ctx, expression, x))

@@ -39,7 +39,7 @@ class Epilogue(NamedTuple):
         (out,), (bias, other, *_) = ctx.outputs, (*ctx.inputs[2:], None, None)
         bias = bias and bias._replace(shape=(*bias.shape, *[1] * pixel_axes), layout=PLAIN)
         if "epilogue" in attrs:
-            return cls(out, attrs["epilogue"], other, bias)._with_residual()
+            return cls(out, attrs["epilogue"], other or (), bias)._with_residual()
         name = attrs.get("activation")
         return cls(out, Expr.apply(ACTIVATIONS[name], SUMS) if name else SUMS, (), bias, other)
 
@@ -60,12 +60,6 @@ class Epilogue(NamedTuple):
 
     def program(self) -> Program:
         return lower(self.expression, tuple(spec.dtype for spec in (self.out, *self.operands)))
-
-
-def present(inputs: Sequence[Any]) -> list[Any]:
-    """The arrays among a kernel's inputs, some of which are absent or lists."""
-    lists = (each if isinstance(each, list | tuple) else [each] for each in inputs)
-    return [array for each in lists for array in each if array is not None]
 
 
 class Ending(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from opreg import Context, Layout, Spec
 from opreg.backends.cuda import tiles, vendor
-from opreg.backends.cuda.epilogues import CONVOLUTIONS, Ending, Epilogue, prepare_epilogue, present
+from opreg.backends.cuda.epilogues import CONVOLUTIONS, Ending, Epilogue, prepare_epilogue
 from opreg.backends.cuda.language import (
     ZEROS,
     Divisor,
@@ -26,7 +26,7 @@ from opreg.backends.cuda.language import (
     unrolled,
     vector_lanes,
 )
-from opreg.backends.cuda.launching import Run, kernel, prepare
+from opreg.backends.cuda.launching import Run, kernel, prepare, present
 from opreg.backends.cuda.tiles import Axis, Side, reach, read_run
 from opreg.dtypes import sum_dtype
 from opreg.ops import convolution

@@ -1,21 +1,41 @@
 """Resizing images. The host works out the source of each row and column once, as the op does."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from opreg import Context, Spec
+from opreg import Context, Declined, Spec
 from opreg.backends.cuda.cells import Cells, cells_over, locate_cell
+from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.language import (
     ZEROS,
+    Divisor,
+    Fixed,
     Pointer,
     Value,
+    divisor,
     fetch,
+    fill,
     inline,
     like,
     put,
     registers,
+    split,
     unrolled,
+    vector_lanes,
 )
-from opreg.backends.cuda.launching import IMAGE_LAYOUTS, Run, kernel, prepare, raw, runner
+from opreg.backends.cuda.launching import (
+    IMAGE_LAYOUTS,
+    PLAIN_OR_NHWC,
+    Run,
+    kernel,
+    prepare,
+    raw,
+    runner,
+)
+from opreg.dtypes import is_inexact, sum_dtype
+from opreg.layouts import strides_of
+from opreg.ops import resizing
 from opreg.ops.interpolation import linear_sources, nearest_sources
 
 _INDEX = np.dtype(np.int64)
@@ -76,3 +96,79 @@ def bilinear(ctx: Context, x: Spec, *, size: tuple[int, int], align_corners: boo
     count, cells = cells_over(x, ctx.outputs[0])
     pointers = x.dtype, *(table.dtype for table in tables), x.dtype
     return runner(ctx, prepare(ctx, _bilinear, count, *pointers, cells), tables=tables)
+
+
+class Stretch(NamedTuple):
+    """One axis of `[outer, old, inner]`, with `taps` sources for each new pixel."""
+
+    old: int
+    new: Divisor
+    inner: Divisor  # in vectors
+    taps: int
+    lanes: Fixed
+
+
+@inline
+def _resample(
+    item: int,
+    x: Pointer,
+    sources: Pointer,
+    weights: Pointer,
+    out: Pointer,
+    axis: Stretch,
+    blank: Value,
+) -> None:
+    """A pixel whose source is negative lies outside, and is `blank`."""
+    rest, vector = split(item, axis.inner)
+    outer, pixel = split(rest, axis.new)
+    values, totals = registers(x), registers(x)
+    fill(totals, axis.lanes, 0)
+    for tap in range(pixel * axis.taps, (pixel + 1) * axis.taps):
+        at = ((outer * axis.old + sources[tap]) * axis.inner.value + vector) * axis.lanes
+        fetch(values, x + at, axis.lanes, sources[tap] >= 0, ZEROS)
+        for lane in unrolled(axis.lanes):
+            if weights is not None:
+                values[lane] = totals[lane] + values[lane] * weights[tap]
+            totals[lane] = values[lane] if sources[tap] >= 0 else blank
+    put(out + item * axis.lanes, totals, axis.lanes)
+
+
+@kernel("resize", layout=PLAIN_OR_NHWC)
+def by_axis(ctx: Context, x: Spec, **attrs: Any) -> Run:
+    blends, wide = attrs["mode"] != "nearest", sum_dtype(x.dtype)
+    if found := resizing.interpolation_op(x, attrs):
+        raise Declined(f"leaves it to {found[0]}, which takes one pass")
+    if blends and not is_inexact(x.dtype):
+        raise Declined("blends no integers")
+    # The axes that shrink most go first, so that no step is larger than both ends.
+    axes = sorted(resizing.stretches(x, attrs).items(), key=lambda each: each[1].new / each[1].old)
+    with np.errstate(all="ignore"):
+        blank = np.array(attrs["extrapolation"]).astype(wide)[()]
+    passes, source = [], x
+    for turn, (at, axis) in enumerate(axes, 1):
+        shape = (*source.shape[:at], axis.new, *source.shape[at + 1 :])
+        target = x._replace(shape=shape, dtype=wide if blends and turn < len(axes) else x.dtype)
+        sources, weights, outside = resizing.taps(axis)
+        sources = sources.astype(_INDEX)
+        sources[outside] = -1
+        tables = (
+            ctx.device.copy_in(sources),
+            ctx.device.copy_in(weights.astype(wide)) if blends else None,
+        )
+        inner = strides_of(shape, x.layout)[at]
+        lanes = vector_lanes(wide.itemsize, inner)
+        form = Stretch(
+            axis.old, divisor(axis.new), divisor(inner // lanes), sources.shape[1], lanes
+        )
+        pointers = source.dtype, _INDEX, wide if blends else None, target.dtype
+        launch = prepare(ctx, _resample, target.size // lanes, *pointers, form, blank)
+        passes.append((launch, tables, source := target))
+    if not passes:
+        return runner(ctx, prepare_walk(ctx.device, (x.size,), x.dtype, Walk((1,)), Walk((1,))))
+
+    def run(ctx: Context, x: Any) -> Any:
+        for launch, tables, target in passes:
+            launch(x, *tables, x := ctx.empty(target.physical_shape, target.dtype))
+        return x
+
+    return run

@@ -6,12 +6,18 @@ from typing import Any
 import numpy as np
 
 import opreg
-from opreg import Context, Spec
+from opreg import Arg, Context, Declined, Key, Spec
+from opreg.backends.cuda.faults import REPORT
+from opreg.layouts import NHWC, PLAIN
 from opreg.op import F
 
 Run = Callable[..., Any]
 
 IMAGE_LAYOUTS = ("NCHW", "NHWC")
+PLAIN_OR_NHWC = ("PLAIN", "NHWC")
+ANY_ORDER = ("ELEMENTWISE", "PLAIN")  # the second is for what `refuse_blocks` turns away
+
+BUSY_THREADS = 1 << 17  # about what it takes to keep a large GPU's memory busy
 
 
 def kernel(*ops: str, **options: Any) -> Callable[[F], F]:
@@ -25,10 +31,42 @@ def kernel(*ops: str, **options: Any) -> Callable[[F], F]:
     return register
 
 
-def prepare(ctx: Context, body: Any, count: int, *arguments: Any, together: int = 1) -> Run:
+def prepare(ctx: Context, body: Any, count: int, *arguments: Any, **options: Any) -> Run:
     """`KernelDevice.prepare_launch` on the device of a call."""
     device: Any = ctx.device
-    return device.prepare_launch(body, count, *arguments, together=together)
+    return device.prepare_launch(body, count, *arguments, **options)
+
+
+def prepare_checked(ctx: Context, body: Any, count: int, *arguments: Any, **options: Any) -> Run:
+    """`prepare` for a kernel that checks indices, and whose first pointer is its report."""
+    device: Any = ctx.device
+    return device.checked(prepare(ctx, body, count, REPORT, *arguments, **options))
+
+
+def as_they_lie(*names: str) -> Callable[..., Arg | None]:
+    """The `args` of a kernel that takes these inputs with their axes in any order."""
+
+    def rule(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+        return Arg(layout=PLAIN if spec.layout.blocks else spec.layout) if name in names else None
+
+    return rule
+
+
+def x_as_it_lies(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    """The `args` beside the keys `PLAIN_OR_NHWC`: only channels last is kept in the result."""
+    if name != "x" or key.layout == NHWC or spec.layout == NHWC or spec.layout.blocks:
+        return None
+    return Arg(layout=spec.layout)
+
+
+def in_memory(spec: Spec) -> list[int]:
+    """The axes of a spec without blocks, outermost first."""
+    return list(spec.layout.order or range(spec.ndim))
+
+
+def refuse_blocks(spec: Spec) -> None:
+    if spec.layout.blocks:
+        raise Declined(f"takes no layout with blocks, such as {spec.layout}")
 
 
 def runner(ctx: Context, launch: Run, *, unread: int = 0, tables: Sequence[np.ndarray] = ()) -> Run:
@@ -55,3 +93,20 @@ def raw(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def dtypes_of(*specs: Spec | None) -> list[np.dtype[Any] | None]:
     return [spec.dtype if spec else None for spec in specs]
+
+
+def present(inputs: Sequence[Any]) -> list[Any]:
+    """The arrays among a kernel's inputs, some of which are absent or lists."""
+    lists = (each if isinstance(each, list | tuple) else [each] for each in inputs)
+    return [array for each in lists for array in each if array is not None]
+
+
+def runner_of_present(launch: Run) -> Run:
+    """The `run` that launches once on the arrays that are `present`, and the output."""
+
+    def run(ctx: Context, *inputs: Any) -> Any:
+        out = ctx.output()
+        launch(*present(inputs), out)
+        return out
+
+    return run

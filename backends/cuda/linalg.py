@@ -3,21 +3,19 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from opreg import Context, Layout, Spec
-from opreg.backends.cuda import tensor_cores
-from opreg.backends.cuda.epilogues import Epilogue, present
+from opreg import Arg, Context, Key, Layout, Spec
+from opreg.backends.cuda.epilogues import Epilogue
 from opreg.backends.cuda.language import inline
-from opreg.backends.cuda.launching import Run, kernel
+from opreg.backends.cuda.launching import Run, kernel, runner_of_present
 from opreg.backends.cuda.products import Product, prepare_product
 from opreg.backends.cuda.striding import Dimension, broadcast_strides, merged
-from opreg.devices import Step
 from opreg.layouts import PLAIN
 
 PRODUCTS = ("matmul", "linear", "linear_with_epilogue")
 
 
 class Factors(NamedTuple):
-    """A call of matmul as a batch of products of matrices."""
+    """A call of matmul as a batch of products of matrices, which are transposed as they lie."""
 
     rows: int
     columns: int
@@ -30,7 +28,12 @@ class Factors(NamedTuple):
     def of(cls, ctx: Context, attrs: Any) -> "Factors":
         (x, y, *_), (out,) = ctx.inputs, ctx.outputs
         transpose_x, transpose_y = attrs.get("transpose_x", False), attrs.get("transpose_y", False)
-        x_shape, y_shape = (1, *x.shape)[-max(x.ndim, 2) :], (*y.shape, 1)[: max(y.ndim, 2)]
+        transpose_x, transpose_y = (
+            transpose_x == x.layout.is_plain,
+            transpose_y == y.layout.is_plain,
+        )
+        x_shape = (1, *x.physical_shape)[-max(x.ndim, 2) :]
+        y_shape = (*y.physical_shape, 1)[: max(y.ndim, 2)]
         rows, depth = x_shape[-2:][:: -1 if transpose_x else 1]
         columns = y_shape[-2 if transpose_y else -1]
         rank = max(len(x_shape), len(y_shape))
@@ -46,31 +49,34 @@ def _matrix_element(strides: tuple[int, int], row: int, k: int) -> tuple[int, bo
     return row * strides[0] + k * strides[1], True
 
 
-def _prepare_turn(ctx: Context, factor: Spec) -> Step:
-    """A function that swaps the last two axes of a factor."""
-    matrices = Spec((prod(factor.shape[:-2]), *factor.shape[-2:]), factor.dtype)
-    return ctx.device.prepare_reorder(matrices, Layout("acb", (0, 2, 1)))
+def _swapped(rank: int) -> Layout:
+    return PLAIN.transposed((*range(rank - 2), rank - 1, rank - 2))
 
 
-@kernel(*PRODUCTS)
+def factors_as_they_lie(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    """A factor whose last two axes are swapped in memory only changes its flag."""
+    is_factor = name in ("y", "weight") or (name, key.op) == ("x", "matmul")
+    is_swapped = is_factor and spec.ndim > 1 and spec.layout == _swapped(spec.ndim)
+    return Arg(layout=spec.layout) if is_swapped else None
+
+
+def _dense_along_depth(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    """Tensor cores read along the depth, and are well worth turning a factor for."""
+    if key.dtype.itemsize > 2 or name not in ("x", "y", "weight") or spec.ndim < 2:
+        return factors_as_they_lie(name, spec, attrs, key)
+    is_turned = attrs.get("transpose_x") if name == "x" else not attrs.get("transpose_y")
+    return Arg(layout=_swapped(spec.ndim)) if is_turned else None
+
+
+@kernel(*PRODUCTS, args=_dense_along_depth)
 def tiled(ctx: Context, x: Spec, y: Spec, *others: Any, **attrs: Any) -> Run:
     rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(ctx, attrs)
-    product = Product(rows, columns, depth, 1, depth, columns, rows * columns, depth)
-    left, turn_x, turn_y = (depth, 1), None, None
-    # Tensor cores read along the depth, and are well worth turning a factor for.
-    if tensor_cores.suits(ctx, x, product):
-        turn_x = _prepare_turn(ctx, x) if transpose_x else None
-        turn_y = None if transpose_y else _prepare_turn(ctx, y)
-    else:
-        left = (1, rows) if transpose_x else left
-        if not transpose_y:
-            product = product._replace(right_by_depth=columns, right_by_column=1)
+    left, right = (
+        (1, rows) if transpose_x else (depth, 1),
+        (1, depth) if transpose_y else (columns, 1),
+    )
+    product = Product(rows, columns, depth, *right, columns, rows * columns, depth)
     epilogue = Epilogue.of(ctx, attrs)
     launch = prepare_product(ctx, x, (_matrix_element, left), product, batches, epilogue)
 
-    def run(ctx: Context, x: Any, y: Any, *others: Any) -> Any:
-        out = ctx.output()
-        launch(turn_x(x) if turn_x else x, turn_y(y) if turn_y else y, *present(others), out)
-        return out
-
-    return run
+    return runner_of_present(launch)

@@ -1,4 +1,4 @@
-"""Batch normalisation and softmax."""
+"""Batch normalisation."""
 
 import math
 
@@ -9,17 +9,13 @@ from opreg.backends.cuda.language import (
     Fixed,
     Pointer,
     Value,
-    across_team,
-    add,
     divisor,
     fetch,
     inline,
-    larger,
     like,
     put,
     registers,
     split,
-    team_for,
     unrolled,
     vector_lanes,
 )
@@ -80,41 +76,3 @@ def batch_norm(ctx: Context, x: Spec, *statistics: Spec | None, epsilon: float) 
     form = divisor(inner), divisor(channels), lanes, Fixed(inner == 1), vector
     arguments = (*dtypes_of(x, *statistics, x), *form, sum_dtype(x.dtype).type(epsilon))
     return runner(ctx, prepare(ctx, _batch_norm, x.size // lanes, *arguments))
-
-
-@inline
-def _softmax(
-    item: int, x: Pointer, out: Pointer, length: int, inner: Divisor, team: Divisor, lanes: int
-) -> None:
-    """A team shares a line. Where the line is dense, each thread takes vectors of it."""
-    line, rank = split(item, team)
-    outer, position = split(line, inner)
-    start, values = outer * length * inner.value + position, registers(x)
-    largest, total, error = like(x, -math.inf), like(x, 0), like(x, 0)
-    for at in range(rank * lanes, length, team.value * lanes):
-        fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
-        for lane in unrolled(lanes):
-            largest = larger(values[lane], largest)
-    largest = across_team(larger, largest, rank, team.value)
-    for at in range(rank * lanes, length, team.value * lanes):
-        fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
-        part = -error  # Kahan's sum, as one thread may have a very long line to itself
-        for lane in unrolled(lanes):
-            part += math.exp(values[lane] - largest)
-        total, error = total + part, (total + part) - total - part
-    share = like(x, 1) / across_team(add, total, rank, team.value)
-    for at in range(rank * lanes, length, team.value * lanes):
-        fetch(values, x + (start + at * inner.value), lanes, True, ZEROS)
-        for lane in unrolled(lanes):
-            values[lane] = math.exp(values[lane] - largest) * share
-        put(out + (start + at * inner.value), values, lanes)
-
-
-@kernel("softmax")
-def softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
-    length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    lanes = vector_lanes(x.dtype.itemsize, length if inner == 1 else 1)
-    team = team_for(length // lanes) if inner == 1 else 1
-    arguments = x.dtype, x.dtype, length, divisor(inner), divisor(team), lanes
-    count = x.size // length * team
-    return runner(ctx, prepare(ctx, _softmax, count, *arguments, together=team))

@@ -22,6 +22,7 @@ from opreg.backends.cuda.language import (
     sync_block,
     unrolled,
 )
+from opreg.backends.cuda.language.matrices import LANES, THREADS
 from opreg.backends.cuda.launching import Run, prepare
 from opreg.backends.cuda.product_form import Product, Work
 from opreg.backends.cuda.striding import Dimension, counters, offsets
@@ -116,10 +117,17 @@ def prepare_product(
 ) -> Run:
     """A launch on the factors, the epilogue's arrays and `out`. `left` comes with its `source`."""
     batch, lanes = prod(each.size for each in batches), 1
+    rest, room = tuple[Any, ...](), None
     if tensor_cores.suits(ctx, x, product):
-        body, together, lanes = tensor_cores.multiply, tensor_cores.THREADS, tensor_cores.LANES
-        across = -(-product.columns // tensor_cores.COLUMNS)
-        down = -(-product.rows // tensor_cores.ROWS)
+        tile = tensor_cores.tile_for(product, batch)
+        body, together, lanes, rest, room = (
+            tensor_cores.multiply,
+            THREADS,
+            LANES,
+            (tile,),
+            tile.room,
+        )
+        across, down = -(-product.columns // tile.columns), -(-product.rows // tile.rows)
         count = batch * across * down * together
     elif product.columns >= FEWEST_TILED_COLUMNS:
         body, together = _tiled, BLOCK
@@ -130,4 +138,5 @@ def prepare_product(
         count = product.rows * down
     (reader, source), ending = left, prepare_epilogue(epilogue, lanes)
     work = Work(product, counters(batches), divisor(across), divisor(down), source)
-    return prepare(ctx, body, count, x.dtype, x.dtype, *ending, work, reader, together=together)
+    arguments = x.dtype, x.dtype, *ending, work, reader, *rest
+    return prepare(ctx, body, count, *arguments, together=together, room=room)

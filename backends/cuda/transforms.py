@@ -7,8 +7,18 @@ from typing import Any
 import numpy as np
 
 from opreg import Device, Layout, Spec
+from opreg.backends.cuda import faults
 from opreg.backends.cuda.copying import Walk, prepare_walk
-from opreg.backends.cuda.language import ZEROS, Pointer, fetch, inline, put, registers, vector_lanes
+from opreg.backends.cuda.language import (
+    ZEROS,
+    Pointer,
+    Room,
+    fetch,
+    inline,
+    put,
+    registers,
+    vector_lanes,
+)
 from opreg.backends.cuda.launching import raw
 from opreg.devices import Array, Step
 from opreg.layouts import PLAIN, Shape, strides_of
@@ -34,7 +44,7 @@ class KernelDevice(Device):
     capability = (8, 0)
 
     def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: int = 1
+        self, kernel: Any, count: int, *arguments: Any, together: int = 1, room: Room | None = None
     ) -> Callable[..., None]:
         """A function of arrays that runs `kernel(item, *arguments)` for each of `count` items.
 
@@ -42,6 +52,16 @@ class KernelDevice(Device):
         many adjacent threads talk to each other.
         """
         raise NotImplementedError
+
+    def checked(self, launch: Callable[..., None]) -> Callable[..., None]:
+        """`launch` without its first array, a report of `faults`, and raising what is reported."""
+
+        def run(*arrays: Any) -> None:
+            report = self.copy_in(np.zeros(faults.WORDS, faults.REPORT))
+            launch(report, *arrays)
+            faults.raise_any(self.copy_out(report))
+
+        return run
 
     def prepare_copy(self, spec: Spec) -> Step:
         return self._prepare_step(spec, [((prod(spec.physical_shape),), Walk((1,)), Walk((1,)))])

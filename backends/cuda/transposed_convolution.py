@@ -4,9 +4,8 @@ from typing import Any
 
 from opreg import Arg, Context, Key, Layout, Spec
 from opreg.backends.cuda.convolution import Patches, patch_coordinates, prepare_convolution
-from opreg.backends.cuda.epilogues import present
 from opreg.backends.cuda.language import inline, inside, split
-from opreg.backends.cuda.launching import Run, kernel
+from opreg.backends.cuda.launching import Run, kernel, present
 
 
 @inline

@@ -17,8 +17,8 @@ from opreg.backends.cuda.language import (
     split,
     unrolled,
 )
+from opreg.backends.cuda.language.matrices import LANES
 from opreg.backends.cuda.launching import Run, raw
-from opreg.backends.cuda.tensor_cores import LANES
 
 
 class Rows(NamedTuple):

@@ -9,11 +9,19 @@ import numpy as np
 import opreg
 from opreg import ops
 from opreg.dtypes import is_inexact
+from opreg.layouts import PLAIN
 from opreg.op import Expr
 from opreg.ops.sampling import channels_last, contested, values
 from opreg.testing import assert_close
 
 HALF, BFLOAT, SINGLE, DOUBLE = "float16", "bfloat16", "float32", "float64"
+EXACT = {"cuda": {"options": {"round_attention": False}}}
+# Those whose results have sizes that depend on the data, and those that have no kernel yet.
+ON_THE_HOST = {
+    *("nonzero", "non_max_suppression", "conv2d_xpu", "conv3d", "max_pool_with_indices"),
+    *("lstm", "gru", "quantize_linear", "dequantize_linear"),
+}
+DECOMPOSED = {"conv1d", "conv_transpose", "pool", "trilu", "matmul_integer", "conv2d_integer"}
 X, Y, Z = map(Expr.input, range(3))
 ELEMENTWISE = [op for n in ops.__all__ if (op := getattr(ops, n).op).formula and n != "cast"]
 
@@ -30,7 +38,7 @@ class Case:
 
     def run(self, backend="cuda"):
         choice = {"backend": backend, "kernel": self.kernel if backend == "cuda" else None}
-        with opreg.options(fallback="error"):
+        with opreg.options(fallback="error", backends=EXACT):
             result = opreg.dispatch(self.op, *self.inputs, **self.attrs, **choice)
         return result if isinstance(result, tuple) else (result,)
 
@@ -42,6 +50,11 @@ class Case:
                 raise AssertionError(f"{self}: {error}") from None
             if self.op in ("max_pool2d_v2", "im2col", "unfold"):
                 assert got.numpy().tobytes() == want.numpy().tobytes(), f"{self}: other bits"
+
+
+def lying(x, *order):
+    """A tensor whose axes lie in memory in this order, as after a `transpose` in a graph."""
+    return opreg.tensor(x, layout=PLAIN.transposed(tuple(np.argsort(order).tolist())))
 
 
 def pooling(rng, scale):
@@ -158,9 +171,69 @@ def epilogues(rng, scale):
     yield Case("conv2d", (x.astype(SINGLE), values(rng, SINGLE, 4, 4, 2, 3)), attrs, "grouped")
 
 
+def norms(rng, scale):
+    for length in (8 * scale, 33 * scale, 136 * scale**2):
+        x = values(rng, HALF, 3, length)
+        yield Case("layer_norm", (x, *values(rng, SINGLE, 2, length)))
+        yield Case("log_softmax", (x,))
+    yield Case("rms_norm", (x.astype(BFLOAT), values(rng, BFLOAT, length)))
+    yield Case("softmax", (lying(values(rng, SINGLE, 2, 5 * scale, 3), 2, 0, 1),), {"axis": 1})
+    x, affine = values(rng, SINGLE, 2, 12, 7 * scale, 20) + 30, values(rng, SINGLE, 2, 12)
+    yield Case("group_norm", (x, *affine), {"groups": 2})
+    yield Case("group_norm", (lying(x, 0, 2, 3, 1), *affine), {"groups": 3})
+
+
+def reductions(rng, scale):
+    x = values(rng, HALF, 2, 16, 9 * scale, 10 * scale)
+    average = {"kernel_size": 1, "pooling_type": "avg", "global_pooling": True}
+    yield Case("pool2d", (lying(x, 0, 2, 3, 1),), average, "reduction")
+    yield Case("reduce_sum", (x,), {"axes": (0, 2, 3)})
+    yield Case("reduce_mean", (values(rng, "int8", 5 * scale, 300),), {"axes": 1})
+    yield Case("argmax", (contested(rng, SINGLE, 2, 600 * scale**2),), {"last": True})
+    yield Case("argmin", (contested(rng, HALF, 70 * scale, 6),), {"axis": 0})
+    yield Case("cumsum", (values(rng, HALF, 2, 41 * scale),), {"reverse": True})
+    yield Case("topk", (contested(rng, SINGLE, 2, 21 * scale, 2),), {"k": 5, "axis": 1})
+
+
+def movements(rng, scale):
+    x = values(rng, HALF, 3, 5 * scale, 16 * scale)
+    yield Case("embedding", (rng.integers(0, 5, (2, 3 * scale)), x[0]))
+    yield Case("gather", (lying(x, 1, 0, 2), rng.integers(-3, 3, 4, np.int32)))
+    yield Case("update_slice", (x, lying(x[:, 2:], 1, 0, 2), np.array(1)), {"axis": 1})
+    yield Case("scatter_nd", (x, np.array([[1], [-2], [0]]), x), {"reduction": "add"})
+    yield Case("slice", (lying(x, 2, 0, 1),), {"starts": (2, 1), "stops": (0, 5), "steps": (-1, 1)})
+    yield Case("pad", (x,), {"paddings": (-1, 2, 8, 0), "value": 3})
+    yield Case("split", (x,), {"sections": (2, 0, 4, 2, -1), "axis": 2})
+    yield Case("concat", ([x[:, : 1 + at % 3] for at in range(11)],), {"axis": 1})
+    yield Case("arange", (np.float16(0.5), np.float16(3)), {"count": 9 * scale})
+    yield Case("resize", (x,), {"sizes": (2, 7), "axes": (0, 1), "mode": "cubic"})
+    tables = values(rng, HALF, 2, 5 * scale, 8 * scale)
+    yield Case("rotary_embedding", (lying(x, 1, 0, 2), *tables))
+
+
+def attention_inputs(rng, dtype, heads, groups, queries, keys, depth, batch=1):
+    """They lie as the projections of a transformer leave them."""
+    sizes = (heads, queries), (groups, keys), (groups, keys)
+    return [lying(values(rng, dtype, batch, *size, depth), 0, 2, 1, 3) for size in sizes]
+
+
+def attention(rng, scale):
+    inputs = attention_inputs(rng, HALF, scale, 1, 9 * scale, 70 * scale, 8 * scale)
+    mask, length = rng.random((9 * scale, 70 * scale)) < 0.8, np.int32([67 * scale])
+    causal = {"causal": True, "alignment": "bottom_right"}
+    yield Case("attention", (*inputs, mask, length), causal, "tiled")
+    inputs = attention_inputs(rng, BFLOAT, 2, 1, 1, 70 * scale**2, 16 * scale)
+    yield Case("attention", (*inputs, None, np.array(65 * scale)), {}, "by_query")
+    inputs = attention_inputs(rng, SINGLE, 2, 2, 3, 5 * scale, 6, batch=2)
+    yield Case("attention", (*inputs, values(rng, SINGLE, 5 * scale)), {"softcap": 2.0})
+
+
 FAMILIES = {
     family.__name__: family
-    for family in (pooling, corners, patches, products, pointwise, expressions, epilogues)
+    for family in (
+        *(pooling, corners, patches, products, pointwise, expressions, epilogues),
+        *(norms, reductions, movements, attention),
+    )
 }
 
 

@@ -24,10 +24,10 @@ class CompilingDevice(KernelDevice):
     empty = staticmethod(np.zeros)
     copy_in = copy_out = staticmethod(np.copy)
 
-    def prepare_launch(self, kernel, count, *arguments, together=1):
+    def prepare_launch(self, kernel, count, *arguments, together=1, room=None):
         variant = compiler.variant((kernel, *arguments))
         if variant not in compiled:
-            ptx = compiler.item_ptx(kernel, arguments, CAPABILITY)
+            ptx = compiler.item_ptx(kernel, arguments, CAPABILITY, room and room.blocks)
             compiled[variant] = {
                 "kernel": kernel.py_func.__name__,
                 # libdevice's sine keeps the digits of a huge angle in memory.

@@ -1,5 +1,6 @@
 """Tests that `test_without_gpu` runs in a process of their own, under NUMBA_ENABLE_CUDASIM=1."""
 
+import re
 import runpy
 import sys
 
@@ -11,7 +12,16 @@ import opreg
 from opreg import ops
 from opreg.backends.cuda import elementwise, formulas
 from opreg.ops.sampling import values
-from tests.cuda.cases import ELEMENTWISE, FAMILIES, Case, cases, check_extremes, check_layouts
+from tests.cuda.cases import (
+    DECOMPOSED,
+    ELEMENTWISE,
+    FAMILIES,
+    ON_THE_HOST,
+    Case,
+    cases,
+    check_extremes,
+    check_layouts,
+)
 
 sys.setswitchinterval(1e-5)  # the simulator polls its threads at every barrier
 
@@ -70,7 +80,7 @@ def test_no_name_of_a_users_reaches_the_code(monkeypatch):
 
 
 def test_every_op_has_a_kernel():
-    assert set(OPS) == set(ops.__all__) - {"conv2d_xpu"}
+    assert set(OPS) == set(ops.__all__) - ON_THE_HOST - DECOMPOSED
 
 
 @pytest.mark.parametrize(("dtype", "shape"), [("float16", (2, 17, 2, 4)), ("int8", (1, 3, 3, 1))])
@@ -84,6 +94,22 @@ def test_an_index_out_of_range_is_dropped(op, index):
     x = np.ones((1, 1, 4, 4), np.float32)
     grad = opreg.dispatch(op, x, np.full(x.shape, index, np.int32), x, backend="cuda")
     assert not grad.numpy().any()
+
+
+@pytest.mark.parametrize("index", [-5, 5, 2**40])
+def test_an_index_out_of_range_is_an_error(index):
+    x, bad = np.ones((1, 1, 4, 4), np.float32), np.array([[[[index]]]])
+    for case in (
+        Case("gather", (x, bad), {"axis": 2}),
+        Case("embedding", (bad, x[0, 0])),
+        Case("scatter_elements", (x, bad, x[..., :1, :1]), {"axis": 3}),
+        Case("update_slice", (x, x, bad.reshape(())), {"axis": 3}),
+        Case("attention", (x, x, x, None, bad.ravel())),
+    ):
+        with pytest.raises(opreg.InvalidArgumentError) as expected:
+            case.run("reference")
+        with pytest.raises(opreg.InvalidArgumentError, match=re.escape(str(expected.value))):
+            case.run()
 
 
 def test_the_libraries_decline_with_a_reason():

@@ -13,11 +13,19 @@ from opreg import ops
 from opreg.dtypes import FLOATS
 from opreg.ops.sampling import contested, pick, values
 from opreg.testing import assert_close, check_kernel
-from tests.cuda.cases import ELEMENTWISE, FAMILIES, Case, cases, check_layouts
+from tests.cuda.cases import (
+    DECOMPOSED,
+    ELEMENTWISE,
+    FAMILIES,
+    ON_THE_HOST,
+    Case,
+    cases,
+    check_layouts,
+)
 
 pytestmark = pytest.mark.usefixtures("device")
 
-OPS = [name for name in ops.__all__ if name != "conv2d_xpu"]
+OPS = sorted(set(ops.__all__) - ON_THE_HOST - DECOMPOSED)
 KEYS = [
     (op.name, dtype)
     for op in (getattr(ops, name).op for name in OPS)

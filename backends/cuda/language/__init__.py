@@ -8,7 +8,15 @@ exists twice, as LLVM code in `compiled` and as Python in `simulated`.
 from math import gcd
 from typing import TYPE_CHECKING
 
-from opreg.backends.cuda.language.arguments import Divisor, Fixed, Formula, Pointer, Value, divisor
+from opreg.backends.cuda.language.arguments import (
+    Divisor,
+    Fixed,
+    Formula,
+    Pointer,
+    Room,
+    Value,
+    divisor,
+)
 from opreg.backends.cuda.language.toolchain import SIMULATED
 
 if SIMULATED and not TYPE_CHECKING:
@@ -22,7 +30,6 @@ BLOCK, WARP, inline = primitives.BLOCK, primitives.WARP, primitives.inline
 registers, shared, unrolled = primitives.registers, primitives.shared, primitives.unrolled
 fetch, put, bits = primitives.fetch, primitives.put, primitives.bits
 inside, like, quotient = primitives.inside, primitives.like, primitives.quotient
-pairs, multiply_fragments = primitives.pairs, primitives.multiply_fragments
 shuffle, sync_warp, sync_block = primitives.shuffle, primitives.sync_warp, primitives.sync_block
 
 VECTOR_BYTES = 16  # the widest load or store; every array starts at a multiple of it
@@ -30,7 +37,10 @@ VECTOR_BYTES = 16  # the widest load or store; every array starts at a multiple 
 # What `fetch` gives for values that are not wanted. All ones is NaN in a float and -1 in an int.
 ZEROS, ONES = 0, -1
 
-__all__ = ["MATHS", "Divisor", "Fixed", "Formula", "Pointer", "Value", "divisor"]
+MOST_SHARED_LANES = 8  # of one `across_block`
+_EXCHANGE = BLOCK * MOST_SHARED_LANES
+
+__all__ = ["MATHS", "Divisor", "Fixed", "Formula", "Pointer", "Room", "Value", "divisor"]
 
 
 @inline
@@ -57,6 +67,11 @@ def larger(x: Value, y: Value) -> Value:
 
 
 @inline
+def smaller(x: Value, y: Value) -> Value:
+    return x if x < y else y
+
+
+@inline
 def across_team(combine: Formula, value: Value, rank: int, team: int) -> Value:
     """Combine the values of `team` adjacent threads of a warp. Each of them gets the result."""
     distance = team >> 1
@@ -66,11 +81,48 @@ def across_team(combine: Formula, value: Value, rank: int, team: int) -> Value:
     return value
 
 
+@inline
+def across_block(
+    combine: Formula, values: Pointer, count: int, item: int, spacing: int, size: int
+) -> None:
+    """Combine `count` values in place, among the threads of a team that lie `spacing` apart.
+
+    A team is `size` adjacent threads. Both are powers of two, and `spacing` is within a warp.
+    """
+    within = min(size, WARP)
+    distance = within >> 1
+    while distance >= spacing:
+        for at in unrolled(count):
+            values[at] = combine(values[at], shuffle(values[at], item ^ distance, within))
+        distance >>= 1
+    if size > WARP:
+        room, own = shared(values, _EXCHANGE), item & (BLOCK - 1)
+        sync_block()
+        for at in unrolled(count):
+            room[at * BLOCK + own] = values[at]
+        sync_block()
+        first = (own & -size) + (own & (WARP - 1))
+        for at in unrolled(count):
+            values[at] = room[at * BLOCK + first]
+        for other in range(first + WARP, first + size, WARP):
+            for at in unrolled(count):
+                values[at] = combine(values[at], room[at * BLOCK + other])
+
+
+@inline
+def over_team(combine: Formula, value: Value, item: int, size: int) -> Value:
+    """`across_team` for a team of up to a block."""
+    values = registers(value)
+    values[0] = value
+    across_block(combine, values, 1, item, 1, size)
+    return values[0]
+
+
 def vector_lanes(itemsize: int, *sizes: int, most: int = VECTOR_BYTES) -> Fixed:
     """How many elements one access can take, where it must divide each of `sizes`."""
     return Fixed(gcd(VECTOR_BYTES // itemsize, most, *sizes))
 
 
-def team_for(work: int) -> int:
-    """How many threads of a warp to put on `work` pieces: a power of two."""
-    return min(WARP, 1 << (work - 1).bit_length())
+def team_for(work: int, most: int = WARP) -> int:
+    """How many threads to put on `work` pieces: a power of two."""
+    return min(most, 1 << max(work - 1, 0).bit_length())

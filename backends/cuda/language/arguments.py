@@ -18,6 +18,13 @@ class Fixed(int):
         return f"Fixed({int(self)})"
 
 
+class Room(NamedTuple):
+    """A block's bytes of `stages`, and how many blocks must fit a multiprocessor's registers."""
+
+    shared_bytes: int = 0
+    blocks: int | None = None
+
+
 class Divisor(NamedTuple):
     """A size, with what it takes to divide by it through one multiplication."""
 

@@ -28,7 +28,7 @@ inline = cuda.jit(device=True, forceinline=True)
 intrinsic = extending.intrinsic
 
 _I16, _I32, _I64, _F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
-_SHARED_SPACE = 3
+SHARED_SPACE = 3
 
 
 class Pointer(types.Type):
@@ -125,7 +125,7 @@ def _setitem(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> 
     pointer.write(context, builder, _address(context, builder, signature, args), args[2], kind)
 
 
-def _if_fixed(count: Any, signature: Any, emit: Any) -> Intrinsic:
+def if_fixed(count: Any, signature: Any, emit: Any) -> Intrinsic:
     """numba offers plain integer types first, and literal ones once those are refused."""
     return (signature, emit) if isinstance(count, types.IntegerLiteral) else None
 
@@ -157,45 +157,6 @@ def bits(typing: Any, pointer: Any) -> Intrinsic:
 
 
 @intrinsic
-def pairs(typing: Any, pointer: Any) -> Intrinsic:
-    """The same 16-bit elements as the 32-bit words that tensor cores take."""
-    words = Pointer(np.uint32)
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        return builder.bitcast(args[0], context.get_value_type(words))
-
-    return words(pointer), emit
-
-
-@intrinsic
-def multiply_fragments(
-    typing: Any, totals: Any, upper: Any, lower: Any, right: Any, example: Any
-) -> Intrinsic:
-    """A warp's `mma.m16n8k16`, on two words from each of `upper`, `lower` and `right`.
-
-    Lane `4 * g + t` gives words of the rows `g` and `g + 8` and of the column `g`, and keeps the
-    sums of those rows in the columns `2 * t` and `2 * t + 1`. `example` has the words' dtype.
-    """
-    kind = "bf16" if example.element == bfloat16 else "f16"
-    text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
-        "{$0, $1, $2, $3}, {$4, $6, $5, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    )
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        sums = [builder.gep(args[0], [_I32(at)]) for at in range(4)]
-        words = [builder.gep(each, [_I32(at)]) for each in args[1:4] for at in range(2)]
-        operands = list(map(builder.load, (*words, *sums)))
-        kind = ir.FunctionType(ir.LiteralStructType([_F32] * 4), [each.type for each in operands])
-        constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
-        results = builder.asm(kind, text, constraints, operands, side_effect=True)
-        for at, address in enumerate(sums):
-            builder.store(builder.extract_value(results, at), address)
-
-    return types.void(totals, upper, lower, right, example), emit
-
-
-@intrinsic
 def registers(typing: Any, example: Any) -> Intrinsic:
     """Room for values like `example`. It stays in registers if every index is a constant."""
     near = Pointer(as_dtype(_value_type(example)), is_global=False)
@@ -217,11 +178,11 @@ def shared(typing: Any, example: Any, count: Any) -> Intrinsic:
         kind = context.get_value_type(near)
         room = ir.ArrayType(kind.pointee, count.literal_value)
         name = f"shared_{near.element.name}_{count.literal_value}"
-        variable = cgutils.add_global_variable(builder.module, room, name, _SHARED_SPACE)
-        variable.align, variable.initializer = 16, room(ir.Undefined)
+        variable = cgutils.add_global_variable(builder.module, room, name, SHARED_SPACE)
+        variable.align, variable.initializer, variable.linkage = 16, room(ir.Undefined), "internal"
         return builder.addrspacecast(variable, kind)
 
-    return _if_fixed(count, near(example, count), emit)
+    return if_fixed(count, near(example, count), emit)
 
 
 class _Vector:
@@ -291,7 +252,7 @@ def fetch(typing: Any, values: Any, source: Any, count: Any, wanted: Any, blank:
             builder.store(word, address)
         _convert(context, builder, values, args[0], source, vector.elements, count)
 
-    return _if_fixed(count, types.void(values, source, count, types.boolean, types.int64), emit)
+    return if_fixed(count, types.void(values, source, count, types.boolean, types.int64), emit)
 
 
 @intrinsic
@@ -303,7 +264,7 @@ def put(typing: Any, target: Any, values: Any, count: Any) -> Intrinsic:
         _convert(context, builder, target, vector.elements, values, args[1], count)
         vector.store(builder)
 
-    return _if_fixed(count, types.void(target, values, count), emit)
+    return if_fixed(count, types.void(target, values, count), emit)
 
 
 @intrinsic
@@ -388,11 +349,18 @@ def _unroll_loop_headed_here(builder: ir.IRBuilder) -> None:
     builder.branch = branch
 
 
+@intrinsic
+def _signed(typing: Any, value: Any) -> Intrinsic:
+    """numba shuffles no unsigned integers."""
+    kind = types.int64 if value == types.uint64 else value
+    return kind(value), lambda context, builder, signature, args: args[0]
+
+
 @inline
 def shuffle(value: Any, rank: int, team: int) -> Any:
     """The `value` of the thread that has `rank` in this team, a power of two within a warp."""
     lane = (cuda.laneid & -team) | (rank & (team - 1))
-    return cuda.shfl_sync(0xFFFFFFFF, value, like(np.int32(0), lane))
+    return like(value, cuda.shfl_sync(0xFFFFFFFF, _signed(value), like(np.int32(0), lane)))
 
 
 @inline

@@ -74,6 +74,14 @@ def _quick_divide(builder: ir.IRBuilder, kind: Any, x: Any, y: Any) -> Any:
     return ptx(builder, x.type, "div.full.f32 $0, $1, $2;", "=f,f,f", x, y)
 
 
+def _quick_exp(builder: ir.IRBuilder, kind: Any, x: Any) -> Any:
+    """For shares of a sum: an error that grows with `-x` is no matter, nor a flush to zero."""
+    if kind != types.float32:
+        return _libdevice("exp", builder, kind, x)
+    power = builder.fmul(x, x.type(math.log2(math.e)))
+    return ptx(builder, x.type, "ex2.approx.ftz.f32 $0, $1;", "=f,f", power)
+
+
 def _quick_erfc(builder: ir.IRBuilder, kind: Any, x: Any) -> Any:
     """Of a float32, to five digits, in a third of the instructions."""
     number, size = x.type, _libdevice("fabs", builder, kind, x)
@@ -113,6 +121,8 @@ MATHS = {name: _unary(partial(_libdevice, theirs)) for name, theirs in _LIBDEVIC
     "quotient": _binary(_quotient),
     "fmod": _binary(_fmod),
     "quick_divide": _binary(_quick_divide),
+    "quick_exp": _unary(_quick_exp),
+    "fmax": _binary(partial(_libdevice, "fmax")),
     "quick_erfc": _unary(_quick_erfc),
     # As for a pointer, these round to 16 bits and give a float32.
     "float16": _rounding(np.float16),

@@ -6,20 +6,71 @@ They are stricter than a GPU: an access out of bounds or out of alignment raises
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from opreg.backends.cuda.language.arguments import REGISTERS, Divisor
-from opreg.backends.cuda.language.toolchain import cuda
 from opreg.dtypes import bfloat16, sum_dtype
 from opreg.op import erf, erfc
 
-BLOCK = WARP = 4  # every simulated thread is a Python thread, so there are few
+BLOCK, WARP = 4, 2  # every simulated thread is a Python thread, so there are few
 
 unrolled = range
-_device_function = cuda.jit(device=True)
-_allocating = threading.Lock()  # or two threads may each get shared memory of their own
+
+
+class Block:
+    """What the threads of one launch share. They stand for each of its blocks in turn."""
+
+    def __init__(self, threads: int, shared_bytes: int) -> None:
+        self.threads, self.stages = threads, np.full(shared_bytes, -1, np.int8)
+        self._kept: dict[Any, Any] = {}
+        self._barriers: list[threading.Barrier] = []
+        self._making, self._has_failed = threading.Lock(), False
+
+    def once(self, key: Any, make: Callable[[], Any]) -> Any:
+        with self._making:
+            if key not in self._kept:
+                self._kept[key] = make()
+            return self._kept[key]
+
+    def exchange(self, value: Any, rank: int, size: int) -> list[Any]:
+        """Wait for the `size` adjacent threads that `rank` is among, and give all their values."""
+        size = min(size, self.threads)
+        if size == 1:
+            return [value]
+        offered, agreed, barrier = self.once((size, rank // size), lambda: self._meeting(size))
+        offered[rank % size] = value
+        barrier.wait()
+        return agreed[0]
+
+    def _meeting(self, size: int) -> Any:
+        offered, agreed = [None] * size, list[Any]([None])
+        barrier = threading.Barrier(size, lambda: agreed.__setitem__(0, list(offered)))
+        self._barriers.append(barrier)
+        if self._has_failed:
+            barrier.abort()
+        return offered, agreed, barrier
+
+    def run(self, kernel: Any, rank: int, count: int, arguments: tuple[Any, ...]) -> None:
+        this.block, this.rank = self, rank
+        try:
+            for item in range(rank, count, self.threads):
+                this.copies = [[]]
+                kernel(item, *arguments)
+                sync_block()
+        except threading.BrokenBarrierError:
+            pass  # the thread that failed says why
+        except BaseException:
+            with self._making:
+                self._has_failed = True
+                for barrier in self._barriers:
+                    barrier.abort()
+            raise
+
+
+this = threading.local()  # a thread's `block`, its `rank` there, and its groups of `copies`
 
 
 def inline(function: Any) -> Any:
@@ -66,33 +117,13 @@ def bits(pointer: Pointer) -> Pointer:
     return Pointer(pointer.elements.view(f"u{pointer.elements.itemsize}"), pointer.offset)
 
 
-def pairs(pointer: Pointer) -> Pointer:
-    elements = pointer.elements[: len(pointer.elements) // 2 * 2]
-    return Pointer(elements.view(np.uint32), pointer.offset // 2)
-
-
-@_device_function
-def multiply_fragments(
-    totals: Pointer, upper: Pointer, lower: Pointer, right: Pointer, example: Any
-) -> None:
-    with _allocating:
-        words = cuda.shared.array((3, 8, 4, 2), np.uint32)
-    group, member = divmod(cuda.threadIdx.x, 4)
-    words[:, group, member] = upper.run(2), lower.run(2), right.run(2)
-    cuda.syncthreads()
-    factors = words.reshape(3, 8, 8).view(example.elements.dtype).astype(np.float32)
-    totals.run(4)[:] += (factors[:2, group] @ factors[2, 2 * member : 2 * member + 2].T).ravel()
-    cuda.syncthreads()
-
-
 def registers(example: Any) -> Pointer:
     return Pointer(np.empty(REGISTERS, _value_type(example)))
 
 
-@_device_function
 def shared(example: Any, count: int) -> Pointer:
-    with _allocating:
-        return Pointer(cuda.shared.array(int(count), np.dtype(_value_type(example))))
+    kind = _value_type(example)
+    return Pointer(this.block.once((kind, count), lambda: np.empty(count, kind)))
 
 
 def fetch(values: Pointer, source: Pointer, count: int, wanted: bool, blank: int) -> None:
@@ -112,30 +143,24 @@ def inside(index: int, size: int) -> bool:
 
 
 def quotient(number: Any, by: Divisor) -> int:
-    return 2 * number * by.magic >> 64 + by.shift
+    return 2 * int(number) * by.magic >> 64 + by.shift
 
 
-@_device_function
 def shuffle(value: Any, rank: int, team: int) -> Any:
-    with _allocating:
-        values = cuda.shared.array(WARP, np.dtype(object))
-    lane = cuda.threadIdx.x
-    values[lane] = value
-    cuda.syncthreads()
-    value = values[(lane & -team) | (rank & (team - 1))]
-    cuda.syncthreads()
-    return value
+    values = this.block.exchange(value, this.rank, team)
+    return values[rank % len(values)]
 
 
-@_device_function
 def sync_block() -> None:
-    cuda.syncthreads()
+    this.block.exchange(None, this.rank, this.block.threads)
 
 
-sync_warp = sync_block
+def sync_warp() -> None:
+    this.block.exchange(None, this.rank, WARP)
+
 
 _IN_NUMPY = (
-    *("floor", "ceil", "rint", "trunc", "sqrt", "copysign", "fmod"),
+    *("floor", "ceil", "rint", "trunc", "sqrt", "copysign", "fmod", "fmax"),
     *("exp", "expm1", "log", "log1p", "sin", "cos", "tan", "arctan", "tanh"),
 )
 MATHS: dict[str, Any] = {name: getattr(np, name) for name in _IN_NUMPY} | {
@@ -143,6 +168,7 @@ MATHS: dict[str, Any] = {name: getattr(np, name) for name in _IN_NUMPY} | {
     "erf": erf,
     "erfc": erfc,
     "quotient": lambda x, y: (x - np.fmod(x, y)) // y,
+    "quick_exp": np.exp,
     "quick_erfc": erfc,
     "quick_divide": np.divide,
     "float16": lambda x: np.float32(x.astype(np.float16)),

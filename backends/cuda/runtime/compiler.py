@@ -61,7 +61,9 @@ def words(argument: Any) -> Iterator[int]:
         yield argument % 2**64 if isinstance(argument, int) else 0
 
 
-def item_ptx(kernel: Any, arguments: tuple[Any, ...], capability: Capability) -> str:
+def item_ptx(
+    kernel: Any, arguments: tuple[Any, ...], capability: Capability, blocks: int | None = None
+) -> str:
     """An entry point `(*arguments, count)` that gives each of `count` items a thread.
 
     It is written out, since numba forgets which arguments are constants when it unpacks a tuple.
@@ -76,8 +78,11 @@ def item_ptx(kernel: Any, arguments: tuple[Any, ...], capability: Capability) ->
         f"        kernel(item, {names})",
         namespace,
     )
-    signature = (*map(type_of, arguments), types.int64)
-    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=BLOCK)[0]
+    signature, bounds = (
+        (*map(type_of, arguments), types.int64),
+        (BLOCK, blocks) if blocks else BLOCK,
+    )
+    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)[0]
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:
@@ -93,15 +98,17 @@ def assemble(ptx: str, capability: Capability) -> bytes:
     return bytes(cubin)
 
 
-def item_cubin(kernel: Any, arguments: tuple[Any, ...], capability: Capability) -> bytes:
+def item_cubin(
+    kernel: Any, arguments: tuple[Any, ...], capability: Capability, blocks: int | None = None
+) -> bytes:
     """The machine code of a built-in kernel, from disk if it was ever compiled from these files."""
-    key = f"{_FINGERPRINT} {capability} {variant((kernel, *arguments))}"
+    key = f"{_FINGERPRINT} {capability} {blocks} {variant((kernel, *arguments))}"
     with suppress(OSError):  # the cache only saves time
         if entry := _disk().get(key):
             digest, cubin = entry[:32], entry[32:]
             if digest == _seal(key, cubin):
                 return cubin
-    cubin = assemble(item_ptx(kernel, arguments, capability), capability)
+    cubin = assemble(item_ptx(kernel, arguments, capability, blocks), capability)
     with suppress(OSError):
         _disk()[key] = _seal(key, cubin) + cubin
     return cubin

@@ -13,10 +13,13 @@ from cuda.bindings import driver as cu
 from cuda.core.utils import StridedMemoryView
 
 from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec
+from opreg.backends.cuda import faults
 from opreg.backends.cuda.copying import Walk, prepare_walk
+from opreg.backends.cuda.language import Room
 from opreg.backends.cuda.runtime import graphs
 from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu, check
+from opreg.backends.cuda.runtime.handles import Handles
 from opreg.backends.cuda.runtime.launcher import Launch, Launcher
 from opreg.backends.cuda.runtime.memory import (
     DEFAULT_HANDLES,
@@ -27,6 +30,7 @@ from opreg.backends.cuda.runtime.memory import (
     Memory,
     Stream,
 )
+from opreg.backends.cuda.runtime.reports import Report
 from opreg.backends.cuda.transforms import KernelDevice
 from opreg.cache import BoundedCache
 from opreg.devices import dlpack
@@ -45,6 +49,8 @@ class CudaDevice(KernelDevice):
         self.current, self._launcher = self._allocator.current, Launcher(self._allocator)
         self.capability, self._copy = gpu.capability, gpu.bound(cu.cuMemcpyDtoDAsync)
         self._streams: BoundedCache[int, Stream] = BoundedCache(MAX_STREAMS)
+        self._reports = Handles(lambda: Report(self._allocator))
+        self._graphs_report = Report(self._allocator)
 
     def describe(self) -> str:
         return self.gpu.name
@@ -79,7 +85,7 @@ class CudaDevice(KernelDevice):
     def copy_out(self, array: DeviceArray) -> np.ndarray:
         stream, host = self.current.stream, np.empty(array.shape, array.dtype)
         (address,) = stream.claim(self, (array,))
-        stream.synchronize()
+        self.synchronize()
         self.gpu.call(cu.cuMemcpyDtoHAsync, host.ctypes.data, address, host.nbytes, stream.native)
         stream.synchronize()
         return host
@@ -95,6 +101,7 @@ class CudaDevice(KernelDevice):
 
     def synchronize(self) -> None:
         self.current.stream.synchronize()
+        faults.raise_any(self._graphs_report.words, ", in a graph that ran earlier")
 
     @property
     def stream(self) -> Any:
@@ -138,10 +145,32 @@ class CudaDevice(KernelDevice):
 
         The graph keeps alive every array that it uses, and its scratch memory is its own.
         """
-        return graphs.record(self.current.stream, launch)
+        replay, reported = graphs.record(self.current.stream, launch), self._graphs_report.words
 
-    def prepare_launch(self, kernel: Any, count: int, *arguments: Any, together: int = 1) -> Launch:
-        return self._launcher.prepare(kernel, count, arguments)
+        def checked_replay() -> None:
+            if reported[0]:
+                self.synchronize()
+            replay()
+
+        return checked_replay
+
+    def prepare_launch(
+        self, kernel: Any, count: int, *arguments: Any, together: int = 1, room: Room | None = None
+    ) -> Launch:
+        return self._launcher.prepare(kernel, count, arguments, room or Room())
+
+    def checked(self, launch: Callable[..., None]) -> Callable[..., None]:
+        def run(*arrays: Any) -> None:
+            stream = self.current.stream
+            if isinstance(stream, graphs.Captive):
+                launch(self._graphs_report.array, *arrays)
+                return
+            report = self._reports.on(self.gpu)
+            launch(report.array, *arrays)
+            stream.synchronize()
+            faults.raise_any(report.words)
+
+        return run
 
     def launch(self, kernel: Any, grid: Any, block: Any, args: tuple[Any, ...]) -> None:
         self._launcher.launch(kernel, grid, block, args)

@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from opreg import InvalidArgumentError, InvalidTypeError
-from opreg.backends.cuda.language import BLOCK
+from opreg.backends.cuda.language import BLOCK, Room
 from opreg.backends.cuda.language.toolchain import from_dtype, machine_code, types
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.runtime.arrays import DeviceArray
@@ -27,16 +27,20 @@ _ADDRESS = 4  # where an array's address lies among its parameters
 class Function:
     """The one kernel in a cubin, loaded on a GPU."""
 
-    def __init__(self, allocator: Allocator, cubin: bytes) -> None:
+    def __init__(self, allocator: Allocator, cubin: bytes, shared_bytes: int = 0) -> None:
         gpu = allocator.gpu
         module = gpu.call(cu.cuModuleLoadData, cubin)
         gpu.destroy_with(self, cu.cuModuleUnload, module)
         (self.handle,) = gpu.call(cu.cuModuleEnumerateFunctions, 1, module)
         gpu.call(cu.cuFuncLoad, self.handle)
+        if shared_bytes:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            gpu.call(cu.cuFuncSetAttribute, self.handle, limit, shared_bytes)
+        self._shared_bytes = shared_bytes
         self.current, self._launch = allocator.current, gpu.bound(cu.cuLaunchKernel)
 
     def configured(self, sizes: Sequence[int]) -> Callable[..., Any]:
-        return partial(self._launch, self.handle, *sizes, 0)
+        return partial(self._launch, self.handle, *sizes, self._shared_bytes)
 
 
 class Launch:
@@ -78,12 +82,13 @@ class Launcher:
         self._built_in: BoundedCache[str, Function] = BoundedCache(MAX_FUNCTIONS)
         self._users: BoundedCache[tuple[Any, ...], Launch] = BoundedCache(MAX_FUNCTIONS)
 
-    def prepare(self, kernel: Any, count: int, arguments: tuple[Any, ...]) -> Launch:
-        variant = compiler.variant((kernel, *arguments))
+    def prepare(self, kernel: Any, count: int, arguments: tuple[Any, ...], room: Room) -> Launch:
+        variant = f"{room} {compiler.variant((kernel, *arguments))}"
         if (function := self._built_in.get(variant)) is None:
             with self._gpu.entered():
-                cubin = compiler.item_cubin(kernel, arguments, self._gpu.capability)
-            function = self._built_in.keep(variant, Function(self._allocator, cubin))
+                cubin = compiler.item_cubin(kernel, arguments, self._gpu.capability, room.blocks)
+            loaded = Function(self._allocator, cubin, room.shared_bytes)
+            function = self._built_in.keep(variant, loaded)
         blocks = max(-(-count // BLOCK), 1)
         return Launch(function, [*compiler.words(arguments), count], blocks)
 

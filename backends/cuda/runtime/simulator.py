@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from opreg import InvalidArgumentError
-from opreg.backends.cuda.language.simulated import Pointer
+from opreg.backends.cuda.language import Room
+from opreg.backends.cuda.language.simulated import Block, Pointer
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.transforms import KernelDevice
 from opreg.layouts import Shape
@@ -17,12 +18,9 @@ _one_at_a_time = threading.Lock()  # the simulator's own limit
 
 
 @cuda.jit
-def _entry(kernel: Any, arguments: tuple[Any, ...], count: int) -> None:
+def _entry(block: Block, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
     with np.errstate(all="ignore"):
-        for item in range(cuda.threadIdx.x, count, cuda.blockDim.x):
-            kernel(item, *arguments)
-            if cuda.blockDim.x > 1:
-                cuda.syncthreads()  # this one block stands for each in turn
+        block.run(kernel, cuda.threadIdx.x, count, arguments)
 
 
 def _with_pointers(argument: Any, arrays: list[Any]) -> Any:
@@ -73,11 +71,12 @@ class SimulatedDevice(KernelDevice):
         return self.borrow(owner)
 
     def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: int = 1
+        self, kernel: Any, count: int, *arguments: Any, together: int = 1, room: Room | None = None
     ) -> Callable[..., None]:
         def launch(*arrays: Any) -> None:
             given = _with_pointers(arguments, list(reversed(arrays)))
-            self.launch(_entry, 1, together, (kernel, given, count))
+            block = Block(together, room.shared_bytes if room else 0)
+            self.launch(_entry, 1, together, (block, kernel, count, given))
 
         return launch
 

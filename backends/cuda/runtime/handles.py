@@ -1,4 +1,4 @@
-"""The handles of cuDNN and cuBLAS, each of which serves one thread at a time."""
+"""Things that serve one thread at a time, such as cuDNN's and cuBLAS's handles."""
 
 import threading
 import weakref

@@ -1,0 +1,1 @@
+"""Attention with an online softmax, so that the scores never reach memory."""

@@ -1,0 +1,165 @@
+"""The primitives that feed and drive tensor cores, which need compute capability 8.
+
+A fragment is a warp's share of a matrix of 16-bit floats, two to a word. Of each 8 by 8 block,
+lane `4 * g + t` holds the columns `2 * t` and `2 * t + 1` of row `g`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from opreg import bfloat16
+from opreg.backends.cuda.language.compiled import (
+    SHARED_SPACE,
+    Intrinsic,
+    Pointer,
+    if_fixed,
+    intrinsic,
+    ptx,
+)
+from opreg.backends.cuda.language.toolchain import cgutils, types
+
+_I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+def _ordered(
+    builder: ir.IRBuilder, text: str, constraints: Sequence[str], *operands: Any, result: Any = None
+) -> Any:
+    """An instruction that keeps its place among the accesses to memory."""
+    kind = ir.FunctionType(result or ir.VoidType(), [operand.type for operand in operands])
+    return builder.asm(kind, text, ",".join([*constraints, "~{memory}"]), operands, True)
+
+
+def _in_shared(builder: ir.IRBuilder, address: Any) -> Any:
+    own = builder.addrspacecast(address, address.type.pointee.as_pointer(SHARED_SPACE))
+    return builder.ptrtoint(own, _I32)
+
+
+def _each(builder: ir.IRBuilder, pointer: Any, count: int) -> list[Any]:
+    return [builder.gep(pointer, [_I32(at)]) for at in range(count)]
+
+
+def _store_all(builder: ir.IRBuilder, results: Any, pointer: Any) -> None:
+    for at, address in enumerate(_each(builder, pointer, 4)):
+        builder.store(builder.extract_value(results, at), address)
+
+
+def _name(example: Any) -> str:
+    return "bf16" if example.element == bfloat16 else "f16"
+
+
+@intrinsic
+def stages(typing: Any, example: Any) -> Intrinsic:
+    """The shared memory that the launch asked for, as elements that are stored like `example`'s."""
+    near = Pointer(example.element, is_global=False)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        room = ir.ArrayType(ir.IntType(8), 0)
+        if (variable := builder.module.globals.get("stages")) is None:
+            variable = cgutils.add_global_variable(builder.module, room, "stages", SHARED_SPACE)
+            variable.align, variable.linkage = 128, "external"
+        return builder.addrspacecast(variable, context.get_value_type(near))
+
+    return near(example), emit
+
+
+@intrinsic
+def start_copy(typing: Any, stage: Any, source: Any, wanted: Any) -> Intrinsic:
+    """Begin to copy 16 bytes of an input to shared memory, or zeros unless they are `wanted`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        size = builder.select(args[2], _I32(16), _I32(0))
+        operands = _in_shared(builder, args[0]), builder.ptrtoint(args[1], _I64), size
+        _ordered(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", "rlr", *operands)
+
+    return types.void(stage, source, types.boolean), emit
+
+
+@intrinsic
+def commit_copies(typing: Any) -> Intrinsic:
+    """Make one group of the copies that this thread began since the last."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        _ordered(builder, "cp.async.commit_group;", "")
+
+    return types.void(), emit
+
+
+@intrinsic
+def await_copies(typing: Any, pending: Any) -> Intrinsic:
+    """Wait for all of this thread's groups but the latest `pending`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        _ordered(builder, f"cp.async.wait_group {pending.literal_value};", "")
+
+    return if_fixed(pending, types.void(pending), emit)
+
+
+def _loader(modifier: str) -> Any:
+    text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{$0, $1, $2, $3}}, [$4];"
+
+    def load(typing: Any, words: Any, row: Any) -> Intrinsic:
+        """Four blocks from shared memory. Lane `8 * b + r` points at row `r` of block `b`."""
+
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            four, address = ir.LiteralStructType([_I32] * 4), _in_shared(builder, args[1])
+            loaded = _ordered(builder, text, ["=r"] * 4 + ["r"], address, result=four)
+            _store_all(builder, loaded, args[0])
+
+        return types.void(words, row), emit
+
+    return intrinsic(load)
+
+
+load_blocks, load_transposed_blocks = _loader(""), _loader(".trans")
+
+
+@intrinsic
+def multiply_fragments(typing: Any, totals: Any, left: Any, right: Any, example: Any) -> Intrinsic:
+    """A warp's `totals += left @ right.T`, of 16 by 16 and 8 by 16 elements like `example`'s.
+
+    The four blocks of `left` go down first. `totals` is the upper block and then the lower.
+    """
+    text = (
+        f"mma.sync.aligned.m16n8k16.row.col.f32.{_name(example)}.{_name(example)}.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    )
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        places = _each(builder, args[1], 4) + _each(builder, args[2], 2)
+        operands = list(map(builder.load, places + _each(builder, args[0], 4)))
+        kind = ir.FunctionType(ir.LiteralStructType([_F32] * 4), [each.type for each in operands])
+        constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
+        _store_all(builder, builder.asm(kind, text, constraints, operands, True), args[0])
+
+    return types.void(totals, left, right, example), emit
+
+
+@intrinsic
+def pairs(typing: Any, pointer: Any) -> Intrinsic:
+    """The same 16-bit elements of an input, as words."""
+    words = Pointer(np.uint32)
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(words))
+
+    return words(pointer), emit
+
+
+@intrinsic
+def take_pair(typing: Any, values: Any, example: Any) -> Intrinsic:
+    """Two float32, rounded like `example`'s elements, as a word. `values` keeps the remainders."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        places = _each(builder, args[0], 2)
+        given = list(map(builder.load, places))
+        word = ptx(builder, _I32, f"cvt.rn.{_name(example)}x2.f32 $0, $2, $1;", "=r,f,f", *given)
+        room = cgutils.alloca_once_value(builder, word)
+        halves = _each(builder, builder.bitcast(room, args[1].type), 2)
+        for place, value, half in zip(places, given, halves, strict=True):
+            builder.store(builder.fsub(value, example.read(context, builder, half)), place)
+        return word
+
+    return types.uint32(values, example), emit

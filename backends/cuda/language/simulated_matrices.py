@@ -1,0 +1,66 @@
+"""The primitives of `compiled_matrices`, for the simulator. A copy lands when it is awaited."""
+
+from typing import Any
+
+import numpy as np
+
+from opreg.backends.cuda.language.simulated import Pointer, this
+
+_THREADS = 32
+
+
+def _of_the_warp(values: np.ndarray) -> np.ndarray:
+    return np.array(this.block.exchange(values.copy(), this.rank, _THREADS))
+
+
+def stages(example: Pointer) -> Pointer:
+    return Pointer(this.block.stages.view(example.elements.dtype))
+
+
+def start_copy(stage: Pointer, source: Pointer, wanted: bool) -> None:
+    count = 16 // source.elements.itemsize
+    stage.vector(count)[:] = np.nan
+    this.copies[-1].append((stage.vector(count), source.vector(count) if wanted else 0))
+
+
+def commit_copies() -> None:
+    this.copies.append([])
+
+
+def await_copies(pending: int) -> None:
+    while len(this.copies) > pending + 1:
+        for target, source in this.copies.pop(0):
+            target[:] = source
+
+
+def _load(words: Pointer, blocks: np.ndarray) -> None:
+    words.run(4)[:] = blocks.reshape(4, _THREADS, 2)[:, this.rank % _THREADS].ravel().view("u4")
+
+
+def load_blocks(words: Pointer, row: Pointer) -> None:
+    _load(words, _of_the_warp(row.vector(8)))
+
+
+def load_transposed_blocks(words: Pointer, row: Pointer) -> None:
+    _load(words, _of_the_warp(row.vector(8)).reshape(4, 8, 8).mT)
+
+
+def multiply_fragments(totals: Pointer, left: Pointer, right: Pointer, example: Pointer) -> None:
+    words = _of_the_warp(np.concatenate([left.run(4), right.run(2)])).T.copy()
+    blocks = words.view(example.elements.dtype).astype(np.float32).reshape(6, 8, 8)
+    group, member = divmod(this.rank % _THREADS, 4)
+    columns = blocks[4:, 2 * member : 2 * member + 2]
+    totals.run(4)[:] += (blocks[:4, group].reshape(2, 2, 8) @ columns.mT).sum(0).ravel()
+
+
+def pairs(pointer: Pointer) -> Pointer:
+    if pointer.offset % 2:
+        raise IndexError(f"no word begins at element {pointer.offset}")
+    elements = pointer.elements[: len(pointer.elements) // 2 * 2]
+    return Pointer(elements.view(np.uint32), pointer.offset // 2)
+
+
+def take_pair(values: Pointer, example: Pointer) -> Any:
+    rounded = values.run(2).astype(example.elements.dtype)
+    values.run(2)[:] -= rounded.astype(np.float32)
+    return rounded.view(np.uint32)[0]

@@ -1,0 +1,84 @@
+"""Softmax and its logarithm."""
+
+import math
+
+from opreg import Context, Spec
+from opreg.backends.cuda.language import (
+    MATHS,
+    Fixed,
+    Pointer,
+    Value,
+    add,
+    inline,
+    larger,
+    like,
+    over_team,
+    put,
+    registers,
+    unrolled,
+)
+from opreg.backends.cuda.launching import ANY_ORDER, Run, kernel, prepare, refuse_blocks, runner
+from opreg.backends.cuda.rows import Rows, locate_row, place, read_part, rows_of
+from opreg.layouts import strides_of
+
+exp, fmax, log = MATHS["quick_exp"], MATHS["fmax"], MATHS["log"]
+
+
+@inline
+def finite(top: Value) -> Value:
+    """What to subtract from values whose maximum is `top`, so that -inf alone gives no NaN."""
+    return top if top > like(top, -math.inf) else like(top, 0)
+
+
+@inline
+def _softmax(item: int, x: Pointer, out: Pointer, rows: Rows, is_log: int) -> None:
+    start, own, stride = locate_row(item, rows)
+    values, lanes = registers(x), rows.lanes
+    top, total = like(x, -math.inf), like(x, 0)
+    for first in range(own, rows.length, stride):
+        read_part(values, x + start, first, rows)
+        before, part = top, like(x, 0)
+        for vector in unrolled(rows.held):
+            if place(first, vector, rows) < rows.length:
+                for lane in unrolled(lanes):
+                    top = fmax(top, values[vector * lanes + lane])
+        shift = finite(top)
+        for vector in unrolled(rows.held):
+            if place(first, vector, rows) < rows.length:
+                for lane in unrolled(lanes):
+                    part += exp(values[vector * lanes + lane] - shift)
+        total = total * exp(before - shift) + part
+        if rows.is_whole:
+            break
+    largest = over_team(larger, top, item, rows.team.value)
+    total = over_team(add, total * exp(top - largest), item, rows.team.value)
+    term = log(total) if is_log else like(x, 1) / total
+    for first in range(own, rows.length, stride):
+        if not rows.is_whole:
+            read_part(values, x + start, first, rows)
+        for vector in unrolled(rows.held):
+            at, results = place(first, vector, rows), values + vector * lanes
+            if at < rows.length:
+                for lane in unrolled(lanes):
+                    shifted = results[lane] - largest
+                    results[lane] = shifted - term if is_log else exp(shifted) * term
+                put(out + (start + at * rows.step.value), results, lanes)
+        if rows.is_whole:
+            break
+
+
+def _prepare(ctx: Context, x: Spec, axis: int, is_log: bool) -> Run:
+    refuse_blocks(x)
+    count, rows = rows_of(x, x.shape[axis], strides_of(x.shape, x.layout)[axis])
+    arguments = x.dtype, x.dtype, rows, Fixed(is_log)
+    return runner(ctx, prepare(ctx, _softmax, count, *arguments, together=rows.team.value))
+
+
+@kernel("softmax", layout=ANY_ORDER)
+def softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
+    return _prepare(ctx, x, axis, is_log=False)
+
+
+@kernel("log_softmax", layout=ANY_ORDER)
+def log_softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
+    return _prepare(ctx, x, axis, is_log=True)
