@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -184,7 +185,7 @@ class Op:
         `out` is passed on as a keyword, if it is given.
         """
         signature, code = self._wrapper
-        function = FunctionType(code, {"__call": call, "__op": self})
+        function = FunctionType(code, {"__call": call, "__op": self, "__builtins__": builtins})
         optional = [p for p in signature.parameters.values() if p.default is not p.empty]
         function.__defaults__ = tuple(p.default for p in optional if p.kind != _KEYWORD)
         function.__kwdefaults__ = {p.name: p.default for p in optional if p.kind == _KEYWORD}
