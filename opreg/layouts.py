@@ -18,8 +18,6 @@ from opreg.errors import RegistrationError, UnknownNameError, unknown
 Shape = tuple[int, ...]
 Blocks = tuple[tuple[int, int], ...]
 
-_IMAGE_AXES = "NCHW"
-
 
 class Layout(str):
     """How an array's axes lie in memory. A layout is equal to its name.
@@ -174,22 +172,30 @@ def as_layout(name: Any) -> Layout:
 
 
 def register_layout(
-    name: str, *, order: str = "NCHW", block: Mapping[str, int] | None = None
+    name: str,
+    *,
+    axes: str = "NCHW",
+    order: str | None = None,
+    block: Mapping[str, int] | None = None,
 ) -> Layout:
-    """Name an image layout, as in `register_layout("nChw32c", block={"C": 32})`.
+    """Name a layout, as in `register_layout("nChw32c", block={"C": 32})`.
 
+    `axes` has a letter for each axis, in logical order, such as "MN" for a matrix.
     Transforms on the host are derived from the description. Layouts are shared by all registries.
     """
     block = dict(block or {})
-    if sorted(order) != sorted(_IMAGE_AXES):
-        raise RegistrationError(f"[{name}] expected an order of the letters NCHW, got {order!r}")
+    order = axes if order is None else order
+    if not 0 < len(set(axes)) == len(axes) <= len(ascii_lowercase):
+        raise RegistrationError(f"[{name}] expected a letter for each of its axes, got {axes!r}")
+    if sorted(order) != sorted(axes):
+        raise RegistrationError(f"[{name}] expected an order of the letters {axes}, got {order!r}")
     for letter, size in block.items():
-        if letter not in tuple(_IMAGE_AXES) or type(size) is not int or size < 1:
+        if letter not in tuple(axes) or type(size) is not int or size < 1:
             raise RegistrationError(
                 f"[{name}] expected blocks like {{'C': 32}}, got {{{letter!r}: {size!r}}}"
             )
-    blocks = tuple((_IMAGE_AXES.index(letter), size) for letter, size in block.items())
-    layout = Layout(name, tuple(map(_IMAGE_AXES.index, order)), blocks)
+    blocks = tuple((axes.index(letter), size) for letter, size in block.items())
+    layout = Layout(name, tuple(map(axes.index, order)), blocks)
     known = _named.setdefault(name.lower(), layout)
     if (known.order, known.blocks) != (layout.order, layout.blocks):
         raise RegistrationError(f"the layout {known} exists already, with another order or block")

@@ -20,6 +20,7 @@ from opreg.errors import (
 )
 from opreg.kernel.backend import Backend
 from opreg.kernel.definition import ArgRule, Kernel
+from opreg.kernel.variants import Params
 from opreg.layouts import register_layout
 from opreg.op.definition import Definition, F, Op
 from opreg.op.elementwise import elementwise_op
@@ -141,11 +142,12 @@ class Registry:
         prepares: bool = False,
         deterministic: bool = True,
         capturable: bool = False,
+        params: Params | None = None,
     ) -> Callable[[F], F]:
         """Decorate `kernel(ctx, *inputs, **attrs)` to register it. `dtypes` defaults to the op's.
 
         With `prepares`, the function gets specs, once per plan, and returns `run(ctx, *inputs)`
-        or raises `Declined`.
+        or raises `Declined`. `params` lists the values that `tune` tries for each of `ctx.params`.
         """
 
         def register(function: F) -> F:
@@ -165,6 +167,7 @@ class Registry:
                 prepares=prepares,
                 deterministic=deterministic,
                 capturable=capturable,
+                params=params,
             )
             self.dispatcher.catalog.add_kernels(definition.key, kernels)
             if not loading.get():

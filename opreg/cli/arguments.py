@@ -103,6 +103,11 @@ def parse_spec(word: str) -> Spec | None:
     return spec.in_layout(spec.layout)
 
 
+def with_size(word: str, size: int) -> str:
+    """`1xNxN:NHWC` or `shape=N,-1`, with `size` for each N that stands alone."""
+    return re.sub(r"(?<![^x,=])N(?![^x,:])", str(size), word)
+
+
 def random_tensor(spec: Spec | None) -> Tensor | None:
     """Positive floats or zero integers, which are valid as variances and as indices."""
     if spec is None:

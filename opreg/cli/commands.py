@@ -4,6 +4,7 @@ import platform
 from collections import defaultdict
 from functools import partial
 from importlib.metadata import version
+from math import inf
 from pathlib import Path
 from typing import Annotated
 
@@ -16,6 +17,7 @@ from opreg.cli.arguments import (
     parse_call,
     random_tensor,
     users_code,
+    with_size,
 )
 from opreg.cli.options import (
     Backend,
@@ -27,12 +29,12 @@ from opreg.cli.options import (
     common,
     session,
 )
-from opreg.cli.output import kernel_data, plot_timings, progress_bar, show, timing_data
+from opreg.cli.output import kernel_data, plot_curves, plot_timings, progress_bar, show, timing_data
 from opreg.cli.scaffold import write_backend
 from opreg.dispatching.backend_table import AUTO, REFERENCE
 from opreg.dtypes import ALL
 from opreg.registry import default_dispatcher
-from opreg.tables import render
+from opreg.tables import duration, render
 from opreg.testing import Checked, Effort, check_kernel
 
 app = typer.Typer(
@@ -173,6 +175,39 @@ def bench(
     show(as_json, list(map(timing_data, timings)), timings)
     if plot:
         plot_timings(timings, " ".join((op, *words)), plot)
+
+
+@app.command()
+def sweep(
+    op: str,
+    words: Words,
+    sizes: Annotated[list[int], typer.Option("--size", "-n", min=1, help="A value for N.")],
+    backend: Backend = None,
+    plot: Annotated[Path | None, typer.Option(help="Also draw a chart, as PNG or SVG.")] = None,
+    config: Config = None,
+    imports: Imports = None,
+    as_json: Json = False,
+) -> None:
+    """Time every kernel over a range of sizes, written as N in the inputs: 1x64xNxN."""
+    if all(with_size(word, 1) == word for word in words):
+        raise opreg.InvalidArgumentError("expected an input with N for a size, such as 1x64xNxN")
+    definition, found = session.registry.dispatcher.op(op), {}
+    with progress_bar() as bar, users_code(op):
+        for size in bar.track(sorted(set(sizes)), description=f"timing {op}"):
+            inputs, attrs = parse_call(
+                definition, [with_size(w, size) for w in words], random_tensor
+            )
+            found[size] = session.registry.bench(op, *inputs, **attrs, backend=backend)
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for size, timings in found.items():
+        for timing in timings:
+            label = f"{timing.kernel}{' differs' if timing.problem else ''}"
+            curves[label][size] = timing.time_with_conversions
+    rows = [(name, *(duration(times.get(n, inf)) for n in found)) for name, times in curves.items()]
+    data = [{"size": n, **timing_data(timing)} for n in found for timing in found[n]]
+    show(as_json, data, render(("kernel", *(f"N={n}" for n in found)), rows))
+    if plot:
+        plot_curves(curves, " ".join((op, *words)), plot)
 
 
 for command in (models.coverage, models.profile, models.tune):

@@ -65,6 +65,9 @@ def tune(
     model: Model,
     save: Annotated[Path, typer.Option(help="Where to write the winners.")],
     inputs: Inputs = None,
+    widen: Annotated[
+        float, typer.Option(min=1, max=1024, help="Also cover sizes within this factor.")
+    ] = 1,
     config: Config = None,
     imports: Imports = None,
     as_json: Json = False,
@@ -81,6 +84,7 @@ def tune(
         tuning = session.registry.tune(
             function, *tensors, progress=lambda call: bar.update(task, description=call)
         )
+    tuning = tuning.widened(widen)
     tuning.save(save)
     times = {"untuned_time": tuning.untuned_time, "tuned_time": tuning.tuned_time}
     show(as_json, tuning.overlay | times, f"{tuning}\nSaved. Use it with OPREG_CONFIG={save}")

@@ -3,7 +3,8 @@
 import json
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +42,8 @@ def timing_data(timing: Timing) -> dict[str, Any]:
 
 
 def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise OpregError("--plot needs matplotlib: run `pip install matplotlib`") from None
     timed = [timing for timing in reversed(timings) if math.isfinite(timing.time)]
-    figure = Figure(figsize=(8, 1.6 + 0.45 * len(timed)), layout="constrained")
+    figure = _figure(1.6 + 0.45 * len(timed))
     axes, rows = figure.subplots(), range(len(timed))
     series = {
         "kernel alone": [timing.time for timing in timed],
@@ -63,6 +60,29 @@ def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:
     axes.set_yticks(rows, names, parse_math=False)
     axes.set(xticks=[], xlabel="time per call; * is the kernel that is selected")
     axes.margins(x=0.22)
+    _save(figure, title, path)
+
+
+def plot_curves(curves: Mapping[str, Mapping[int, float]], title: str, path: Path) -> None:
+    axes = (figure := _figure(5.5)).subplots()
+    for style, (name, times) in zip(cycle(("o-", "s--", "^:")), curves.items()):
+        axes.loglog(list(times), list(times.values()), style, label=name.replace("$", r"\$"))
+    sizes = sorted({size for times in curves.values() for size in times})
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="N", ylabel="seconds per call, with conversions")
+    _save(figure, title, path)
+
+
+def _figure(height: float) -> Any:
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise OpregError("--plot needs matplotlib: run `pip install matplotlib`") from None
+    return Figure(figsize=(8, height), layout="constrained")
+
+
+def _save(figure: Any, title: str, path: Path) -> None:
     figure.suptitle(textwrap.fill(title, 80), parse_math=False)
     figure.legend(loc="outside lower right", ncols=2)
     try:

@@ -94,7 +94,7 @@ def _cheapest_first(
             rejected.append(Rejection(kernel, str(reason)))
             continue
         registration = kernel.registration if is_users else None
-        site = Site(call, placement, target.device, target.options, registration)
+        site = Site(call, placement, target.device, target.options, registration, kernel.params)
         candidate = Candidate(kernel, site, pinned)
         if candidate.conversions and any(candidate.cost):
             costly.append(candidate)

@@ -14,6 +14,7 @@ from opreg.dispatching.interrupts import uninterrupted
 from opreg.dtypes import as_dtype
 from opreg.errors import RegistrationError, UnknownNameError, unknown
 from opreg.kernel.definition import Kernel
+from opreg.kernel.variants import Params, variants
 from opreg.layouts import as_layout
 from opreg.op.definition import Op
 from opreg.op.origins import Origin
@@ -151,9 +152,10 @@ def make_kernels(
     layout: str | Iterable[str],
     dtypes: Iterable[Any] | None,
     name: str | None,
+    params: Params | None = None,
     **properties: Any,
 ) -> list[Kernel]:
-    """Validate one registration, and make a kernel for each of its layouts."""
+    """Validate one registration, and make a kernel for each layout and set of parameters."""
     layouts = list(map(as_layout, [layout] if isinstance(layout, str | None) else layout))
     if dtypes is not None and (isinstance(dtypes, str) or not isinstance(dtypes, Iterable)):
         dtypes = [dtypes]
@@ -176,12 +178,13 @@ def make_kernels(
         **properties,
     )
     kernel.check_against(op)
-    return [replace(kernel, layout=layout) for layout in layouts]
+    kernels = list(variants(kernel, params)) if params else [kernel]
+    return [replace(each, layout=layout) for layout in layouts for each in kernels]
 
 
 def _is_replaced(old: Kernel, added: Sequence[Kernel]) -> bool:
     new = added[0]
-    if (old.backend, old.name) != (new.backend, new.name):
+    if (old.backend, old.family or old.name) != (new.backend, new.name):
         return False
     if old.origin.is_built_in != new.origin.is_built_in:
         return False  # users need not know our names, and a backend may load after their kernel

@@ -1,5 +1,6 @@
 """Matching the configuration's rules against a call."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -67,7 +68,7 @@ class _Book:
                 (name, axis): size
                 for name in op.inputs
                 for axis, size in enumerate(rule.when.get(name) or ())
-                if size != "*"
+                if type(size) is int
             }
             self._filed.setdefault(tuple(fixed), {}).setdefault((*fixed.values(),), []).append(at)
 
@@ -119,7 +120,7 @@ def _check_conditions(rule: Rule, place: Place, op: Op) -> None:
         if key not in keys:
             raise here.error(unknown(f"argument of {op.name}", key, keys))
         if key in op.inputs and wanted is not None and not _is_shape_pattern(wanted):
-            raise here.error(f'expected a shape such as ["*", 64, 56, 56], got {wanted!r}')
+            raise here.error(f'expected a shape such as ["*", 64, 32..64, 32..], got {wanted!r}')
         if key == "dtype" and key not in op.attrs:
             here.check(as_dtype, wanted)
 
@@ -174,12 +175,18 @@ def _has_attrs(call: Call, wanted: dict[str, Any]) -> bool:
 
 
 def _is_shape_pattern(pattern: Any) -> bool:
-    return isinstance(pattern, list | tuple) and all(
-        size == "*" or (type(size) is int and size >= 0) for size in pattern
-    )
+    return isinstance(pattern, list | tuple) and all(map(_sizes, pattern))
+
+
+def _sizes(item: Any) -> range:
+    """Those that an item of a shape stands for: none, if it is not valid."""
+    if type(item) is int:
+        return range(max(item, 0), item + 1)
+    bounds = re.fullmatch(r"\*|(?!\.\.$)([0-9]{0,18})\.\.([0-9]{0,18})", str(item))
+    return range(int(bounds[1] or 0), int(bounds[2] or 2**62) + 1) if bounds else range(0)
 
 
 def _fits(pattern: list[Any], shape: list[int]) -> bool:
     return len(pattern) == len(shape) and all(
-        wanted in ("*", size) for wanted, size in zip(pattern, shape, strict=True)
+        size in _sizes(wanted) for wanted, size in zip(pattern, shape, strict=True)
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +32,7 @@ class Site:
     device: Device
     options: Options
     registration: object = None  # of a user's kernel, whose derived forms go when it is replaced
+    params: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # The allocator, physical shape and dtype of each output whose shape is known.
@@ -86,6 +87,11 @@ class Context:
     @property
     def options(self) -> Options:
         return self._site.options
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """One value for each of the kernel's tunable parameters."""
+        return self._site.params
 
     def output(self, i: int = 0) -> Array:
         """Allocate output `i`, in the kernel's layout and of the size that the shape rule gave."""

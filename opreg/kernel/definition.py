@@ -56,7 +56,10 @@ class Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """One registered kernel, known by its key and name. A list of layouts makes one for each."""
+    """One registered kernel, known by its key and name. A list of layouts makes one for each.
+
+    So does each combination of parameters: `tiled` has the first, and `tiled[tile=8]` another.
+    """
 
     op: str
     backend: str
@@ -71,6 +74,8 @@ class Kernel:
     prepares: bool = field(default=False, repr=False)
     deterministic: bool = True
     capturable: bool = False
+    params: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    family: str = field(default="", repr=False, compare=False)  # its name without parameters
     registration: object = field(default_factory=object, repr=False, compare=False)  # its token
     author: str = field(init=False, repr=False)  # tells a user's kernel from a built-in namesake
 
@@ -83,7 +88,7 @@ class Kernel:
     @property
     def aliases(self) -> tuple[object, ...]:
         """What a caller may pass as `kernel=` to mean this one."""
-        return self.name, self, self.function
+        return self.name, self.family or self.name, self, self.function
 
     def check_against(self, op: Op) -> None:
         """Refuse a function that the dispatcher could not call, before it ever tries."""

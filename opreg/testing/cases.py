@@ -49,6 +49,11 @@ class Subject:
     constants: range = _NO_CONSTANTS  # the inputs that were constants in the latest run
     _objections: dict[Any, str | None] = field(default_factory=dict)
 
+    @property
+    def name(self) -> str:
+        """Without its parameters, some of which `supports` may rule out."""
+        return self.kernel.family or self.kernel.name
+
     def arriving_layouts(self, trial: Trial) -> list[Layout]:
         has_images = any(len(x.shape) == 4 for x in trial.operands.values())
         takes_any = has_images and self.kernel.layout is ELEMENTWISE

@@ -56,21 +56,21 @@ class Examination:
             if error := _error(subject.check, trial, expected):
                 mutator = Mutator(subject.registry.dispatcher, [trial], self.seed)
                 self._fail(mutator, replace(mutator.samples[0], layout=trial.layout), error)
-            self.tally.passed(subject.kernel.name, trial)
+            self.tally.passed(subject.name, trial)
 
     def _accepted(self, samples: Sequence[Trial]) -> Iterator[Known]:
         subject = self.subject
         for sample in sorted(samples, key=lambda each: each.size):
             for layout in subject.arriving_layouts(sample):
                 if reason := subject.objection(trial := replace(sample, layout=layout)):
-                    self.tally.reasons[subject.kernel.name] = reason
+                    self.tally.reasons[subject.name] = reason
                     self.tally.declined += 1
                 else:
                     yield trial, Expected(subject.registry.dispatcher, trial)
 
     def _explore(self, mutator: Mutator, dtype_count: int) -> None:
         """The dtypes of a kernel share its time."""
-        name, threaded = self.subject.kernel.name, 0
+        name, threaded = self.subject.name, 0
         exploration = Exploration(self.subject, mutator, share=max(dtype_count**-0.5, 0.3))
         deadline = time.process_time() + _MOST_SECONDS / dtype_count
         for trial, expected in exploration:
@@ -88,7 +88,7 @@ class Examination:
     def _check(self, mutator: Mutator, trial: Trial, expected: Expected) -> None:
         if failure := self._failure(mutator, trial, expected):
             self._fail(mutator, *failure)
-        self.tally.passed(self.subject.kernel.name, trial)
+        self.tally.passed(self.subject.name, trial)
 
     def _fail(self, mutator: Mutator, first: Trial, error: Exception) -> NoReturn:
         report = self._report(first, error)

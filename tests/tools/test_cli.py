@@ -116,3 +116,13 @@ def test_doctor_checks_every_name_at_once(apart, tmp_path):
     report = json.loads(out)
     assert (code, len(report["problems"])) == (1, 5)
     assert all(backend["detail"] for backend in report["backends"])
+
+
+def test_sweep_times_rivals_at_each_size(here, tmp_path):
+    chart = tmp_path / "chart.svg"
+    words = ["sweep", "reshape", "2xNx3x1:NHWC", "shape=N,6", "-n", "8", "-n", "4"]
+    code, out, _ = here(*words, "--backend", "reference", "--json", "--plot", str(chart))
+    assert code == 0
+    assert [(row["size"], row["problem"]) for row in json.loads(out)] == [(4, None), (8, None)]
+    assert "reference (reference, PLAIN)" in chart.read_text()
+    assert here("sweep", "relu", "8", "-n", "4")[0] == 2

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import ceil, floor
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from opreg.dispatching.backend_table import REFERENCE
 from opreg.dispatching.dispatcher import Dispatcher
 from opreg.dispatching.observing import Observer
 from opreg.dispatching.plan import Plan
+from opreg.errors import InvalidArgumentError
 from opreg.files import write_atomically
 from opreg.observers import observing, unobserved
 from opreg.op.call import Call
@@ -39,18 +41,24 @@ class Winner:
     best: Timing
     usual: Timing
     was_sent: bool  # by its caller, to another device than that of its inputs
+    shapes: tuple[str, ...] = ()  # the keys of `when` that hold one
     count: int = 1
 
     @property
     def saving(self) -> float:
         return self.count * (self.usual.time_with_conversions - self.best.time_with_conversions)
 
-    def rule(self) -> dict[str, Any]:
+    def rule(self, factor: float = 1) -> dict[str, Any]:
+        """For its call, or for those whose sizes are all within `factor` of that call's."""
         kernel = self.best.kernel
         choice = {"backend": kernel.backend, "kernel": kernel.name, "layout": str(kernel.layout)}
         if self.was_sent:
             del choice["backend"]  # or calls that stay where they are would be sent there too
-        return {"op": self.op, "when": self.when, **choice}
+        ranges = {
+            name: [f"{ceil(n / factor)}..{floor(n * factor)}" for n in self.when[name]]
+            for name in self.shapes * (factor > 1)
+        }
+        return {"op": self.op, "when": self.when | ranges, **choice}
 
 
 @dataclass(repr=False)
@@ -61,11 +69,22 @@ class Tuning:
     hardware: dict[str, str]
     untuned_time: float
     tuned_time: float
+    factor: float = 1
+
+    def widened(self, factor: float) -> Tuning:
+        """With rules for sizes not seen too: those within `factor` of a call that was."""
+        if not 1 <= factor <= 1024:
+            raise InvalidArgumentError(f"[tune] expected a factor from 1 to 1024, got {factor!r}")
+        return replace(self, factor=factor)
 
     @property
     def overlay(self) -> dict[str, Any]:
         """The configuration to save, or to use at once as `opreg.options(**overlay)`."""
         rules = _rules(self.winners)
+        if self.factor > 1:  # the first match wins, so the narrower ranges lead
+            rules += _rules(self.winners, self.factor**0.5) + _rules(self.winners, self.factor)
+            firsts = {repr((rule["op"], rule["when"])): rule for rule in reversed(rules)}
+            rules = [rule for rule in rules if firsts[repr((rule["op"], rule["when"]))] is rule]
         return {"version": 1, "hardware": self.hardware, "rules": rules}
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -120,8 +139,8 @@ def tune(
     return Tuning(winners, hardware, untuned, tuned)
 
 
-def _rules(winners: Sequence[Winner]) -> list[dict[str, Any]]:
-    return [winner.rule() for winner in winners if not winner.best.problem]
+def _rules(winners: Sequence[Winner], factor: float = 1) -> list[dict[str, Any]]:
+    return [winner.rule(factor) for winner in winners if not winner.best.problem]
 
 
 class _Tuner(Observer):
@@ -147,7 +166,9 @@ class _Tuner(Observer):
             self._progress(f"{op} {inputs}")
         was_sent = plan.names_backend and plan.site.device != plan.call.device
         self.devices.add(plan.site.device)
-        self.winners[key] = Winner(op, inputs, when, *Contest(plan, operands).winner(), was_sent)
+        best, usual = Contest(plan, operands).winner()
+        shapes = tuple(name for name in plan.call.op.inputs if when.get(name))
+        self.winners[key] = Winner(op, inputs, when, best, usual, was_sent, shapes)
 
 
 def _conditions(call: Call) -> Iterator[tuple[str, Any]]:
