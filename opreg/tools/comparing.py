@@ -47,6 +47,10 @@ class ComparedCall:
     mismatch: str | None
     verdict: Verdict
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1 have no verdict."""
+        vars(self).update({"verdict": "fault" if state["mismatch"] else "close"} | state)
+
 
 class Skipped(NamedTuple):
     op: str
