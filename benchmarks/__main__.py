@@ -15,12 +15,14 @@ HOST_SUITES = [
     "deconvolution",
     "products",
     "resnet",
-    "compiled",
+    "fusion",
+    "zoo",
+    "serving",
     "tuning",
     "xpu",
     "checking",
 ]
-GPU_SUITES = ["cuda", "compiled_cuda"]
+GPU_SUITES = ["cuda", "zoo_cuda"]
 
 
 def amount(value: float, unit: str) -> str:

@@ -1,6 +1,5 @@
 """ResNet-50 op by op on onednn, against torch and ONNX Runtime, each in a process of its own."""
 
-import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import runtimes
 from benchmarks.harness import Row, interleave
 from benchmarks.workers import Worker, run_elsewhere
 from examples.resnet import ResNet50, load_weights
@@ -53,15 +53,6 @@ def export_onnx(batch: int, path: Path) -> None:
         torch.onnx.export(ResNet(load_weights()), (x,), path, input_names=["x"], dynamo=False)
 
 
-def onnx_runtime(batch: int, path: Path) -> Model:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = multiprocessing.cpu_count()
-    session, x = onnxruntime.InferenceSession(path, options), images(batch)
-    return lambda: session.run(None, {"x": x})[0]
-
-
 def has_bfloat16() -> bool:
     flags = Path("/proc/cpuinfo").read_text().split()
     return "avx512_bf16" in flags or "amx_bf16" in flags
@@ -76,7 +67,7 @@ def measure_batch(batch: int, folder: Path) -> Iterator[Row]:
         "bfloat16": (ours, batch, "auto", "bfloat16"),
         "torch eager": (torch_eager, batch),
         "torch channels_last": (torch_eager, batch, True),
-        "ONNX Runtime": (onnx_runtime, batch, path),
+        "ONNX Runtime": (runtimes.on, runtimes.onnx_runtime, path, [images(batch)]),
     }
     rounds = 25 if batch == 1 else 7
     with ExitStack() as stack:

@@ -32,7 +32,7 @@ class Worker:
         return self._executor.submit(_run_round).result()
 
     def peak_bytes(self) -> int:
-        return self._executor.submit(_peak_bytes).result()
+        return self._executor.submit(peak_bytes).result()
 
     def __enter__(self) -> Self:
         return self
@@ -52,6 +52,6 @@ def _run_round() -> float:
     return _round()
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) * 1024
