@@ -142,11 +142,12 @@ class _PlainImage(Layout):
 
 PLAIN = Layout("PLAIN")
 ELEMENTWISE = Layout("ELEMENTWISE")
+BROADCAST = Layout("BROADCAST")
 NCHW = _PlainImage("NCHW", (0, 1, 2, 3))
 NHWC = Layout("NHWC", (0, 2, 3, 1))
 HWC = Layout("HWC", (1, 2, 0))
 
-_named = {layout.lower(): layout for layout in (PLAIN, ELEMENTWISE, NCHW, NHWC, HWC)}
+_named = {layout.lower(): layout for layout in (PLAIN, ELEMENTWISE, BROADCAST, NCHW, NHWC, HWC)}
 _named["all_layout"] = PLAIN
 
 

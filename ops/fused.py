@@ -1,22 +1,56 @@
 """Runs of elementwise ops as one op, alone or after a convolution or a matrix product."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any, Unpack
 
 import numpy as np
 
 from opreg import KernelNotFoundError, Sample, Spec, Tensor, define_op
 from opreg.dtypes import FLOATS, REAL
-from opreg.op import Choice, Expr, broadcast_shape, lower
-from opreg.ops import checks, convolution, linalg
-from opreg.ops.activation import leaky_relu, relu, swish
+from opreg.op import Attrs, Choice, Expr, Op, broadcast_shape, lower
+from opreg.ops import activation, arithmetic, checks, convolution, elementary, linalg, logic
+from opreg.ops.activation import ACTIVATIONS, leaky_relu, relu, swish
 from opreg.ops.arithmetic import add, maximum, multiply
 from opreg.ops.checks import Ints
 from opreg.ops.logic import less, where
+from opreg.ops.manipulation import cast
 from opreg.ops.sampling import DType, Rng, values
 from opreg.tensors import TensorLike
 
 _X, _Y, _Z = map(Expr.input, range(3))
+SUMS = _X  # of a product, in its epilogue
+
+# What a backend has a kernel for, beside `cast`, which takes complex numbers too.
+ELEMENTWISE_OPS: list[Op] = [
+    function.op
+    for module in (activation, arithmetic, elementary, logic)
+    for function in vars(module).values()
+    if isinstance(getattr(function, "op", None), Op)
+]
+
+
+@cache
+def cast_to(dtype: DType) -> Expr:
+    return Expr.apply(cast, _X, dtype=dtype)
+
+
+def epilogue_of(attrs: Attrs, has_operands: bool = False) -> Expr:
+    """With `operands_of`, it lets one kernel serve `conv2d`, `fused_conv2d` and the general op."""
+    return attrs.get("epilogue") or _fused_epilogue(attrs.get("activation"), has_operands)
+
+
+def operands_of(fourth_input: Any) -> list[Any]:
+    """The operands of an epilogue, given a residual, None, or the operands themselves."""
+    if type(fourth_input) is list:
+        return fourth_input
+    return [] if fourth_input is None else [fourth_input]
+
+
+@cache
+def _fused_epilogue(activation: str | None, has_residual: bool) -> Expr:
+    total = Expr.apply(add, SUMS, _Y) if has_residual else SUMS
+    return Expr.apply(ACTIVATIONS[activation], total) if activation else total
 
 
 def _fused_specs(x: list[Spec], *, expression: Expr) -> Spec:

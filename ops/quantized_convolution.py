@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg import InvalidArgumentError, KernelNotFoundError, Sample, Spec, Tensor, define_op
 from opreg.dtypes import as_dtype
-from opreg.op import Attrs, Choice
+from opreg.op import Attrs, Choice, Expr
 from opreg.ops import checks, convolution
 from opreg.ops.activation import ACTIVATIONS
 from opreg.ops.checks import Ints
@@ -110,6 +110,14 @@ def _require_implemented(x: DType, filter: DType, out: DType, act_type: int) -> 
         raise KernelNotFoundError(f"act_type {act_type} is not implemented; these are: {known}")
 
 
+def activation_of(act_type: int, act_param: float) -> Expr:
+    """`act_param` is the slope of an activation that has one."""
+    if not (name := ACT_TYPES[act_type]):
+        return Expr.input(0)
+    op = ACTIVATIONS[name].op
+    return Expr.apply(op, Expr.input(0), **dict.fromkeys(op.attrs[:1], act_param))
+
+
 def _specs(
     x: Spec,
     x_max: Spec | None,
@@ -187,9 +195,7 @@ def _reference(
         y += branch * float(branch_max.max()) / levels(np.int8)
     elif branch is not None:
         y += branch
-    if activation := ACT_TYPES[act_type]:
-        op = ACTIVATIONS[activation].op
-        y = op.reference(y, **dict.fromkeys(op.attrs[:1], act_param))  # its slope, if it has one
+    y = activation_of(act_type, act_param).evaluate(lambda op, x, **a: op.reference(x, **a), [y])
     y = y.astype(np.float32)
     if out_dtype != np.int8:
         out = y.astype(out_dtype)

@@ -5,12 +5,11 @@ from opreg import Backend, Device, Options
 __all__ = ["CpuBackend"]
 
 _FAMILIES = (
-    "activation",
-    "arithmetic",
     "depthwise",  # before "convolution", since of two kernels that tie the first is chosen
     "convolution",
     "corner_pooling",
     "dot_product_attention",
+    "elementwise",
     "indexing",
     "interpolation",
     "linalg",

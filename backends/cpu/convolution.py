@@ -1,4 +1,4 @@
-"""conv2d and fused_conv2d. A task does im2col on one tile of windows and multiplies it at once."""
+"""Convolutions. A task does im2col on one tile of windows and multiplies it at once."""
 
 from functools import partial
 from math import gcd, lcm
@@ -9,7 +9,7 @@ import numpy as np
 from opreg import Context, Spec
 from opreg.backends.cpu.columns import gather_plane
 from opreg.backends.cpu.device import packer
-from opreg.backends.cpu.fusion import Convolve, Geometry, epilogue_of, register_convolution
+from opreg.backends.cpu.fusion import Convolve, Epilogue, Geometry, finish, register_convolution
 from opreg.backends.cpu.gemm import ROWS, Matrix, multiply, padded_pitch, work_of
 from opreg.backends.cpu.jit import Input, Loop, Output, subroutine
 from opreg.backends.cpu.simd import (
@@ -37,8 +37,7 @@ def _gemm_planes(
     filter: Input,
     out: Output,
     bias: Input,
-    residual: Input,
-    bounds: tuple[float, float],
+    epilogue: Epilogue,
     geometry: Geometry,
     tile: int,
     col: Output,
@@ -67,8 +66,11 @@ def _gemm_planes(
             lanes(x),
             Matrix(at(out, offset), windows),
             (filters, depth, count),
-            epilogue_of(at(bias, first_filter), True, residual, offset, bounds),
+            at(bias, first_filter),
+            True,
         )
+        for row in range(filters):
+            finish(epilogue, offset + row * windows, count)
 
 
 @subroutine
@@ -103,8 +105,7 @@ def _gemm_pixels(
     panels: Input,
     out: Output,
     bias: Input,
-    residual: Input,
-    bounds: tuple[float, float],
+    epilogue: Epilogue,
     geometry: Geometry,
     tile: int,
     col: Output,
@@ -113,22 +114,23 @@ def _gemm_pixels(
     rows, columns, groups, channels, filters = geometry
     windows, depth = len(x) * rows.windows * columns.windows, panels.shape[2] * channels
     for task in range(start, stop):
-        first, group = task // groups * tile, task % groups
-        count = min(tile, windows - first)
-        if col.size:
-            _gather_patches(x, group * channels, at(col, 0), geometry, first, count)
-            patches = Matrix(at(col, 0), depth)
-        else:
-            patches = Matrix(at(x, 0, 0, first, group * channels), groups * channels)
-        offset = (first * groups + group) * filters
-        multiply(
-            patches,
-            Matrix(at(panels, group), lanes(x)),
-            depth * lanes(x),
-            Matrix(at(out, offset), groups * filters),
-            (count, depth, filters),
-            epilogue_of(at(bias, group * filters), False, residual, offset, bounds),
-        )
+        first, count = task * tile, min(tile, windows - task * tile)
+        for group in range(groups):
+            if col.size:
+                _gather_patches(x, group * channels, at(col, 0), geometry, first, count)
+                patches = Matrix(at(col, 0), depth)
+            else:
+                patches = Matrix(at(x, 0, 0, first, group * channels), groups * channels)
+            multiply(
+                patches,
+                Matrix(at(panels, group), lanes(x)),
+                depth * lanes(x),
+                Matrix(at(out, (first * groups + group) * filters), groups * filters),
+                (count, depth, filters),
+                at(bias, group * filters),
+                False,
+            )
+        finish(epilogue, first * groups * filters, count * groups * filters)
 
 
 def _tile(windows: int, repeats: int, patch_bytes: int, unit: int) -> int:
@@ -164,8 +166,8 @@ def im2col_planes(ctx: Context, x: Spec, geometry: Geometry) -> Convolve:
 def im2col_pixels(ctx: Context, x: Spec, geometry: Geometry) -> Convolve:
     _, _, groups, channels, filters = geometry
     windows, vector = x.shape[0] * geometry.windows, lanes_of(x.dtype)
-    tile = _tile(windows, groups, geometry.depth * x.dtype.itemsize, 2 * ROWS)
-    tasks, work = groups * -(-windows // tile), work_of(ctx.outputs[0].size, geometry.depth)
+    tile = _tile(windows, 1, groups * geometry.depth * x.dtype.itemsize, 2 * ROWS)
+    tasks, work = -(-windows // tile), work_of(ctx.outputs[0].size, geometry.depth)
     size = 0 if geometry.is_pointwise else tile * geometry.depth + vector
     shape = (groups, filters, channels, geometry.depth // channels)
     pack = packer(shape, x.dtype, order=(0, 1, 3, 2), blocks=((1, vector),))

@@ -7,8 +7,7 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.cpu.device import packer
-from opreg.backends.cpu.fusion import Convolve, Geometry, epilogue_of, register_convolution
-from opreg.backends.cpu.gemm import finish
+from opreg.backends.cpu.fusion import Convolve, Epilogue, Geometry, finish, register_convolution
 from opreg.backends.cpu.jit import Input, Loop, Output
 from opreg.backends.cpu.simd import (
     at,
@@ -20,6 +19,7 @@ from opreg.backends.cpu.simd import (
     multiply_add,
     prefetch,
     store,
+    store_first,
 )
 from opreg.backends.cpu.windows import load_tap, pixel, windows_reaching
 
@@ -34,14 +34,12 @@ def _planes(
     filter: Input,
     out: Output,
     bias: Input,
-    residual: Input,
-    bounds: tuple[float, float],
+    epilogue: Epilogue,
     geometry: Geometry,
     sums: Output,
 ) -> None:
     """Tap after tap down a strip of windows, one vector wide, whose sums stay in the cache."""
     rows, columns, channels, _, _ = geometry
-    epilogue = epilogue_of(at(bias, 0), True, residual, 0, bounds)
     for plane in range(start, stop):
         channel = plane % channels
         for top in range(0, rows.windows, len(sums)):
@@ -61,7 +59,10 @@ def _planes(
                             store(total, multiply_add(values, weight, load(total)))
                 for y in range(height):
                     offset = (plane * rows.windows + top + y) * columns.windows + z
-                    finish(load(at(sums, y)), at(out, 0), offset, columns.windows - z, epilogue)
+                    store_first(at(out, offset), load(at(sums, y)), columns.windows - z)
+            finish(
+                epilogue, (plane * rows.windows + top) * columns.windows, height * columns.windows
+            )
 
 
 @Loop
@@ -72,14 +73,12 @@ def _pixels(
     panels: Input,
     out: Output,
     bias: Input,
-    residual: Input,
-    bounds: tuple[float, float],
+    epilogue: Epilogue,
     geometry: Geometry,
     sums: Output,
 ) -> None:
     """Tap after tap along a row of windows, for one vector of channels."""
     rows, columns, channels, _, _ = geometry
-    epilogue = epilogue_of(at(bias, 0), False, residual, 0, bounds)
     for line in range(start, stop):
         image, y = divmod(line, rows.windows)
         for panel, c in enumerate(range(0, channels, lanes(x))):
@@ -97,7 +96,8 @@ def _pixels(
                         store(at(sums, z), multiply_add(values, weights, load(at(sums, z))))
             for z in range(columns.windows):
                 offset = (line * columns.windows + z) * channels + c
-                finish(load(at(sums, z)), at(out, 0), offset, channels - c, epilogue)
+                store_first(at(out, offset), load(at(sums, z)), channels - c)
+        finish(epilogue, line * columns.windows * channels, columns.windows * channels)
 
 
 def _is_depthwise(ctx: Context, input: Spec, filter: Spec, *_: Any, **attrs: Any) -> str | None:

@@ -1,24 +1,25 @@
-"""What surrounds each way to convolve, so that it serves conv2d and fused_conv2d alike."""
+"""What surrounds each way to convolve, so that it serves conv2d with any epilogue or none."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec, register_kernel
-from opreg.backends.cpu.activation import BOUNDS, activate
-from opreg.backends.cpu.gemm import Epilogue
-from opreg.backends.cpu.jit import Input, inline
-from opreg.backends.cpu.simd import (
-    Pointer,
-    at,
-)
+from opreg.backends.cpu.jit import inline
+from opreg.backends.cpu.simd import call_generated
 from opreg.backends.cpu.windows import Axis, axes_of
+from opreg.codegen import Elementwise
 from opreg.dtypes import sum_dtype
 from opreg.ops.convolution import sweeps
+from opreg.ops.fused import SUMS, epilogue_of, operands_of
 
-# Takes the context, then input, filter, out, bias, residual and the bounds of the activation.
+# Takes the context, then input, filter, out, bias and the epilogue.
 Convolve = Callable[..., Any]
+Epilogue = tuple[int, int, int]  # the addresses of a generated loop, or zeros
+
+_NO_EPILOGUE = nullcontext((0, 0, 0))
 
 
 class Geometry(NamedTuple):
@@ -45,41 +46,38 @@ class Geometry(NamedTuple):
 
 
 @inline
-def epilogue_of(
-    bias: Pointer, is_per_row: bool, residual: Input, offset: int, bounds: tuple[float, float]
-) -> Epilogue:
-    return Epilogue(bias, is_per_row, at(residual, offset), residual.size > 0, bounds[0], bounds[1])
+def finish(epilogue: Epilogue, offset: int, count: int) -> None:
+    """Apply the epilogue to a run of the result, while that is in the cache."""
+    if epilogue[0]:
+        call_generated(epilogue, offset, offset + count)
 
 
 Method = Callable[[Context, Spec, Geometry], Convolve]
 
 
-def _args(name: str, spec: Spec, attrs: Any, key: Key) -> Arg:
+def _args(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    if name == "operands":  # in any dtype
+        return None
     return Arg(dtype=sum_dtype(key.dtype), layout="PLAIN" if name == "filter" else None)
 
 
 def _fused(
-    method: Method, ctx: Context, input: Spec, filter: Spec, activation: str | None, attrs: Any
+    method: Method, ctx: Context, input: Spec, filter: Spec, more: Any, attrs: Any
 ) -> Callable[..., np.ndarray]:
-    axes = axes_of(sweeps(input.shape[2:], filter, attrs), ctx.outputs[0].shape[2:])
+    sums, epilogue = ctx.outputs[0], epilogue_of(attrs, bool(more))
+    axes = axes_of(sweeps(input.shape[2:], filter, attrs), sums.shape[2:])
     (filters, channels, *_), groups = filter.shape, attrs["groups"]
     convolve = method(ctx, input, Geometry(*axes, groups, channels, filters // groups))
-    no_bias, no_residual = np.zeros(filters, input.dtype), np.empty(0, input.dtype)
-    bounds = BOUNDS.get(activation, BOUNDS[None])
-    afterwards = None if activation in BOUNDS else activation
+    no_bias = np.zeros(filters, input.dtype)
+    loop = epilogue is not SUMS and Elementwise(epilogue, [sums, *operands_of(more)], sums)
 
     def run(
-        ctx: Context,
-        input: np.ndarray,
-        filter: np.ndarray,
-        bias: np.ndarray | None = None,
-        residual: np.ndarray | None = None,
+        ctx: Context, input: Any, filter: Any, bias: Any = None, more: Any = None
     ) -> np.ndarray:
-        out = ctx.output()
-        bias = no_bias if bias is None else bias
-        residual = no_residual if residual is None else residual.reshape(-1)
-        convolve(ctx, input, filter, out.reshape(-1), bias, residual, bounds)
-        return activate(afterwards, out, out) if afterwards else out
+        out, bias = ctx.output(), no_bias if bias is None else bias
+        with loop.by_address(out, out, *operands_of(more)) if loop else _NO_EPILOGUE as addresses:
+            convolve(ctx, input, filter, out.reshape(-1), bias, addresses)
+        return out
 
     return run
 
@@ -89,13 +87,18 @@ def register_convolution(
 ) -> Callable[[Method], Method]:
     def register(method: Method) -> Method:
         def prepare(
-            ctx: Context, input: Spec, filter: Spec, *_: Spec | None, **attrs: Any
+            ctx: Context,
+            input: Spec,
+            filter: Spec,
+            bias: Any = None,
+            more: Any = None,
+            **attrs: Any,
         ) -> Callable[..., np.ndarray]:
-            return _fused(method, ctx, input, filter, attrs.get("activation"), attrs)
+            return _fused(method, ctx, input, filter, more, attrs)
 
         # Functions of one name would be taken for redefinitions, and replace each other.
         prepare.__qualname__ = method.__qualname__
-        for op in ("conv2d", "fused_conv2d"):
+        for op in ("conv2d", "fused_conv2d", "conv2d_with_epilogue"):
             register_kernel(
                 op, "cpu", layout, name=name, supports=supports, args=_args, prepares=True
             )(prepare)

@@ -11,7 +11,6 @@ from opreg.backends.cpu.simd import (
     Pointer,
     Vector,
     at,
-    clip,
     full,
     lanes,
     load,
@@ -29,17 +28,6 @@ class Matrix(NamedTuple):
 
     data: Pointer
     pitch: int
-
-
-class Epilogue(NamedTuple):
-    """What is done to a sum as it is stored: `clip(sum + bias + residual, low, high)`."""
-
-    bias: Pointer
-    bias_is_per_row: bool
-    residual: Pointer  # laid out as the result
-    has_residual: bool
-    low: float
-    high: float
 
 
 def padded_pitch(columns: int, vector: int) -> int:
@@ -73,14 +61,6 @@ def _six_rows(a: Matrix, rows: int, b: Matrix, depth: int) -> tuple[Vector, ...]
     return c0, c1, c2, c3, c4, c5
 
 
-@inline
-def finish(total: Vector, out: Pointer, offset: int, count: int, epilogue: Epilogue) -> None:
-    """Store up to `count` lanes of a sum that has its bias."""
-    if epilogue.has_residual:
-        total = total + load_first(at(epilogue.residual, offset), count)
-    store_first(at(out, offset), clip(total, epilogue.low, epilogue.high), count)
-
-
 @subroutine
 def multiply(
     a: Matrix,
@@ -88,9 +68,10 @@ def multiply(
     panel_pitch: int,
     out: Matrix,
     shape: tuple[int, int, int],
-    epilogue: Epilogue,
+    bias: Pointer,
+    bias_is_per_row: bool,
 ) -> None:
-    """`out = a @ b`, where `shape` is (rows, depth, columns).
+    """`out = a @ b + bias`, where `shape` is (rows, depth, columns).
 
     `b` is read in whole panels, one vector wide, that lie `panel_pitch` elements apart.
     """
@@ -101,11 +82,11 @@ def multiply(
             left = Matrix(at(a.data, first * a.pitch), a.pitch)
             sums = _six_rows(left, rows - first, right, depth)
             for row in range(first, min(first + ROWS, rows)):
-                if epilogue.bias_is_per_row:
-                    total = sums[row - first] + epilogue.bias[row]
+                if bias_is_per_row:
+                    total = sums[row - first] + bias[row]
                 else:
-                    total = sums[row - first] + load_first(at(epilogue.bias, column), count)
-                finish(total, out.data, row * out.pitch + column, count, epilogue)
+                    total = sums[row - first] + load_first(at(bias, column), count)
+                store_first(at(out.data, row * out.pitch + column), total, count)
 
 
 @subroutine

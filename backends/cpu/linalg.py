@@ -1,12 +1,17 @@
 """Matrix products by NumPy's BLAS."""
 
+from collections.abc import Callable
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from opreg import Context, register_kernel
+from opreg import Arg, Context, Key, Spec, ops, register_kernel
 from opreg.backends.cpu.precision import in_sum_dtype
-from opreg.backends.cpu.threads import for_slices
+from opreg.backends.cpu.threads import POOL, for_slices
+from opreg.codegen import Elementwise
+from opreg.op import Expr
+from opreg.ops.fused import operands_of
 
 _LONGEST_SUM = 2**14  # for thin matrices BLAS keeps one running sum, which would drift
 
@@ -38,3 +43,26 @@ def matmul(
 def linear(ctx: Context, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     out = _product(x, weight, ctx.output())
     return out if bias is None else for_slices(np.add, out, out, bias)
+
+
+def _operands_as_they_are(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    return None if name == "operands" else in_sum_dtype(name, spec, attrs, key)
+
+
+@register_kernel("linear_with_epilogue", "cpu", args=_operands_as_they_are, prepares=True)
+def blas(
+    ctx: Context, x: Spec, weight: Spec, bias: Spec | None, operands: list[Spec], *, epilogue: Expr
+) -> Callable[..., np.ndarray]:
+    if bias:  # it becomes the last operand
+        *inputs, last = map(Expr.input, range(len(operands) + 2))
+        epilogue = epilogue.evaluate(
+            Expr.apply, [Expr.apply(ops.add, inputs[0], last), *inputs[1:]]
+        )
+        operands = [*operands, bias]
+    loop = Elementwise(epilogue, [ctx.outputs[0], *operands], ctx.outputs[0], POOL)
+
+    def run(ctx: Context, x: Any, weight: Any, bias: Any, operands: list[Any]) -> np.ndarray:
+        out = _product(x, weight, ctx.output())
+        return loop.into(out, out, *operands, *operands_of(bias))
+
+    return run

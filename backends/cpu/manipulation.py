@@ -1,7 +1,6 @@
 """Joining, reshaping, transposing and casting."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -32,8 +31,3 @@ def reshape(ctx: Context, x: np.ndarray, *, shape: tuple[int, ...]) -> np.ndarra
 def transpose(ctx: Context, x: Spec, *, perm: tuple[int, ...]) -> Callable[..., np.ndarray]:
     copy = reorder.prepare_copy(x, Layout("transposed", perm))
     return lambda ctx, x: copy(x, ctx.output())
-
-
-@register_kernel("cast", "cpu", "ELEMENTWISE", name="convert")
-def cast(ctx: Context, x: np.ndarray, *, dtype: np.dtype[Any]) -> np.ndarray:
-    return convert(x, ctx.output())

@@ -117,6 +117,18 @@ def prefetch(typing: Any, address: Any) -> Any:
     return types.void(address), emit
 
 
+@intrinsic
+def call_generated(typing: Any, addresses: Any, start: Any, stop: Any) -> Any:
+    """Do some tasks of a launch, given its `by_address`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        entry, numbers, arrays = cgutils.unpack_tuple(builder, args[0])
+        kind = ir.FunctionType(ir.VoidType(), [entry.type] * 4).as_pointer()
+        builder.call(builder.inttoptr(entry, kind), (numbers, args[1], args[2], arrays))
+
+    return types.void(addresses, types.int64, types.int64), emit
+
+
 # Making vectors
 
 
@@ -351,7 +363,6 @@ _lanewise(operator.lt, 2, _comparison("<"), compares=True)
 _lanewise(operator.gt, 2, _comparison(">"), compares=True)
 _lanewise(operator.ge, 2, _comparison(">="), compares=True)
 _lanewise(abs, 1, _llvm_function("fabs"))
-_lanewise(round, 1, _llvm_function("rint"))
 _lanewise(multiply_add, 3, _llvm_function("fmuladd"))
 
 
@@ -373,25 +384,3 @@ def any_lane(typing: Any, mask: Any) -> Any:
         return _call_llvm(builder, "vector.reduce.or", [args[0].type], ir.IntType(1), args[0])
 
     return types.boolean(mask), emit
-
-
-@intrinsic
-def power_of_two(typing: Any, exponent: Any) -> Any:
-    """`2 ** exponent`, for whole numbers that give a normal float."""
-    info = np.finfo(exponent.dtype.name)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        floats, integers = args[0].type, ir.VectorType(ir.IntType(info.bits), exponent.lanes)
-        # Adding 2**nmant leaves a small whole number in the low bits of the mantissa.
-        biased = builder.fadd(args[0], floats([2.0**info.nmant + info.maxexp - 1] * exponent.lanes))
-        bits = builder.bitcast(biased, integers)
-        return builder.bitcast(builder.shl(bits, integers([info.nmant] * exponent.lanes)), floats)
-
-    return exponent(exponent), emit
-
-
-@inline
-def clip(x: Vector, low: float, high: float) -> Vector:
-    """NaN stays NaN."""
-    x = where(x < low, low, x)
-    return where(x > high, high, x)

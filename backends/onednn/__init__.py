@@ -7,9 +7,8 @@ from typing import Literal
 from opreg import Backend, BackendUnavailableError, Device, Options
 
 _FAMILIES = (
-    "activation",
-    "arithmetic",
     "convolution",
+    "elementwise",
     "interpolation",
     "linalg",
     "manipulation",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.onednn.kernel import DETOURS, Describe, Fitted, Operand, Role, Run
+from opreg.backends.onednn.kernel import DETOURS, Describe, Fitted, Operand, Role
 from opreg.backends.onednn.library import dnnl
 
 _BYTES_PER_THREAD = 2**21
@@ -18,35 +18,36 @@ def cache_budget() -> int:
     return _BYTES_PER_THREAD * dnnl.threads
 
 
-def fit_images(describe: Describe, inputs: Sequence[Operand | None], out: Spec) -> Run:
-    """As `Fitted`, for a primitive that treats each image of its data by itself."""
-    whole, batch = Fitted(describe, inputs, out, DETOURS), out.shape[0]
-    if batch == 1 or not whole.takes_detour:
-        return whole
-    images = {at: each for at, each in enumerate(inputs) if each and each.role is Role.DATA}
-    total = out.nbytes + sum(each.spec.nbytes for each in images.values())
-    step = max(batch * cache_budget() // total, 1)
-    is_cached = any(each.spec.constant for each in images.values())  # as a whole, on the constant
-    if step >= batch or is_cached:
-        return whole
+class FittedImages(Fitted):
+    """For a primitive that treats each image of its data by itself."""
 
-    def fit(count: int) -> Fitted:
-        operands = list(inputs)
-        for at, each in images.items():
-            operands[at] = replace(each, spec=_first(count, each.spec), is_part=True)
-        return Fitted(describe, operands, _first(count, out), DETOURS)
+    def __init__(self, describe: Describe, inputs: Sequence[Operand | None], out: Spec) -> None:
+        super().__init__(describe, inputs, out, DETOURS)
+        batch, self._by_count = out.shape[0], dict[int, Fitted]()
+        if batch == 1 or not self.takes_detour:
+            return
+        images = {at: each for at, each in enumerate(inputs) if each and each.role is Role.DATA}
+        total = out.nbytes + sum(each.spec.nbytes for each in images.values())
+        self._images, self._step = images, max(batch * cache_budget() // total, 1)
+        is_cached = any(each.spec.constant for each in images.values())  # whole, on the constant
+        if self._step >= batch or is_cached:
+            return
+        for count in {self._step, batch % self._step or self._step}:
+            operands = list(inputs)
+            for at, each in images.items():
+                operands[at] = replace(each, spec=_first(count, each.spec), is_part=True)
+            self._by_count[count] = Fitted(describe, operands, _first(count, out), DETOURS)
 
-    by_count = {count: fit(count) for count in {step, batch % step or step}}
-
-    def run(ctx: Context, *arrays: Any) -> np.ndarray:
-        result = ctx.output()
-        for start in range(0, batch, step):
-            part = slice(start, start + step)
-            given = [array[part] if at in images else array for at, array in enumerate(arrays)]
-            by_count[min(step, batch - start)].into(result[part], ctx, given)
-        return result
-
-    return run
+    def into(self, out: np.ndarray, ctx: Context, arrays: Sequence[Any]) -> np.ndarray:
+        if not self._by_count:
+            return super().into(out, ctx, arrays)
+        for start in range(0, len(out), self._step):
+            part = slice(start, start + self._step)
+            given = [
+                array[part] if at in self._images else array for at, array in enumerate(arrays)
+            ]
+            self._by_count[len(out[part])].into(out[part], ctx, given)
+        return out
 
 
 def _first(count: int, images: Spec) -> Spec:

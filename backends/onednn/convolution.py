@@ -1,24 +1,28 @@
-"""Convolution, with the bias, the residual and the activation as post-ops."""
+"""Convolution, with its bias and its epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from opreg import Arg, Context, Key, Spec
-from opreg.backends.onednn.batching import fit_images
+from opreg.backends.onednn.batching import FittedImages
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
+from opreg.backends.onednn.epilogue import WithEpilogue
 from opreg.backends.onednn.kernel import (
+    Fitted,
     Operand,
+    Prepare,
     Role,
     Run,
     require_modest,
 )
 from opreg.backends.onednn.library import Refused, Slot
+from opreg.backends.onednn.primitive import Eltwise
 from opreg.backends.onednn.tiled import tiled_convolution
-from opreg.backends.onednn.tiled.epilogue import expression_of
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
-from opreg.op import Attrs, Expr
+from opreg.op import Attrs
+from opreg.ops.fused import epilogue_of, operands_of
 
 _MAX_COLOUR_CHANNELS = 3
 _TILED: Attrs = {
@@ -34,70 +38,41 @@ def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
     return Arg(layout="PLAIN") if name == "filter" or (is_first and key.layout.blocks) else None
 
 
+def _for_each_op(**properties: Any) -> Callable[[Prepare], Prepare]:
+    """`more` is then a residual, or the operands of an epilogue."""
+
+    def register(prepare: Prepare) -> Prepare:
+        for op in ("conv2d", "fused_conv2d", "conv2d_with_epilogue"):
+            convolution_kernel(op, **properties)(prepare)
+        return prepare
+
+    return register
+
+
 # It comes first, and so wins where it accepts. A higher priority would hide users' kernels too.
-@convolution_kernel("conv2d", **PROPERTIES)
-@convolution_kernel("fused_conv2d", **PROPERTIES)
+@_for_each_op(**PROPERTIES)
 def minimal_filtering(
-    ctx: Context,
-    input: Spec,
-    filter: Spec,
-    bias: Spec | None = None,
-    residual: Spec | None = None,
-    *,
-    activation: str | None = None,
-    **attrs: Any,
+    ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Run:
     if (filter.shape[2:], attrs["strides"]) != ((3, 3), (1, 1)):
         raise Refused("is for 3x3 filters with stride 1")
     problem = Problem(input, ctx.outputs[0], 3, attrs["paddings"][::2])
     tiling = best_tiling(ctx, problem, filter, attrs)
-    direct = partial(
-        convolution, ctx, input, filter, bias, residual, activation=activation, **attrs
-    )
-    return Filtering(tiling, direct, activation)
+    direct = partial(convolution, ctx, input, filter, bias, more, **attrs)
+    return Filtering(tiling, direct, epilogue_of(attrs, bool(more)), operands_of(more))
 
 
-@convolution_kernel("conv2d", **_TILED)
-@convolution_kernel("fused_conv2d", **_TILED)
+@_for_each_op(**_TILED)
 def tiled(
-    ctx: Context,
-    input: Spec,
-    filter: Spec,
-    bias: Spec | None = None,
-    residual: Spec | None = None,
-    *,
-    activation: str | None = None,
-    **attrs: Any,
+    ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Run:
-    operands, epilogue = [residual] if residual else [], expression_of(bool(residual), activation)
-    return tiled_convolution(ctx, input, filter, bias, operands, epilogue, attrs)
+    epilogue = epilogue_of(attrs, bool(more))
+    return tiled_convolution(ctx, input, filter, bias, operands_of(more), epilogue, attrs)
 
 
-@convolution_kernel("conv2d_with_epilogue", name="tiled", **_TILED)
-def tiled_with_epilogue(
-    ctx: Context,
-    input: Spec,
-    filter: Spec,
-    bias: Spec | None,
-    operands: Sequence[Spec],
-    *,
-    epilogue: Expr,
-    **attrs: Any,
-) -> Run:
-    return tiled_convolution(ctx, input, filter, bias, operands, epilogue, attrs)
-
-
-@convolution_kernel("conv2d", args=_arguments)
-@convolution_kernel("fused_conv2d", args=_arguments)
+@_for_each_op(args=_arguments)
 def convolution(
-    ctx: Context,
-    input: Spec,
-    filter: Spec,
-    bias: Spec | None = None,
-    residual: Spec | None = None,
-    *,
-    activation: str | None = None,
-    **attrs: Any,
+    ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Run:
     out = ctx.outputs[0]
     require_modest([input, out], attrs["strides"], attrs["paddings"], attrs["dilations"])
@@ -105,6 +80,10 @@ def convolution(
         Operand(Slot.SRC, "input", input),
         Operand(Slot.WEIGHTS, "filter", grouped(filter, attrs["groups"]), Role.WEIGHTS),
         bias and Operand(Slot.BIAS, "bias", bias, Role.FLOAT32),
-        residual and Operand(Slot.FIRST_POST_OP, "residual", residual),
     ]
-    return fit_images(describer("convolution", attrs, activation), inputs, out)
+
+    def fit(post_ops: list[Eltwise], dtype: Any) -> Fitted:
+        describe = describer("convolution", attrs, post_ops)
+        return FittedImages(describe, inputs, out._replace(dtype=dtype))
+
+    return WithEpilogue(fit, epilogue_of(attrs, bool(more)), operands_of(more), out)

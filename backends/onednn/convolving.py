@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from opreg import Spec
-from opreg.backends.onednn.activation import ACTIVATIONS
 from opreg.backends.onednn.kernel import (
     ARRANGED,
     Describe,
@@ -15,22 +14,17 @@ from opreg.backends.onednn.kernel import (
 )
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Binary, Eltwise, Primitive
+from opreg.backends.onednn.primitive import Eltwise, Primitive
 from opreg.layouts import as_layout
 from opreg.op import Attrs
 
 
-def describer(kind: str, attrs: Attrs, activation: str | None = None) -> Describe:
+def describer(kind: str, attrs: Attrs, post_ops: Sequence[Eltwise] = ()) -> Describe:
     """Creates a "convolution" or a "deconvolution" with the window that `attrs` describe."""
     gaps = tuple(dilation - 1 for dilation in attrs["dilations"])
     window = attrs["strides"], gaps, attrs["paddings"][::2], attrs["paddings"][1::2]
 
     def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
-        post_ops: list[Binary | Eltwise] = []
-        if Slot.FIRST_POST_OP in memory:
-            post_ops.append(Binary(Algorithm.ADD, memory[Slot.FIRST_POST_OP]))
-        if activation:
-            post_ops.append(ACTIVATIONS[activation]())
         operands = map(memory.get, (Slot.SRC, Slot.WEIGHTS, Slot.BIAS, Slot.DST))
         arguments = INFERENCE, Algorithm[kind.upper()], *operands, *window
         return Primitive(f"{kind}_forward", slots, *arguments, post_ops=post_ops)

@@ -162,10 +162,14 @@ class Fitted:
         return self.into(ctx.output(), ctx, arrays)
 
     def for_replay(self, ctx: Context, scratch: Scratch, *arrays: Any) -> Call | None:
+        return self.bound(ctx.output(), ctx, scratch, arrays) if self.can_bind(ctx) else None
+
+    def can_bind(self, ctx: Context) -> bool:
         repacked = (ctx.inputs[at] for at, _, repack in self._inputs if repack)
-        if self.takes_detour or not all(spec.constant for spec in repacked):
-            return None
-        return self.primitive.bound(scratch, *self.buffers(ctx, arrays), ctx.output())
+        return not self.takes_detour and all(spec.constant for spec in repacked)
+
+    def bound(self, out: np.ndarray, ctx: Context, scratch: Scratch, arrays: Sequence[Any]) -> Call:
+        return self.primitive.bound(scratch, *self.buffers(ctx, arrays), out)
 
     def buffers(self, ctx: Context, arrays: Sequence[Any]) -> list[np.ndarray]:
         """The inputs as the primitive needs them."""

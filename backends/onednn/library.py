@@ -60,10 +60,6 @@ int dnnl_batch_normalization_forward_primitive_desc_create(handle *, handle engi
     int propagation, handle src, handle dst, float epsilon, unsigned flags, handle attr);
 int dnnl_softmax_forward_primitive_desc_create(handle *, handle engine, int propagation,
     int algorithm, handle src, handle dst, int axis, handle attr);
-int dnnl_eltwise_forward_primitive_desc_create(handle *, handle engine, int propagation,
-    int algorithm, handle src, handle dst, float alpha, float beta, handle attr);
-int dnnl_binary_primitive_desc_create(handle *, handle engine,
-    int algorithm, handle first, handle second, handle dst, handle attr);
 int dnnl_matmul_primitive_desc_create(handle *, handle engine,
     handle src, handle weights, handle bias, handle dst, handle attr);
 int dnnl_resampling_forward_primitive_desc_create(handle *, handle engine, int propagation,
@@ -96,20 +92,11 @@ class Algorithm(IntEnum):
     CONVOLUTION = 0x1
     DECONVOLUTION = 0xA
     RELU = 0x20
-    TANH = 0x21
-    HARD_SIGMOID = 0x28
-    LOGISTIC = 0x29
-    SWISH = 0x2C
     CLIP = 0x2E
-    GELU = 0x31
-    HARD_SWISH = 0x34
     MAX_POOL = 0x1FF
     MEAN_WITH_PADDING = 0x2FF
     MEAN_WITHOUT_PADDING = 0x3FF
-    ADD = 0x1FFF0
     MULTIPLY = 0x1FFF1
-    DIVIDE = 0x1FFF4
-    SUBTRACT = 0x1FFF5
     NEAREST = 0x2FFF0
     LINEAR = 0x2FFF1
     SOFTMAX = 0x30000
@@ -204,10 +191,6 @@ class Library:
         check(c.dnnl_engine_create(engine, _CPU_ENGINE, 0), "engine_create")
         self.openmp = openmp
         self.engine, self.c = engine[0], c
-
-
-def address_of(buffer: Any) -> int:
-    return int(ffi.cast("intptr_t", ffi.from_buffer(buffer)))
 
 
 def check(status: int, function: str) -> None:

@@ -1,25 +1,30 @@
 """Matrix products."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec
+from opreg.backends.onednn.epilogue import WithEpilogue
 from opreg.backends.onednn.kernel import Fitted, Operand, Role, Run, kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Primitive, reorder
+from opreg.backends.onednn.primitive import Eltwise, Primitive, reorder
 from opreg.backends.onednn.tiled import tiled_product
-from opreg.backends.onednn.tiled.epilogue import SUMS
 from opreg.op import Attrs, Expr
+from opreg.ops.fused import SUMS
 
 _SHARED_DEPTH = 2048
 
 
-def _describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
+def _describe(
+    slots: list[int], memory: dict[int, Memory], post_ops: Sequence[Eltwise] = ()
+) -> Primitive:
     operands = map(memory.get, (Slot.SRC, Slot.WEIGHTS, Slot.BIAS, Slot.DST))
-    return Primitive("matmul", slots, *operands)
+    return Primitive("matmul", slots, *operands, post_ops=post_ops)
 
 
 def _as_rows(spec: Spec) -> Spec:
@@ -81,13 +86,27 @@ def tiled_matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose
 
 
 @kernel("linear", ["PLAIN"], args=_arguments)
-def linear(ctx: Context, x: Spec, weight: Spec, bias: Spec | None) -> Run:
+@kernel("linear_with_epilogue", ["PLAIN"], args=_arguments)
+def linear(
+    ctx: Context,
+    x: Spec,
+    weight: Spec,
+    bias: Spec | None,
+    operands: Sequence[Spec] = (),
+    *,
+    epilogue: Expr = SUMS,
+) -> Run:
     inputs = [
         Operand(Slot.SRC, "x", _as_rows(x)),
         Operand(Slot.WEIGHTS, "weight", weight, _weight_role(weight)),
         bias and Operand(Slot.BIAS, "bias", _as_rows(bias), Role.FLOAT32),
     ]
-    return Fitted(_describe, inputs, _as_rows(ctx.outputs[0]))
+
+    def fit(post_ops: list[Eltwise], dtype: Any) -> Fitted:
+        sums = _as_rows(ctx.outputs[0])._replace(dtype=dtype)
+        return Fitted(partial(_describe, post_ops=post_ops), inputs, sums)
+
+    return WithEpilogue(fit, epilogue, operands, ctx.outputs[0])
 
 
 @kernel("matmul", ["PLAIN"], args=_arguments)

@@ -1,11 +1,9 @@
 """Joining tensors, and the ops that are a reorder."""
 
-from typing import Any
-
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.onednn.kernel import DTYPES, EVERY_LAYOUT, Run, kernel
+from opreg.backends.onednn.kernel import EVERY_LAYOUT, Run, kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory, flat
 from opreg.backends.onednn.primitive import Primitive, reorder
@@ -47,11 +45,3 @@ def reshape(ctx: Context, x: Spec, *, shape: tuple[int, ...]) -> Run:
 @kernel("transpose", ["PLAIN"])
 def transpose(ctx: Context, x: Spec, *, perm: tuple[int, ...]) -> Run:
     return _reordering(Memory.for_moving(x.transposed(perm)), Memory.for_moving(ctx.outputs[0]))
-
-
-@kernel("cast", ["ELEMENTWISE"])
-def cast(ctx: Context, x: Spec, *, dtype: np.dtype[Any]) -> Run:
-    if dtype.name not in DTYPES:
-        raise Refused(f"casts to {' and '.join(DTYPES)}, not {dtype}")
-    describe = Memory.for_moving if dtype == x.dtype else Memory.of
-    return _reordering(describe(flat(x)), describe(flat(ctx.outputs[0])))

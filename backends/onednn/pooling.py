@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.onednn.batching import fit_images
+from opreg.backends.onednn.batching import FittedImages
 from opreg.backends.onednn.kernel import (
     ARRANGED,
     DETOURS,
@@ -105,7 +105,7 @@ def _pool(
 ) -> Run:
     describe, inputs = _describer(algorithm, axes), [Operand(Slot.SRC, name, x)]
     if gains is None and x.dtype == out.dtype:
-        return fit_images(describe, inputs, out)
+        return FittedImages(describe, inputs, out)
     factors = []
     if gains is not None:
         # With one channel there is no broadcast, and the library then assumes the output's layout.

@@ -6,19 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from opreg import Arg, Context, Key, Spec
-from opreg.backends.onednn.arithmetic import describe_binary
+from opreg import Arg, Context, Key, Spec, ops
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
+from opreg.backends.onednn.epilogue import WithEpilogue
 from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, kernel, require_modest
-from opreg.backends.onednn.library import Algorithm, Refused, Slot
+from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import reorder
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
 from opreg.layouts import NHWC, strides_of
-from opreg.op import Attrs
+from opreg.op import Attrs, Expr
 
 _FEW_CHANNELS = 4
+_BIASED = Expr.apply(ops.add, Expr.input(0), Expr.input(1))
 
 
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg:
@@ -69,17 +70,13 @@ def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
         return Fitted(describe, inputs, out, DETOURS)
     # The bias is added afterwards. Left to oneDNN 3.2, it is added once per tap in some strided
     # cases with many channels, and in grouped ones takes up to 20 times as long as the convolution.
-    sums, per_channel = out._replace(dtype=np.dtype("f")), Spec((1, out.shape[1], 1, 1), bias.dtype)
-    unbiased = Fitted(describe, inputs, sums, DETOURS)
-    addends = [Operand(Slot.SRC, "", sums), Operand(Slot.SRC_1, "bias", per_channel, Role.FLOAT32)]
-    add = Fitted(describe_binary(Algorithm.ADD), addends, out, DETOURS)
-
-    def run(ctx: Context, x: np.ndarray, filter: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        result = ctx.output()
-        total = result if sums == out else ctx.empty(result.shape, sums.dtype)
-        return add.into(result, ctx, (unbiased.into(total, ctx, (x, filter)), bias))
-
-    return run
+    run = WithEpilogue(
+        lambda _, dtype: Fitted(describe, inputs, out._replace(dtype=dtype), DETOURS),
+        _BIASED,
+        [Spec((out.shape[1], 1, 1), bias.dtype)],
+        out,
+    )
+    return lambda ctx, x, filter, bias: run(ctx, x, filter, None, bias)
 
 
 @kernel("conv2d_transpose", ["NHWC"], follows_option=True, args=_arguments, priority=1)

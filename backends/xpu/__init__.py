@@ -16,9 +16,8 @@ from opreg.backends.xpu.memory import Statistics, reset_statistics, statistics
 __all__ = ["Statistics", "XpuBackend", "reset_statistics", "statistics"]
 
 _KERNEL_FILES = (
-    "activation",
-    "arithmetic",
     "convolution",
+    "elementwise",
     "linalg",
     "manipulation",
     "pooling",

@@ -5,8 +5,8 @@ from typing import Any
 from opreg import register_kernel
 from opreg.backends.xpu.device import FLOATS, XpuArray, XpuContext, on_chip
 from opreg.backends.xpu.pipeline import Operand, Pipeline
-from opreg.backends.xpu.vector_unit import Activation
 from opreg.backends.xpu.weights import prepared_weights
+from opreg.ops.fused import epilogue_of
 
 
 @register_kernel("conv2d", backend="xpu", dtypes=FLOATS)
@@ -32,7 +32,7 @@ def fused_conv2d(
     **geometry: Any,
 ) -> XpuArray:
     out = ctx.output()
-    Pipeline("fused_conv2d", ctx.device, geometry, Activation.of_op(activation)).run(
+    Pipeline("fused_conv2d", ctx.device, geometry, epilogue_of({"activation": activation})).run(
         x=Operand(on_chip(input)),
         filter=prepared_weights(ctx, "fused_conv2d", "filter", filter),
         bias=on_chip(bias),

@@ -7,7 +7,9 @@ import numpy as np
 
 from opreg.backends.xpu import matrix_unit, vector_unit
 from opreg.backends.xpu.device import Allocate, XpuArray, XpuDevice
-from opreg.backends.xpu.vector_unit import NO_ACTIVATION, Activation, magnitude, widened
+from opreg.backends.xpu.vector_unit import magnitude, widened
+from opreg.op import Expr
+from opreg.ops.fused import SUMS
 from opreg.ops.quantized_convolution import levels, require_finite
 
 
@@ -29,7 +31,7 @@ class Pipeline:
     op: str
     device: XpuDevice
     geometry: dict[str, Any]
-    activation: Activation = NO_ACTIVATION
+    activation: Expr = SUMS
 
     @np.errstate(all="ignore")
     def run(
@@ -98,7 +100,7 @@ class Pipeline:
                 bias,
                 None if added is None else added[batch],
                 branch_scale,
-                tuple(self.activation),
+                self.activation,
                 y.reshape(planes)[batch],
                 pixels.start,
             )

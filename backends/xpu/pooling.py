@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from numba import njit
 
 from opreg import register_kernel
 from opreg.backends.xpu.device import FLOATS, XpuArray, XpuContext, on_chip
-from opreg.backends.xpu.vector_unit import compiled, widened
+from opreg.backends.xpu.vector_unit import widened
 from opreg.ops.pooling import window_bounds
 
 
@@ -35,7 +36,7 @@ def _pool_maxima(x: np.ndarray, out: np.ndarray, attrs: dict[str, Any]) -> np.nd
     return winners
 
 
-@compiled
+@njit(cache=True, nogil=True, error_model="numpy")
 def _winners(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     images, channels, _, width = x.shape
     winners = np.empty((images, channels, len(rows), len(columns)), np.int64)
@@ -52,7 +53,7 @@ def _winners(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray
     return winners
 
 
-@compiled
+@njit(cache=True, nogil=True, error_model="numpy")
 def _means(x: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     means = np.empty((x.shape[0], x.shape[1], len(rows), len(columns)))
     for n, c, y, z in np.ndindex(means.shape):

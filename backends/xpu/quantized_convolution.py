@@ -7,8 +7,8 @@ import numpy as np
 from opreg import register_kernel
 from opreg.backends.xpu.device import XpuArray, XpuContext, on_chip
 from opreg.backends.xpu.pipeline import Operand, Pipeline
-from opreg.backends.xpu.vector_unit import Activation, magnitude
-from opreg.ops.quantized_convolution import require_magnitudes
+from opreg.backends.xpu.vector_unit import magnitude
+from opreg.ops.quantized_convolution import activation_of, require_magnitudes
 
 
 @register_kernel("conv2d_xpu", backend="xpu", dtypes=["float32", "float16", "int8"])
@@ -38,7 +38,7 @@ def conv2d_xpu(
         added = Operand(on_chip(branch), branch_range if branch.dtype == np.int8 else None)
 
     out, out_max = ctx.output(0), ctx.output(1)
-    largest = Pipeline("conv2d_xpu", ctx.device, geometry, Activation(act_type, act_param)).run(
+    largest = Pipeline("conv2d_xpu", ctx.device, geometry, activation_of(act_type, act_param)).run(
         x=Operand(on_chip(x), _largest("x_max", x_max)),
         filter=weights,
         bias=on_chip(bias),

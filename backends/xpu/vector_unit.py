@@ -1,54 +1,18 @@
-"""What happens to single elements: ranges, rounding to integers, scaling back and activations.
+"""What happens to single elements: ranges, rounding to integers, scaling back and activations."""
 
-numba's cache misses a change to a callee in another file, so these loops stay together.
-"""
-
-import math
-from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numba import njit
 
+from opreg.codegen import INLINE, Code, generated, parameters_of, translate
+from opreg.op import Expr, Step, lower
 from opreg.ops.quantized_convolution import levels, multiplier
 
-compiled = njit(cache=True, nogil=True, error_model="numpy")
-
-
-class Act(IntEnum):
-    """The activations, under the numbers of `act_type`."""
-
-    LINEAR = 0
-    RELU = 1
-    SIGMOID = 2
-    TANH = 3
-    GELU = 4
-    LEAKY_RELU = 5
-    HARD_SWISH = 14
-    HARD_SIGMOID = 15
-    SWISH = 16
-    RELU6 = 17
-
-
-class Activation(NamedTuple):
-    act_type: int
-    slope: float
-    offset: float = 0.5
-
-    @classmethod
-    def of_op(
-        cls, op: str | None, negative_slope: float = 0.01, slope: float = 1 / 6, offset: float = 0.5
-    ) -> "Activation":
-        """What the activation op of this name computes, given its attributes."""
-        act = Act[(op or "linear").upper()]
-        return cls(act.value, negative_slope if act is Act.LEAKY_RELU else slope, offset)
-
-
-NO_ACTIVATION = Activation.of_op(None)
+_FLOAT64 = np.dtype(np.float64)
 
 
 def widened(values: np.ndarray) -> np.ndarray:
-    """float16 and int8 as float32, which holds them exactly and which numba can read."""
+    """float16 and int8 as float32, which holds them exactly."""
     return values.astype(np.float32, copy=False)
 
 
@@ -59,60 +23,25 @@ def magnitude(values: np.ndarray) -> float:
 
 def quantize(values: np.ndarray, largest: float, out: np.ndarray) -> None:
     """Round finite values to the integers of `out`, saturating beyond `largest`."""
-    factor, limit = multiplier(largest, out.dtype)[()], np.float32(levels(out.dtype))
-    _quantize(widened(values).reshape(-1), factor, limit, out.reshape(-1))
+    numbers = out.size, multiplier(largest, out.dtype)[()], levels(out.dtype)
+    _quantize(out.dtype).prepare(INLINE, 1, 0, *numbers)(widened(values).ravel(), out)
 
 
-@compiled
-def _quantize(values: np.ndarray, factor: Any, limit: Any, out: np.ndarray) -> None:
-    for i in range(len(values)):
-        out[i] = np.int32(min(max(np.rint(values[i] * factor), -limit), limit))
+@generated
+def _quantize(code: Code, dtype: np.dtype[Any]) -> None:
+    values, out = code.array(np.float32), code.array(dtype)
+    count, factor, limit = code.number(), code.number(np.float32), code.number(np.float32)
+    for at, mask in code.vectors(count):
+        out.store(at, np.clip(np.rint(values.load(at, mask) * factor), -limit, limit), mask)
 
 
-@compiled
-def activate(y: np.ndarray, act_type: int, slope: float, offset: float) -> None:
-    """Apply an activation to a float64 vector, in place."""
-    if act_type == Act.RELU:  # the usual one gets a loop that vectorises
-        for i in range(len(y)):
-            y[i] = 0.0 if y[i] < 0 else y[i]
-    elif act_type != Act.LINEAR:
-        for i in range(len(y)):
-            y[i] = _activated(y[i], act_type, slope, offset)
-
-
-@compiled
-def _activated(y: float, act_type: int, slope: float, offset: float) -> float:
-    if act_type == Act.SIGMOID:
-        return 1 / (1 + math.exp(-y))
-    if act_type == Act.TANH:
-        return math.tanh(y)
-    if act_type == Act.GELU:
-        return y * math.erfc(-y / math.sqrt(2)) / 2
-    if act_type == Act.LEAKY_RELU:
-        return y if y >= 0 else slope * y
-    if act_type == Act.HARD_SWISH:
-        return y * _clipped(y + 3, 6.0) / 6
-    if act_type == Act.HARD_SIGMOID:
-        return _clipped(slope * y + offset, 1.0)
-    if act_type == Act.SWISH:
-        return y / (1 + math.exp(-y))
-    return _clipped(y, 6.0)
-
-
-@compiled
-def _clipped(y: float, top: float) -> float:
-    """Unlike `min` and `max`, this keeps a NaN."""
-    return 0.0 if y < 0 else top if y > top else y
-
-
-@compiled
 def finish(
     sums: np.ndarray,
     scales: np.ndarray,
     bias: np.ndarray,
     branch: np.ndarray | None,
     branch_scale: tuple[float, float],
-    activation: tuple[int, float, float],
+    activation: Expr,
     out: np.ndarray,
     first_pixel: int,
 ) -> None:
@@ -120,18 +49,23 @@ def finish(
 
     `sums` is `[n, OC, pixels]`, and covers `branch` and the float32 `out` from `first_pixel` on.
     """
-    images, channels, count = sums.shape
-    pixels = slice(first_pixel, first_pixel + count)
-    y = np.empty(count)
-    for n in range(images):
-        for c in range(channels):
-            for i in range(count):
-                y[i] = sums[n, c, i] * scales[c] + bias[c]
-            if branch is not None:
-                added = branch[n, c, pixels]
-                for i in range(count):
-                    y[i] += added[i] * branch_scale[0] / branch_scale[1]
-            activate(y, *activation)
-            row = out[n, c, pixels]
-            for i in range(count):
-                row[i] = y[i]
+    (images, channels, count), (steps, parameters) = sums.shape, lower(activation, (_FLOAT64,))
+    numbers = channels, count, out.shape[2], first_pixel, *branch_scale, *parameters
+    loop = _finish(sums.dtype, steps, branch is not None)
+    arrays = np.ascontiguousarray(sums), scales, bias, out if branch is None else branch, out
+    loop.prepare(INLINE, images * channels, 0, *numbers)(*arrays)
+
+
+@generated
+def _finish(code: Code, dtype: np.dtype[Any], steps: tuple[Step, ...], has_branch: bool) -> None:
+    code.lanes //= 2
+    sums, scales, bias, branch, out = map(code.array, (dtype, "d", "d", "f", "f"))
+    channels, count, pitch, first = code.numbers(4)
+    p, q, parameters = code.number("d"), code.number("d"), parameters_of(code, steps)
+    for plane in code.tasks():
+        channel, row = plane.unravel(channels)[1], plane * pitch + first
+        for at, mask in code.vectors(count):
+            y = sums.load(plane * count + at, mask) * scales[channel] + bias[channel]
+            if has_branch:
+                y += branch.load(row + at, mask) * p / q
+            out.store(row + at, translate(code, steps, [y], parameters), mask)

@@ -1,6 +1,7 @@
 """Vector code for the host, written in Python and compiled by LLVM. See docs/codegen.md."""
 
 from opreg.codegen.code import Code, Pointer, Variable
+from opreg.codegen.elementwise import Elementwise
 from opreg.codegen.function import Function, Launch, generated
 from opreg.codegen.machine import vector_bytes
 from opreg.codegen.programs import parameters_of, translate
@@ -10,6 +11,7 @@ from opreg.codegen.value import Number, Value
 __all__ = [
     "INLINE",
     "Code",
+    "Elementwise",
     "Function",
     "Launch",
     "Number",

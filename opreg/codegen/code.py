@@ -32,6 +32,7 @@ class Code:
         self._numbers, start, stop, self._arrays = function.args
         self.start, self.stop = (Value(self.builder, raw, _INT64) for raw in (start, stop))
         self.lanes = machine.vector_bytes() // 4
+        self.keeps_nans = False  # whether those of 16-bit floats keep every bit, at some cost
         self.number_formats: list[str] = []
         self.array_count = 0
 
@@ -214,10 +215,18 @@ class Pointer:
     def _decoded(self, raw: Any) -> Number:
         value = Value(self.code.builder, raw, self._stored)
         is_half = self.dtype != sum_dtype(self.dtype)
-        return halves.widened(value, self.dtype) if is_half else value.astype(self.dtype)
+        return (
+            halves.widened(value, self.dtype, self.code.keeps_nans)
+            if is_half
+            else value.astype(self.dtype)
+        )
 
     def _encoded(self, value: Any, lanes: int) -> Any:
         value = value if isinstance(value, Value) else self.code.constant(value, self.dtype)
         is_half = self.dtype != sum_dtype(self.dtype)
-        value = halves.narrowed(value, self.dtype) if is_half else value.astype(self.dtype)
+        value = (
+            halves.narrowed(value, self.dtype, self.code.keeps_nans)
+            if is_half
+            else value.astype(self.dtype)
+        )
         return value.astype(self._stored).broadcast(lanes).raw

@@ -38,7 +38,7 @@ def _fit(function: Callable[[float], float], degree: int, low: float, high: floa
     y, fit = np.vectorize(function)(x), np.polynomial.Polynomial([0])
     for _ in range(2):
         fit += np.polynomial.Chebyshev.fit(x, y - fit(x), degree).convert(kind=type(fit))
-    return fit.coef.tolist()
+    return list(map(float, fit.coef))
 
 
 def _reduced(x: Any, limit: float) -> tuple[Any, Any]:

@@ -1,7 +1,8 @@
 """Compiled functions, and calls of them."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache, partial, wraps
 from typing import Any
 
@@ -12,7 +13,7 @@ from opreg.codegen.machine import ffi, load
 from opreg.codegen.threads import Threads
 
 _SIGNATURE = ffi.typeof("void (*)(void *, int64_t, int64_t, void **)")
-_POINTERS, _BYTES = ffi.typeof("void *[]"), ffi.typeof("char[]")
+_POINTERS, _BYTES, _ADDRESS = map(ffi.typeof, ("void *[]", "char[]", "intptr_t"))
 _from_buffer = ffi.from_buffer
 
 
@@ -61,6 +62,14 @@ class Launch:
         call: Any = partial(self._run, ffi.new(_POINTERS, buffers))
         call.keeps_alive = self, buffers
         return call
+
+    @contextmanager
+    def by_address(self, *arrays: np.ndarray) -> Iterator[tuple[int, int, int]]:
+        """For compiled callers: where the function's `entry`, `numbers` and `arrays` are."""
+        buffers = self._buffers(arrays)
+        parts = self._function.entry, self._numbers, ffi.new(_POINTERS, buffers)
+        entry, numbers, pointers = (int(ffi.cast(_ADDRESS, part)) for part in parts)
+        yield entry, numbers, pointers
 
     def _buffers(self, arrays: tuple[Any, ...]) -> list[Any]:
         if len(arrays) != self._function.array_count:

@@ -126,7 +126,7 @@ class Plan:
             function = partial(function, **call.attrs)
         if call.op.list_input is None:
             return function
-        return lambda ctx, *arrays: function(ctx, *call.op.regroup(arrays))
+        return _regrouping(function, call.op.regroup)
 
     def _decomposed(self, catalog: Catalog, backend: str | None) -> Callable[..., Any]:
         call, decompose, planner = self.call, self.kernel.function, self.planner
@@ -155,6 +155,17 @@ class Plan:
 
 def _has_known_shapes(part: Selection) -> bool:
     return all(map(_has_known_shapes, part.parts)) and not part.call.is_open
+
+
+def _regrouping(run: Callable[..., Any], regroup: Callable[..., Any]) -> Callable[..., Any]:
+    """`run` and its `for_replay`, for flattened inputs."""
+
+    def launch(ctx: Context, *arrays: Array) -> Any:
+        return run(ctx, *regroup(arrays))
+
+    if bind := getattr(run, "for_replay", None):
+        vars(launch)["for_replay"] = lambda ctx, scratch, *flat: bind(ctx, scratch, *regroup(flat))
+    return launch
 
 
 def _allocate_outputs(ctx: Context, *arrays: Array) -> Any:

@@ -12,7 +12,7 @@ from opreg.dispatching.scope import Scope
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, unknown
 from opreg.kernel.definition import Kernel
-from opreg.layouts import NCHW, PLAIN, as_layout
+from opreg.layouts import BROADCAST, NCHW, PLAIN, as_layout
 from opreg.op.call import Call
 from opreg.op.definition import Op
 
@@ -46,6 +46,7 @@ class Rules:
         is_named = rule.kernel in (None, kernel.name)
         layouts = {as_layout(rule.layout or kernel.layout), kernel.layout}
         in_layout = len(layouts) == 1 or layouts == {PLAIN, NCHW}
+        in_layout |= bool(rule.kernel) and kernel.layout is BROADCAST  # which takes every layout
         return place if (rule.kernel or rule.layout) and is_named and in_layout else None
 
     def missed(self) -> Iterator[tuple[Place, str]]:

@@ -12,7 +12,7 @@ import numpy as np
 from opreg.devices.core import HOST, Device, Spec
 from opreg.dtypes import NAMES, as_dtype
 from opreg.errors import Declined, RegistrationError, unknown
-from opreg.layouts import ELEMENTWISE, PLAIN, Layout, as_layout, plain
+from opreg.layouts import BROADCAST, ELEMENTWISE, PLAIN, Layout, as_layout, plain
 from opreg.op.call import Call
 from opreg.op.definition import Attrs, Op
 from opreg.op.origins import Origin
@@ -51,7 +51,7 @@ class Placement(NamedTuple):
 
     inputs: tuple[Spec | None, ...]
     outputs: tuple[Spec, ...] | None
-    layout: Layout  # the key's, with ELEMENTWISE resolved
+    layout: Layout  # the key's, with ELEMENTWISE and BROADCAST resolved
 
 
 @dataclass(frozen=True)
@@ -118,15 +118,16 @@ class Kernel:
             raise Declined(f"takes {', '.join(self.dtypes)}, not {call.dtype}")
         count, given = len(call.inputs), (*call.inputs, *(call.outputs or ()))
         args = self._args(call, given)
-        layout = self._resolve_layout(
-            [spec for at, spec in enumerate(given) if spec and not (at in args and args[at].layout)]
-        )
+        following = [s for at, s in enumerate(given) if s and not (at in args and args[at].layout)]
+        layout, is_broadcasting = self._resolve_layout(following), self.layout is BROADCAST
         specs: list[Any] = []
         for at, spec in enumerate(given):
             if spec is not None:
                 shape, dtype, _, _, constant = spec
                 rank = len(shape)
                 own = plain(rank) if layout.is_plain or not layout.fits(rank) else layout
+                if is_broadcasting and shape != following[-1].shape:
+                    own = plain(rank) if spec.layout.blocks and spec.layout != own else spec.layout
                 dtype = call.dtype if call.promotes and at < count else dtype
                 placed = Spec(shape, dtype, own, device, constant)
                 if at in args:
@@ -165,6 +166,10 @@ class Kernel:
         return Spec(shape, dtype, layout, device, constant).in_layout(layout)
 
     def _resolve_layout(self, following: list[Spec]) -> Layout:
+        if self.layout is BROADCAST:  # the last is the output
+            alike = [spec for spec in following[:-1] if spec.ndim == following[-1].ndim]
+            largest = max(alike, key=lambda s: (s.size, not s.layout.is_plain), default=None)
+            return largest.layout if largest else PLAIN
         if self.layout is not ELEMENTWISE:
             if (
                 self.layout.order

@@ -73,9 +73,17 @@ def lower(expression: Expr, dtypes: tuple[DType, ...]) -> Program:
     tape = _Tape()
     inputs = {at: tape.input(at, dtypes[at]) for at in sorted(expression.inputs)}
     result = expression.evaluate(tape.inline, inputs)  # type: ignore[arg-type]
-    if result.at != len(tape.steps) - 1 or result.dtype != tape.steps[-1].dtype:
+    if result.at == len(tape.steps) - 1 and _is_widened_cast(tape.steps, result.dtype):
+        tape.steps.pop()
+    elif result.at != len(tape.steps) - 1 or result.dtype != tape.steps[-1].dtype:
         tape.steps.append(Step("cast", result.dtype, (result.at,)))
     return Program(tuple(tape.steps), tuple(tape.parameters))
+
+
+def _is_widened_cast(steps: list[Step], dtype: DType) -> bool:
+    """Whether the last step only widens a cast to `dtype`, which is then the result itself."""
+    widening = Step("cast", sum_dtype(dtype), (len(steps) - 2,))
+    return dtype != widening.dtype and steps[-1] == widening and steps[-2][:2] == ("cast", dtype)
 
 
 class _Tape:

@@ -14,7 +14,7 @@ from opreg.cache import BoundedCache
 from opreg.devices import dlpack, host_memory
 from opreg.devices.core import HOST, Array, Device, Spec, known_devices
 from opreg.errors import InvalidArgumentError, InvalidTypeError
-from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, Shape, as_layout, plain
+from opreg.layouts import BROADCAST, ELEMENTWISE, NHWC, PLAIN, Layout, Shape, as_layout, plain
 from opreg.tensors import hooks
 from opreg.tensors.conversions import Conversion
 from opreg.tensors.methods import Methods
@@ -89,7 +89,7 @@ class Tensor(Methods):
             target = target._replace(dtype=dtypes.as_dtype(dtype))
         if layout is not None:
             wanted = as_layout(layout)
-            if wanted is ELEMENTWISE or not wanted.fits(self.ndim):
+            if wanted in (ELEMENTWISE, BROADCAST) or not wanted.fits(self.ndim):
                 raise InvalidArgumentError(f"a tensor of shape {self.shape} cannot be {wanted}")
             target = target.in_layout(wanted)
         return target

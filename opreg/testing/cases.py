@@ -20,7 +20,7 @@ from opreg.dispatching.selection import Selection
 from opreg.errors import raised
 from opreg.kernel.context import Context
 from opreg.kernel.definition import Kernel
-from opreg.layouts import ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
+from opreg.layouts import BROADCAST, ELEMENTWISE, NHWC, PLAIN, Layout, as_layout
 from opreg.op.definition import Sample
 from opreg.registry import Registry
 from opreg.tensors.core import Tensor, constant, outputs_of, tensor
@@ -56,7 +56,7 @@ class Subject:
 
     def arriving_layouts(self, trial: Trial) -> list[Layout]:
         has_images = any(len(x.shape) == 4 for x in trial.operands.values())
-        takes_any = has_images and self.kernel.layout is ELEMENTWISE
+        takes_any = has_images and self.kernel.layout in (ELEMENTWISE, BROADCAST)
         return [PLAIN, NHWC, as_layout("nChw16c")] if takes_any else [PLAIN]
 
     def objection(self, trial: Trial) -> str | None:

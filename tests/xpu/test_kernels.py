@@ -4,12 +4,14 @@ from golden_cases import CASES, arrays, check_golden
 
 import opreg
 from opreg import ops
+from opreg.ops.fused import ELEMENTWISE_OPS
 from opreg.testing import check_kernel
 
-ON_DEVICE = """
-    conv2d_xpu conv2d fused_conv2d linear pool2d max_pool2d_v2 add subtract multiply divide
-    reshape concat cast relu relu6 sigmoid tanh gelu swish hard_swish leaky_relu hard_sigmoid
-""".split()  # noqa: SIM905
+ON_DEVICE = [
+    *("conv2d_xpu", "conv2d", "fused_conv2d", "linear", "pool2d", "max_pool2d_v2"),
+    *("reshape", "concat", "cast", "fused_elementwise"),
+    *(op.name for op in ELEMENTWISE_OPS),
+]
 
 
 def configured(**entry):

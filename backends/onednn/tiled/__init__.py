@@ -18,6 +18,7 @@ from opreg.backends.onednn.tiled.epilogue import epilogue_of
 from opreg.backends.onednn.tiled.product import MAX_DEPTH, PackColumns, Window, panels_of
 from opreg.codegen import Launch
 from opreg.op import Attrs, Expr
+from opreg.ops.fused import operands_of
 
 _LEAST_CHANNELS = 24  # in a run of a window, to repay finding it
 _ZEROS = np.zeros(MAX_DEPTH, np.float32)
@@ -39,10 +40,10 @@ class Tiled:
         return self._launch.bound(*self._arrays(ctx, *inputs), ctx.output())
 
     def _arrays(
-        self, ctx: Context, x: Any, weights: Any, bias: Any = None, more: Any = None, *rest: Any
+        self, ctx: Context, x: Any, weights: Any, bias: Any = None, more: Any = None
     ) -> list[np.ndarray]:
         weights = ctx.derived(self._name, self._pack) if self._pack else weights
-        terms = (bias, *more) if type(more) is list else (bias, more, *rest)
+        terms = bias, *operands_of(more)
         return [x, weights, *self._extras, *[each for each in terms if each is not None]]
 
 

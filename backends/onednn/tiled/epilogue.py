@@ -4,16 +4,14 @@ A result is a matrix here, with a row for each pixel and a column for each chann
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg import Declined, Spec, ops
+from opreg import Declined, Spec
 from opreg.codegen import Code, Number, parameters_of, translate
 from opreg.op import Expr, Step, lower
-
-SUMS = Expr.input(0)
+from opreg.ops.fused import SUMS
 
 
 class Epilogue(NamedTuple):
@@ -25,13 +23,6 @@ class Epilogue(NamedTuple):
 
 
 NO_EPILOGUE = Epilogue(lower(SUMS, (np.dtype(np.float32),)).steps, False, ())
-
-
-@lru_cache(256)
-def expression_of(has_residual: bool, activation: str | None) -> Expr:
-    """That of `fused_conv2d`."""
-    total = Expr.apply(ops.add, SUMS, Expr.input(1)) if has_residual else SUMS
-    return Expr.apply(getattr(ops, activation), total) if activation else total
 
 
 def epilogue_of(

@@ -1,4 +1,4 @@
-"""A convolution in three steps: spread tiles into points, multiply, and gather."""
+"""A convolution in three steps: the input transform, a product per point, the output transform."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -6,49 +6,67 @@ from typing import Any
 
 import numpy as np
 
-from opreg import Context
-from opreg.backends.onednn.activation import activation_of
+from opreg import Context, Spec
 from opreg.backends.onednn.kernel import Chain, Run
-from opreg.backends.onednn.library import address_of
-from opreg.backends.onednn.primitive import Call, Primitive, Scratch, fresh_scratch
+from opreg.backends.onednn.primitive import Call, Scratch, fresh_scratch
+from opreg.backends.onednn.threads import library_threads
 from opreg.backends.onednn.tiled import product
 from opreg.backends.onednn.tiled.epilogue import NO_EPILOGUE
-from opreg.backends.onednn.winograd.tiling import Tiling, lanes_of
-from opreg.backends.onednn.winograd.transforms import ITEM, gathering, spreading
+from opreg.backends.onednn.winograd.tiling import ITEM, Tiling, lanes_of
+from opreg.backends.onednn.winograd.transforms import input_transform, output_transform
+from opreg.cache import cached_property
+from opreg.codegen import Elementwise, Launch
+from opreg.op import Expr, lower
+from opreg.ops.fused import SUMS, operands_of
 
 
 class Filtering:
     """A kernel's `run`. `direct()` prepares another, for a call in which a NaN would spread."""
 
     def __init__(
-        self, tiling: Tiling, direct: Callable[[], Run], activation: str | None = None
+        self,
+        tiling: Tiling,
+        direct: Callable[[], Run],
+        epilogue: Expr = SUMS,
+        operands: Sequence[Spec] = (),
     ) -> None:
-        problem = tiling.problem
-        self._tiling, self._direct, self._has_relu = tiling, direct, activation == "relu"
-        self._lanes = lanes_of(problem.x), lanes_of(problem.out)
-        self._inward = tiling.over(problem.x, problem.padding, (1, 1))
-        self._outward = tiling.over(problem.out, problem.crop, problem.strides)
+        problem, out = tiling.problem, tiling.problem.out
+        self._tiling, self._direct, self._afterwards = tiling, direct, None
+        if any((each.shape, each.dtype) != (out.shape, out.dtype) for each in operands):
+            self._afterwards = Elementwise(epilogue, [out, *operands], out, library_threads())
+            epilogue, operands = SUMS, ()
+        self._inlined = len(operands)
+        self._program = lower(epilogue, (out.dtype,) * (1 + self._inlined))
         self._bytes = [tiling.at_once * tiling.points * c * ITEM for c in problem.channels]
-        self._no_bias = np.zeros(problem.out.shape[1], np.float32)
+        self._no_bias = np.zeros(out.shape[1], np.float32)
         panels = product.panels_of(tiling.points, *problem.channels)  # a group for each point
         self._pack = Chain((problem.arrange, tiling.scheme, product.PackColumns(panels)))
         self._product = product.prepare(
             panels, tiling.at_once, problem.channels[0], None, NO_EPILOGUE, ()
         )
-        self._activation = None
-        if activation and not self._has_relu:
-            self._activation = activation_of(activation, problem.out).primitive
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
         self._call(out := ctx.output(), ctx, arrays, fresh_scratch, partial)()
         return out
 
     def for_replay(self, ctx: Context, scratch: Scratch, *arrays: Any) -> Call | None:
-        def bind(primitive: Primitive, *buffers: Any) -> Call:
-            return primitive.bound(scratch, *buffers)
-
         is_packed = ctx.inputs[1].constant
-        return self._call(ctx.output(), ctx, arrays, scratch, bind) if is_packed else None
+        return self._call(ctx.output(), ctx, arrays, scratch, Launch.bound) if is_packed else None
+
+    @cached_property
+    def _rounds(self) -> list[tuple[Launch, Launch]]:
+        """The two transforms, for each batch of tiles."""
+        tiling, problem = self._tiling, self._tiling.problem
+        x, out, (steps, parameters) = problem.x, problem.out, self._program
+        inward = tiling.over(x, problem.padding, (1, 1))
+        outward = *tiling.over(out, problem.crop, problem.strides), *parameters
+        before = input_transform(tiling.scheme, lanes_of(x))
+        after = output_transform(tiling.scheme, lanes_of(out), steps, self._inlined)
+        shared = library_threads(), tiling.at_once, max(self._bytes)
+        return [
+            (before.prepare(*shared, first, *inward), after.prepare(*shared, first, *outward))
+            for first in range(0, tiling.tiles, tiling.at_once)
+        ]
 
     def _call(
         self,
@@ -58,21 +76,16 @@ class Filtering:
         scratch: Scratch,
         bind: Callable[..., Call],
     ) -> Call:
-        x, _, bias, residual, *_ = *arrays, None, None
-        tiling, (lanes_in, lanes_out) = self._tiling, self._lanes
-        spread = spreading(tiling.scheme, lanes_in)
-        gather = gathering(tiling.scheme, lanes_out, residual is not None, self._has_relu)
-        (points, products), alarm = map(scratch, self._bytes), np.zeros(lanes_out, np.float32)
-        addends = self._no_bias if bias is None else bias, out if residual is None else residual
-        multiply = self._product.bound(points, ctx.derived("filter", self._pack), products)
-        source = address_of(x), address_of(points)
-        target = [address_of(each) for each in (out, *addends, alarm, products)]
-        steps = []
-        for first in range(0, tiling.tiles, tiling.at_once):
-            steps.append(spread(*source, first, tiling.at_once, *self._inward))
-            steps += multiply, gather(*target, first, tiling.at_once, *self._outward)
-        if self._activation:
-            steps.append(bind(self._activation, out, out))
+        x, _, bias, more, *_ = *arrays, None, None
+        bias, operands = self._no_bias if bias is None else bias, operands_of(more)
+        (points, products), alarm = map(scratch, self._bytes), np.zeros(1, np.float32)
+        multiply = bind(self._product, points, ctx.derived("filter", self._pack), products)
+        results = out, bias, alarm, products, *operands[: self._inlined]
+        steps: list[Call] = []
+        for before, after in self._rounds:
+            steps += bind(before, x, points), multiply, bind(after, *results)
+        if self._afterwards:
+            steps.append(self._afterwards.bound(out, out, *operands))
 
         def call() -> None:
             for step in steps:

@@ -10,9 +10,11 @@ from opreg import Spec
 from opreg.backends.onednn.batching import cache_budget
 from opreg.backends.onednn.kernel import Step
 from opreg.backends.onednn.winograd.scheme import POINTS, Scheme
-from opreg.backends.onednn.winograd.transforms import ITEM, Tiles
+from opreg.backends.onednn.winograd.transforms import Tiles
 
 Pair = tuple[int, int]
+
+ITEM = 4  # bytes
 
 # In multiplications: the time to fetch one weight from memory, and to transform one number.
 FETCH_COST, TRANSFORM_COST = 16, 24
@@ -81,9 +83,10 @@ class Tiling:
     def over(self, images: Spec, corner: Pair, steps: Pair) -> Tiles:
         (batch, channels, height, width), lanes = images.shape, lanes_of(images)
         pitches = (lanes, height * width * lanes) if images.layout.blocks else (channels, lanes)
-        in_bytes = [ITEM * pitch for pitch in (channels * height * width, *pitches)]
         sizes = batch, height, width, channels // lanes
-        return Tiles._make([*self._grid, *corner, *steps, *sizes, *in_bytes])
+        return Tiles._make(
+            [*self._grid, *corner, *steps, *sizes, channels * height * width, *pitches]
+        )
 
 
 def lanes_of(images: Spec) -> int:

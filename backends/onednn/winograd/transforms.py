@@ -3,26 +3,20 @@
 Points lie as `[tile, point, channel]`, so each tile is a row of a grouped product.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from functools import reduce
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg.backends.onednn.primitive import Call
 from opreg.backends.onednn.winograd.scheme import Scheme
-
-if TYPE_CHECKING:
-    from opreg.backends.onednn.winograd.machine_code import Code, Int
-
-ITEM = 4  # bytes
+from opreg.codegen import Code, Number, generated, parameters_of, translate
+from opreg.op import Step
 
 
 class Tiles(NamedTuple):
-    """How tiles cover a batch of images. The pitches are in bytes.
+    """How tiles cover a batch of images. The pitches are in elements.
 
     A tile's neighbouring pixels lie `down` rows and `across` columns apart, and the first tile's
     first pixel is `top` rows above the image and `left` columns to its left.
@@ -43,69 +37,63 @@ class Tiles(NamedTuple):
     vector_pitch: Any
 
 
-@cache
-def spreading(scheme: Scheme, lanes: int) -> Callable[..., Call]:
-    """It takes the images, the points, the first tile, the count of tiles and `*Tiles`."""
-    code = _new_code(lanes, 4 + len(Tiles._fields))
-    images, points, first, count, *rest = code.arguments
-    tiles, zeros = Tiles(*rest), code.local(code.splat(0))
-    point_pitch = tiles.vectors * (lanes * ITEM)
-    with code.shared_loop(count) as tile:
+@generated
+def input_transform(code: Code, scheme: Scheme, lanes: int) -> None:
+    """A task is a tile. It takes the first tile and `*Tiles`; the images and the points."""
+    code.lanes = lanes
+    first, tiles = code.number(), Tiles(*code.numbers(len(Tiles._fields)))
+    images, points, zeros = code.array("f"), code.array("f"), code.stack("f", lanes)
+    zeros.store(0, 0)
+    point_pitch = tiles.vectors * lanes
+    for tile in code.tasks():
         pixels = _pixels(tiles, first + tile, scheme.step, scheme.side)
-        with code.loop(0, tiles.vectors) as vector:
+        for vector in code.range(tiles.vectors):
             channels = images + vector * tiles.vector_pitch
-            given = [code.load(exists.choose(channels + at, zeros)) for exists, at in pixels]
-            target = points + tile * point_pitch * scheme.side**2 + vector * (lanes * ITEM)
-            for point, value in enumerate(_on_both_axes(code, scheme.spread, given)):
-                code.store(target + point_pitch * point, value)
-    return code.compile()
+            given = [(channels + at).where(exists, zeros).load() for exists, at in pixels]
+            target = points + tile * point_pitch * scheme.side**2 + vector * lanes
+            for point, value in enumerate(_on_both_axes(scheme.spread, given)):
+                target.store(point_pitch * point, value)
 
 
-@cache
-def gathering(scheme: Scheme, lanes: int, residual: bool, relu: bool) -> Callable[..., Call]:
-    """It takes the images, the bias, the residual, an alarm, and then as `spreading`.
+@generated
+def output_transform(
+    code: Code, scheme: Scheme, lanes: int, epilogue: tuple[Step, ...], operand_count: int
+) -> None:
+    """It takes as the above, and the epilogue's parameters; the images, the bias, an alarm, the
+    points, and the epilogue's operands, which lie as the images do.
 
-    A point holds `down * across` pixels, one for each offset. The alarm is a vector, which is set
-    to 1 if any sum is not finite.
+    A point holds `down * across` pixels, one for each offset. The alarm is set to 1 if any sum is
+    not finite.
     """
-    code = _new_code(lanes, 7 + len(Tiles._fields))
-    images, biases, residuals, alarm, points, first, count, *rest = code.arguments
-    tiles, nowhere = Tiles(*rest), code.local(code.splat(0))
-    offsets, channel_bytes = tiles.down * tiles.across, tiles.vectors * (lanes * ITEM)
-    point_pitch = offsets * channel_bytes
-    with code.shared_loop(count) as tile, code.loop(0, offsets) as offset:
-        shifted = tiles._replace(
-            top=tiles.top - offset // tiles.across, left=tiles.left - offset % tiles.across
-        )
-        pixels = _pixels(shifted, first + tile, scheme.step, scheme.step)
-        start = points + tile * point_pitch * scheme.side**2 + offset * channel_bytes
-        with code.loop(0, tiles.vectors) as vector:
-            source, channels = start + vector * (lanes * ITEM), vector * tiles.vector_pitch
-            given = [code.load(source + point_pitch * point) for point in range(scheme.side**2)]
-            sums = _on_both_axes(code, scheme.gather, given)
-            bias = code.load(biases + vector * (lanes * ITEM))
-            for (exists, at), total in zip(pixels, sums, strict=True):
-                total = code.add(total, bias)
-                if residual:
-                    added = code.load(exists.choose(residuals + channels + at, nowhere))
-                    total = code.add(total, added)
-                target = exists.choose(images + channels + at, nowhere)
-                code.store(target, code.relu(total) if relu else total)
-            with code.if_not_finite(code.add(*sums)):
-                code.store(alarm, code.splat(1))
-    return code.compile()
+    code.lanes = lanes
+    first, tiles = code.number(), Tiles(*code.numbers(len(Tiles._fields)))
+    parameters, nowhere = parameters_of(code, epilogue), code.stack("f", lanes)
+    images, biases, alarm, points, *operands = (code.array("f") for _ in range(4 + operand_count))
+    nowhere.store(0, 0)
+    offsets, channels = tiles.down * tiles.across, tiles.vectors * lanes
+    point_pitch = offsets * channels
+    for tile in code.tasks():
+        for offset in code.range(offsets):
+            down, across = offset.unravel(tiles.across)
+            shifted = tiles._replace(top=tiles.top - down, left=tiles.left - across)
+            pixels = _pixels(shifted, first + tile, scheme.step, scheme.step)
+            start = points + tile * point_pitch * scheme.side**2 + offset * channels
+            for vector in code.range(tiles.vectors):
+                source, bias = start + vector * lanes, biases.load(vector * lanes)
+                given = [source.load(point_pitch * point) for point in range(scheme.side**2)]
+                sums = _on_both_axes(scheme.gather, given)
+                for (exists, at), total in zip(pixels, sums, strict=True):
+                    at += vector * tiles.vector_pitch
+                    out, *others = ((x + at).where(exists, nowhere) for x in (images, *operands))
+                    inputs = [total + bias, *(other.load() for other in others)]
+                    out.store(0, translate(code, epilogue, inputs, parameters))
+                with code.when((~np.isfinite(reduce(np.add, sums))).any(), likely=False):
+                    alarm[0] = 1
 
 
-def _new_code(lanes: int, argument_count: int) -> Code:
-    from opreg.backends.onednn.winograd.machine_code import Code  # LLVM takes 40 MB to import
-
-    return Code(lanes, argument_count)
-
-
-def _pixels(tiles: Tiles, tile: Int, step: int, side: int) -> list[tuple[Int, Int]]:
-    """For each pixel of a tile, whether it lies in an image, and its offset in bytes."""
-    column, row = tile % tiles.columns, tile // tiles.columns % tiles.rows
-    image = tile // (tiles.columns * tiles.rows)
+def _pixels(tiles: Tiles, tile: Number, step: int, side: int) -> list[tuple[Number, Number]]:
+    """For each pixel of a tile, whether it lies in an image, and its offset."""
+    image, row, column = tile.unravel(tiles.rows, tiles.columns)
     ys = [(row * step + at) * tiles.down - tiles.top for at in range(side)]
     xs = [(column * step + at) * tiles.across - tiles.left for at in range(side)]
     return [
@@ -119,8 +107,14 @@ def _pixels(tiles: Tiles, tile: Int, step: int, side: int) -> list[tuple[Int, In
     ]
 
 
-def _on_both_axes(code: Code, matrix: np.ndarray, square: Sequence[Any]) -> list[Any]:
+def _on_both_axes(matrix: np.ndarray, square: Sequence[Any]) -> list[Any]:
     """`matrix @ square @ matrix.T`, for a square of vectors that is given row by row."""
     side = matrix.shape[1]
-    half = [[code.combine(row, square[x::side]) for x in range(side)] for row in matrix]
-    return [code.combine(row, line) for line in half for row in matrix]
+    half = [[_combined(row, square[x::side]) for x in range(side)] for row in matrix]
+    return [_combined(row, line) for line in half for row in matrix]
+
+
+def _combined(factors: np.ndarray, vectors: Sequence[Number]) -> Number:
+    """The sum of `factor * vector`, with no work spent on a factor of 0 or 1."""
+    terms = sorted(zip(factors, vectors, strict=True), key=lambda term: term[0] != 1)
+    return reduce(np.add, [x if factor == 1 else x * factor for factor, x in terms if factor])
