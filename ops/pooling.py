@@ -71,12 +71,12 @@ def _pool2d_specs(x: Spec, **attrs: Any) -> Spec:
     counts = list(attrs["kernel_size"])
     for at, axis in enumerate(() if attrs["adaptive"] else _sweeps(x.shape[2:], attrs)):
         counts[at] = axis.count(attrs.get("ceil_mode", False))
-        checks.expect(
-            axis.before < axis.kernel and (counts[at] - 1) * axis.stride - axis.before < axis.size,
-            "a real pixel in every window",
-            f"windows of {axis.kernel}, {axis.stride} apart, over {axis.size} pixels "
-            f"padded by {axis.before} and {axis.after}",
-        )
+        if axis.before >= axis.kernel or (counts[at] - 1) * axis.stride - axis.before >= axis.size:
+            checks.refuse(
+                "a real pixel in every window",
+                f"windows of {axis.kernel}, {axis.stride} apart, over {axis.size} pixels "
+                f"padded by {axis.before} and {axis.after}",
+            )
     return checks.output((*x.shape[:2], *counts), x.dtype)
 
 

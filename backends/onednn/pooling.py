@@ -22,6 +22,7 @@ from opreg.backends.onednn.kernel import (
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Binary, Primitive
+from opreg.backends.onednn.tiled import Tiled, mean
 from opreg.layouts import PLAIN
 from opreg.op import Attrs
 from opreg.ops.pooling import window_bounds
@@ -51,6 +52,14 @@ class _Axis(NamedTuple):
             yield from (_Axis(self.size, runs, run, run), _Axis(runs, 1, runs))
         elif self.kernel > 1 or self.stride > 1:
             yield self
+
+
+@kernel("pool2d", ["NHWC"], ["float32"], follows_option=True)  # first, to win where it accepts
+def tiled(ctx: Context, x: Spec, **attrs: Any) -> Run:
+    is_whole = attrs["kernel_size"] == x.shape[2:] and not any(attrs["paddings"])
+    if attrs["pooling_type"] != "avg" or attrs["adaptive"] or not is_whole:
+        raise Refused("is for the mean of whole images")
+    return Tiled(mean.prepare(x))
 
 
 @kernel("pool2d", ARRANGED, follows_option=True)

@@ -108,6 +108,13 @@ def test_operands_of_an_epilogue(shape, groups, rng):
     assert_close(got, want.float())
 
 
+@pytest.mark.parametrize("shape", [(2, 5, 1, 1), (3, 40, 7, 41), (1, 2, 1024, 1024)])
+def test_the_mean_of_whole_images(shape, rng):
+    x = values(rng, "f", *shape) + 100
+    got = ops.pool2d(x, 1, global_pooling=True, pooling_type="avg", **TILED)
+    assert_close(got, x.mean((2, 3), "d", keepdims=True).astype("f"))
+
+
 def test_a_nan_stays_in_its_window_and_passes_relu():
     x = np.ones((1, 32, 9, 20), "f")
     x[0, 3, 4, 10] = np.nan

@@ -25,10 +25,14 @@ _ZEROS = np.zeros(MAX_DEPTH, np.float32)
 
 
 class Tiled:
-    """A kernel's `run`, whose inputs are the data, the weights, and those of the epilogue."""
+    """A kernel's `run`, whose second input, `name`, may be packed. `extras` are passed after it."""
 
     def __init__(
-        self, launch: Launch, name: str, pack: Callable[[Any], Any] | None, *extras: np.ndarray
+        self,
+        launch: Launch,
+        name: str = "",
+        pack: Callable[[Any], Any] | None = None,
+        *extras: np.ndarray,
     ) -> None:
         self._launch, self._name, self._pack, self._extras = launch, name, pack, extras
 
@@ -40,11 +44,11 @@ class Tiled:
         return self._launch.bound(*self._arrays(ctx, *inputs), ctx.output())
 
     def _arrays(
-        self, ctx: Context, x: Any, weights: Any, bias: Any = None, more: Any = None
+        self, ctx: Context, x: Any, weights: Any = None, bias: Any = None, more: Any = None
     ) -> list[np.ndarray]:
         weights = ctx.derived(self._name, self._pack) if self._pack else weights
-        terms = bias, *operands_of(more)
-        return [x, weights, *self._extras, *[each for each in terms if each is not None]]
+        arrays = x, weights, *self._extras, bias, *operands_of(more)
+        return [each for each in arrays if each is not None]
 
 
 def _channels_last(filter: np.ndarray) -> np.ndarray:
@@ -70,7 +74,7 @@ def tiled_product(
         return Tiled(launch, name, PackColumns(panels) if is_transposed else panels)
     if not is_transposed or rows > dots.MAX_ROWS:
         raise Declined(f"is for constant weights, or transposed ones and {dots.MAX_ROWS} rows")
-    return Tiled(dots.prepare(rows, depth, columns, *epilogue), name, None)
+    return Tiled(dots.prepare(rows, depth, columns, *epilogue))
 
 
 def tiled_convolution(

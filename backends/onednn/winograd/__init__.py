@@ -23,13 +23,16 @@ def best_tiling(ctx: Context, problem: Problem, filter: Spec, attrs: Attrs) -> T
         raise Refused(f"takes channels in multiples of {lanes_of(problem.out)}")
     if not dnnl.has_openmp:
         raise Refused("needs a build of oneDNN that uses OpenMP")
+    is_forced = ctx.options.winograd == "always"
+    if not is_forced and not filter.constant:
+        raise Refused("pays only for a filter that is a constant")
+    if not is_forced and problem.direct_cost < LEAST_DIRECT_COST:
+        raise Refused("would save too little at these sizes")
     require_modest([problem.x, problem.out], attrs["strides"], attrs["paddings"])  # for `direct`
     tiling = min(problem.tilings(), key=lambda each: (not each.is_modest, each.cost))
-    if ctx.options.winograd == "always":
+    if is_forced:
         return tiling
-    if not filter.constant:
-        raise Refused("pays only for a filter that is a constant")
-    if problem.direct_cost < max(LEAST_DIRECT_COST, tiling.cost / MOST_COST):
+    if problem.direct_cost < tiling.cost / MOST_COST:
         raise Refused("would save too little at these sizes")
     if not tiling.is_modest:
         raise Refused("would keep too large a form of this filter")
