@@ -114,3 +114,27 @@ def test_a_fork_while_another_thread_plans():
             done = True
     """
     run_python(code, OMP_NUM_THREADS="2")
+
+
+def test_several_threads_make_the_first_calls_together():
+    code = """
+        import gc, sys, threading, numpy as np, opreg
+        from concurrent.futures import ThreadPoolExecutor
+
+        def convolve(side):
+            barrier.wait()
+            x = np.ones((1, 64, side, side), "f")
+            for filter in filters * 2:
+                out = opreg.dispatch("conv2d", x, filter, backend="onednn").numpy()
+                assert np.allclose(out, np.prod(filter.shape[1:]))
+                gc.collect()
+
+        filters = [opreg.constant(np.ones((64, 64, n, n), "f")) for n in (3, 1)]
+        barrier = threading.Barrier(4)
+        sys.setswitchinterval(1e-5)
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(convolve, (56, 56, 57, 58)))
+        x = np.ones((1, 64, 56, 56), "f")
+        print(opreg.explain("conv2d", x, filters[0], backend="onednn").kernel.name)
+    """
+    assert run_python(code, OMP_NUM_THREADS="2").split() == ["minimal_filtering"]
