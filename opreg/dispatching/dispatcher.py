@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 MAX_PLANS = 1024
 MAX_SCOPES = 32
 
-_NDARRAY, _watchers = np.ndarray, observers.active.get
+_NDARRAY, _new, _watchers = np.ndarray, object.__new__, observers.active.get
 
 
 class Dispatcher:
@@ -108,7 +108,9 @@ class Dispatcher:
             return run_fully(plan, operands, arrays)
         if plan.converters:  # from here on `plan.run`, but for the time that calling it takes
             plan.convert(operands, arrays)
-        return plan.finish(plan.launch(Context(plan.site, operands, arrays), *arrays), arrays)
+        ctx = _new(Context)
+        ctx._site, ctx._operands, ctx._arrays, ctx._buffers = plan.site, operands, arrays, None
+        return plan.finish(plan.launch(ctx, *arrays), arrays)
 
     def dispatch(self, op: str | Op, /, *inputs: Any, **attrs: Any) -> Any:
         function = self._functions.get(op)

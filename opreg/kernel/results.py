@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from opreg.cache import BoundedCache
-from opreg.devices.core import Array, Device, Spec, outline
+from opreg.devices.core import Array, Device, HostDevice, Spec, outline
+from opreg.devices.host_memory import MIN_BYTES
 from opreg.dtypes import SUPPORTED
 from opreg.errors import KernelResultError
 from opreg.kernel.context import Site
@@ -16,6 +19,8 @@ from opreg.tensors.conversions import Conversion
 from opreg.tensors.core import Tensor
 
 Finish = Callable[[Any, list[Any]], Any]
+
+_new = object.__new__
 
 
 def promised(site: Site, index: int, left: Spec, home: Device | None) -> Spec:
@@ -72,7 +77,21 @@ class Results:
                 array = step(array)
             return Tensor(array, spec)
 
-        return finish
+        def finish_quickly(array: Any, inputs: list[Any]) -> Tensor:
+            """For the usual result on the host: an array with memory of its own, as expected."""
+            if type(array) is np.ndarray and array.base is None and array.dtype is dtype:
+                for given in inputs:
+                    if given is array:
+                        break
+                else:
+                    if array.shape == shape and array.flags.c_contiguous:
+                        tensor = _new(Tensor)
+                        tensor._array, tensor.spec = array, spec
+                        return tensor
+            return finish(array, inputs)
+
+        is_usual = type(left.device).adopt is HostDevice.adopt and not steps
+        return finish_quickly if is_usual and left.nbytes < MIN_BYTES else finish
 
     def _discovering(self, index: int) -> Finish:
         return lambda returned, inputs: self._discover(index, returned, inputs)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import inspect
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from opreg.cache import BoundedCache, freeze
 from opreg.devices.core import Spec
-from opreg.dtypes import FLOATS, is_inexact, promoted
+from opreg.dtypes import FLOATS, NAMES, is_inexact, promoted
 from opreg.errors import InvalidArgumentError
 from opreg.layouts import Shape
 from opreg.op.definition import Attrs, Op, Sample
@@ -19,6 +20,8 @@ from opreg.op.expression import Expr
 from opreg.op.origins import Origin
 from opreg.op.program import DType, Program, lower
 from opreg.op.symbolic import BOOL
+
+_expressions: BoundedCache[Hashable, Expr] = BoundedCache(1024)
 
 
 def elementwise_op(
@@ -49,7 +52,10 @@ def elementwise_op(
 
 def expression_of(op: Op, attrs: Attrs) -> Expr:
     """The op, applied to its inputs in order."""
-    return Expr.apply(op, *map(Expr.input, range(len(op.inputs))), **attrs)
+    key = op, freeze(attrs) if attrs else None
+    if known := _expressions.get(key):
+        return known
+    return _expressions.keep(key, Expr.apply(op, *map(Expr.input, range(len(op.inputs))), **attrs))
 
 
 def broadcast_shape(specs: Sequence[Spec]) -> Shape:
@@ -76,6 +82,8 @@ def _required(op: Op) -> Attrs:
 
 def _numbers(op: Op, /, *inputs: Any, **attrs: Any) -> Attrs:
     """An attribute whose default is a float is a float. No attribute is a NumPy scalar."""
+    if not attrs:
+        return attrs
     for name, default in _defaults(op).items():
         if type(default) is float:
             if not isinstance(attrs[name], numbers.Real):
@@ -87,7 +95,7 @@ def _numbers(op: Op, /, *inputs: Any, **attrs: Any) -> Attrs:
 def _result_dtype(op: Op, inputs: Sequence[Any], attrs: Attrs) -> DType:
     dtypes = [x.dtype for x in inputs]
     common = promoted(*dtypes)
-    return _program(op, dtypes, attrs).dtype if common.name in op.dtypes else common
+    return _program(op, dtypes, attrs).dtype if NAMES[common] in op.dtypes else common
 
 
 def _specs(op: Op, /, *inputs: Spec, **attrs: Any) -> Spec:

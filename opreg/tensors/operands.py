@@ -9,6 +9,7 @@ from opreg.layouts import as_layout
 from opreg.tensors.core import as_tensor
 
 SCALARS = (bool, int, float, complex)
+_SCALARS = frozenset(SCALARS)
 
 
 def is_literal(operand: Any) -> bool:
@@ -24,6 +25,8 @@ def arrays_of(operands: Sequence[Any]) -> list[Any]:
 def specs_of(operands: Sequence[Any]) -> list[Spec | None]:
     """The spec of each operand. A spec stands for itself, and None for an absent input."""
     specs = [v if is_literal(v) else _spec_of(v) for v in operands]
+    if _SCALARS.isdisjoint(map(type, specs)):
+        return specs
     dtypes = (spec.dtype for spec in specs if type(spec) is Spec)
     beside = min(dtypes, key=lambda dtype: dtype.kind == "b", default=None)  # the first but masks
     return [Spec((), scalar_dtype(type(s), beside)) if type(s) in SCALARS else s for s in specs]
