@@ -59,6 +59,14 @@ class CudaDevice(KernelDevice):
         stream, size = self.current.stream, prod(shape) * dtype.itemsize
         return DeviceArray(Memory(stream, stream.take(size), size), shape, dtype)
 
+    def reserve(self, size: int) -> Callable[[int, Shape, np.dtype[Any]], DeviceArray]:
+        block = self.empty((size,), np.dtype(np.uint8)).memory
+
+        def array_at(offset: int, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+            return DeviceArray(Lent(block.home, block.address + offset, block), shape, dtype)
+
+        return array_at
+
     def copy_in(self, host: np.ndarray) -> DeviceArray:
         stream = self.current.stream
         if isinstance(stream, graphs.ForeignRecording) and not host.ndim:
