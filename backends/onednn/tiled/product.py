@@ -7,6 +7,7 @@ each as wide as a tile. A task is a tile; in order, tasks take a block of rows t
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,8 +46,8 @@ class Panels:
 
     @property
     def rows(self) -> int:
-        """Of a tile, which takes three quarters of the registers."""
-        return 8 if self.lanes == 16 and self.vectors < 4 else 6
+        """Of a tile, whose sums take up to three quarters of the registers."""
+        return min((24 if self.lanes == 16 else 12) // self.vectors, 8)
 
     @property
     def count(self) -> int:
@@ -86,7 +87,7 @@ def panels_of(groups: int, depth: int, columns: int) -> Panels:
     if not 0 < depth <= MAX_DEPTH:
         raise Declined(f"sums from 1 to {MAX_DEPTH} products")
     lanes = vector_bytes() // 4
-    choices = [Panels(groups, columns, lanes, n) for n in ((4, 3, 2, 1) if lanes == 16 else (2, 1))]
+    choices = [Panels(groups, columns, lanes, n) for n in range(4 if lanes == 16 else 3, 0, -1)]
     choices = [each for each in choices if each.vectors * lanes * depth * 4 <= _PANEL_BYTES]
     return min(choices, key=lambda each: each.count * (each.vectors + 0.3))
 
@@ -137,7 +138,7 @@ def _product(code: Code, height: int, vectors: int, has_window: bool, epilogue: 
             count = np.minimum(rows - first, height)
             # The first tiles of a block each fetch a part of the next panel.
             ahead = weights + depth * (width + np.minimum(tile, (width - 1) // _LINE) * _LINE)
-            for fewer, most in zip((0, 1, 2, 4), (1, 2, 4, height), strict=True):
+            for fewer, most in pairwise(sorted({0, 1, 2, 4, height})):
                 with code.when((count > fewer) & (count <= most)):
                     numbers = [np.minimum(first + at, rows - 1) for at in range(most)]
                     taps = runs(x + group * channels, numbers)
