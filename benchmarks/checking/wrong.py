@@ -77,6 +77,11 @@ def wrong_on_whole_tiles(ctx, x, *, perm):
     return x.reshape(ctx.outputs[0].shape) if is_fast else x.transpose(perm).copy()
 
 
+@kernel("transpose")
+def five_nested_loops(ctx, x, *, perm):
+    return np.asarray(x.transpose(perm).copy() * (x.ndim <= 5))
+
+
 # Ignored attributes and inputs
 
 

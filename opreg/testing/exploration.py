@@ -23,6 +23,7 @@ _SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 10
 _ROUND_SIZES = (1, 3, 5, 7, 16, 32, 64, 128)
 _RUNGS = (69, 277, 1109, 4421, 17683, 70729)  # odd, and each past a power of two
 _LARGE_ATTRIBUTES = (9, 35, 133)
+_MORE_AXES = 3
 _LIST_LENGTHS = (1, 2, 3, 5, 9, 17, 40, 130, 300)
 _SMALL = 6000  # elements of a call that is varied further
 _MEDIUM = 60000  # elements of a call made at random
@@ -42,7 +43,8 @@ class Exploration:
         if len(self._accepted) < len([s for s in self._mutator.samples if s.size]):
             self._accepted += islice(self._searched(), max(0, 4 - len(self._accepted)))
         if self._accepted:
-            for stage in (self._crossed, self._extreme, self._mixed, self._listed, self._raised):
+            stages = self._crossed, self._extreme, self._mixed
+            for stage in (*stages, self._listed, self._raised, self._deepened):
                 for trial in stage():
                     if self._takes(trial) and (found := self._with_result(trial)):
                         yield found
@@ -198,6 +200,12 @@ class Exploration:
             longer = (self._resized(base, axis, 2 * value) for axis in self._mutator.slots(base))
             raised = (resized(each, {slot: value}) for each in chain([base], filter(None, longer)))
             yield next(filter(None, map(self._mutator.repaired, raised)), None)
+
+    def _deepened(self) -> Iterator[Trial]:
+        for trial in self._bases(2):
+            for _ in range(_MORE_AXES):
+                if deeper := self._mutator.deepened(trial):
+                    yield (trial := deeper)
 
     def _grown(self) -> Found:
         """Each axis in turn, past the limits of tiles, blocks and narrow counters."""

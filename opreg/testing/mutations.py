@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, combinations
 from math import prod
 from random import Random
 from typing import Any
@@ -106,6 +106,23 @@ class Mutator:
         inputs[at] = members
         return self._first_valid([self.redrawn(trial.but(inputs=self.op.flatten(inputs)))])
 
+    def deepened(self, trial: Trial) -> Trial | None:
+        """With a new first axis on its inputs of the highest rank, if a shape rule approves."""
+        rank = max(len(x.shape) for x in trial.operands.values())
+
+        def operand(_: int, x: Operand) -> Operand:
+            is_deepest = x.draw and len(x.shape) == rank
+            return replace(x, shape=(2, *x.shape), given=None) if is_deepest else x
+
+        deeper = trial.mapped(operand)
+        orders = {
+            name: (*value, rank)
+            for name, value in trial.attrs.items()
+            if type(value) in (tuple, list) and len(value) == rank
+        }
+        guesses = [deeper, deeper.but(attrs=deeper.attrs | orders)]
+        return self._first_valid(guesses) if self.op.infer else None
+
     def redrawn(self, trial: Trial) -> Trial:
         return trial.redrawn(self.random.randrange(1000))
 
@@ -148,6 +165,10 @@ class Mutator:
 
     def _inferred(self, trial: Trial) -> list[Shape] | None:
         if not self.op.infer:
+            sizes = axes(trial)
+            pairs = ({sizes[a], sizes[b]} for a, b in self._ties if a in sizes and b in sizes)
+            if any(len(pair) > 1 and 1 in pair for pair in pairs):
+                return None  # a reference in NumPy would broadcast them, though nobody meant it to
             expected = self.expected(trial)
             return [output.shape for output in expected.outputs] if expected else None
         specs = specs_of(trial.mapped(lambda _, x: Spec(x.shape, x.dtype)).inputs)
@@ -183,6 +204,15 @@ class Mutator:
         ]
         outputs = (out for each in with_nan for out in Expected(self._dispatcher, each).outputs)
         return not with_nan or any(np.isnan(out).any() for out in outputs)
+
+    @cached_property
+    def _ties(self) -> set[tuple[Slot, Slot]]:
+        """Axes of two inputs that have one size in every sample."""
+        equal, unequal = set[tuple[Slot, Slot]](), set[tuple[Slot, Slot]]()
+        for sizes in map(axes, self.samples):
+            for a, b in combinations(sizes, 2):
+                (equal if a.owner != b.owner and sizes[a] == sizes[b] else unequal).add((a, b))
+        return equal - unequal
 
     @cached_property
     def _fixed_axes(self) -> set[tuple[str, int]]:

@@ -124,9 +124,9 @@ class Expected:
         def moved(x: Any) -> Any:
             if x is None or not is_inexact(x.dtype):
                 return x
-            signs = rng.choice([-1, 1], x.shape) if direction > 1 else 1
+            signs = rng.choice([-1, 1], x.shape) * rng.uniform(0.5, 1, x.shape)
             wide = x.astype(np.complex128 if x.dtype.kind == "c" else precision)
-            return np.asarray(wide * (1 + share * signs), wide.dtype)
+            return np.asarray(wide * (1 + share * (signs if direction > 1 else 1)), wide.dtype)
 
         arrays = list(map(moved, self._arrays))
         returned = self._plan.launch(Context(self._plan.site, self._operands, arrays), *arrays)

@@ -114,6 +114,7 @@ def test_a_gradient_must_be_the_derivative(registry, factor, is_right):
         ("keeps_the_first_constant", "called again with other values"),
         ("one_pass_variance", "values differ"),
         ("the_last_of_equals", "values differ"),
+        ("five_nested_loops", "values differ"),
         ("no_mode", "mode='mean'"),
     ],
 )
@@ -140,6 +141,14 @@ def test_the_offsets_of_ragged_rows_stay_valid(registry):
         return np.add.reduceat(x, offsets[:-1])
 
     assert check(registry, "row_sums", reduce_at, effort="thorough") > 20
+
+
+def test_inputs_that_no_sample_broadcasts_are_not_broadcast(registry):
+    def samples(rng, dtype):
+        return [(rng.random((n, 3), dtype), rng.random(n, dtype)) for n in (4, 5)]
+
+    registry.define_op("weighted", samples=samples)(lambda x, w: (x * w[:, None]).sum(0))
+    assert check(registry, "weighted", lambda ctx, x, w: w @ x, effort="thorough") > 50
 
 
 def test_a_quadratic_reference_is_spared_the_longest_calls(registry, monkeypatch):
