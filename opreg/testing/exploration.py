@@ -154,7 +154,7 @@ class Exploration:
     def _widened(self, trial: Trial) -> Trial:
         """With every optional input, and no axis so short that an offset along it is always 0."""
         for name in sorted(trial.op.optional):
-            if trial.inputs[trial.names.index(name)] is None:
+            if name in trial.names and trial.inputs[trial.names.index(name)] is None:
                 fuller = self._mutator.toggled(trial, name)
                 trial = fuller if fuller and self._takes(fuller) else trial
         for slot in self._mutator.slots(trial):

@@ -87,6 +87,8 @@ class Mutator:
 
     def toggled(self, trial: Trial, name: str) -> Trial | None:
         """With an optional input that it lacks, or without one that it has."""
+        if trial.op.inputs.index(name) == trial.op.list_input:  # it may be empty, but not absent
+            return None
         at = trial.names.index(name)
         if trial.inputs[at] is not None:
             return self._first_valid([trial.with_input(at, None)])
@@ -102,7 +104,7 @@ class Mutator:
         """With `count` members in its list input."""
         inputs, at = list(self.op.regroup(trial.inputs)), self.op.list_input
         assert at is not None
-        members = [inputs[at][n % len(inputs[at])] for n in range(count)]
+        members = [inputs[at][n % len(inputs[at])] for n in range(count) if inputs[at]]
         inputs[at] = members
         return self._first_valid([self.redrawn(trial.but(inputs=self.op.flatten(inputs)))])
 

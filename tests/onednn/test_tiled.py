@@ -11,7 +11,7 @@ from opreg.backends.onednn.library import dnnl
 from opreg.codegen import machine
 from opreg.op import Expr
 from opreg.ops.sampling import pick, values
-from opreg.testing import assert_close
+from opreg.testing import assert_close, check_kernel
 
 TILED = {"backend": "onednn", "kernel": "tiled"}
 X, Y, Z = map(Expr.input, range(3))
@@ -155,3 +155,8 @@ def test_a_transposed_view_is_read_where_it_lies(rows, batch, transpose_y, rng):
         got = ops.matmul(x, y, transpose_y=transpose_y, backend="onednn")
     assert not trace.transforms
     assert_close(got, x @ (y.numpy().mT if transpose_y else y.numpy()))
+
+
+@pytest.mark.parametrize("op", ["linear_with_epilogue", "conv2d_with_epilogue"])
+def test_a_thorough_check_of_an_op_with_an_optional_list(op):
+    assert check_kernel(op, "onednn", "tiled") > 50
