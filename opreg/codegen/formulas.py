@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,8 @@ from opreg.codegen.instructions import DType
 
 # log(2) in two parts, the first so short that its multiples are exact.
 _LOG2_HEAD, _LOG2_TAIL = 0.693359375, -2.1219444005469057e-4
+
+_QUARTER_HEAD, _QUARTER_TAIL = 1.5707963267341256, 6.077100506506192e-11  # pi / 2, likewise
 
 _ERFC_KNEE = 2.5  # erfc is smooth in `knee / (knee + x)`
 
@@ -117,6 +119,55 @@ def _erf(x: Any) -> Any:
     return np.where(abs(x) < 0.75, x * _polynomial(x * x, series), far)
 
 
+def _by_libm(primitive: str, *operands: Any) -> Any:
+    return operands[0].instruction(primitive, operands, operands[0].dtype)
+
+
+def _circular(primitive: str, x: Any) -> Any:
+    """sin, cos or tan. The quarter turns are taken off in float64."""
+    if x.dtype.itemsize == 8:
+        return _by_libm(primitive, x)
+    turns = np.rint(x.astype(np.float64) * (2 / math.pi))
+    rest = turns.fma(-_QUARTER_TAIL, turns.fma(-_QUARTER_HEAD, x)).astype(x.dtype)
+    series = [(-1) ** (power // 2) / math.factorial(power) for power in range(11)]
+    sin = rest * _polynomial(rest * rest, series[1::2])
+    cos = _polynomial(rest * rest, series[::2])
+    quadrant = turns.astype(np.int32) + int(primitive == "cos")
+    result = np.where(quadrant & 1, cos, sin)
+    if primitive == "tan":
+        near = result / np.where(quadrant & 1, -sin, cos)
+    else:
+        near = np.where(quadrant & 2, -result, result)
+    return near.unless(abs(x) > 2.0**20, lambda: _by_libm(primitive, x))
+
+
+def _arctan_ratio(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def _arctan(x: Any) -> Any:
+    if x.dtype.itemsize == 8:
+        return _by_libm("arctan", x)
+    is_steep = abs(x) > 1
+    t = np.where(is_steep, 1 / abs(x), abs(x))
+    angle = t * _polynomial(t * t, _fit(_arctan_ratio, 9, 0, 1))
+    return np.copysign(np.where(is_steep, math.pi / 2 - angle, angle), x)
+
+
+def _power(x: Any, y: Any) -> Any:
+    def general() -> Any:
+        if x.dtype.itemsize == 8:
+            return _by_libm("power", x, y)
+        result = _exp(_log(x.astype(np.float64)) * y).astype(x.dtype)
+        is_usual = (x > 0) & np.isfinite(x) & np.isfinite(y)
+        return result.unless(~is_usual, lambda: _by_libm("power", x, y))
+
+    if y.lanes > 1:
+        return general()
+    square_or_cube: Any = np.where(y == 2, x * x, x * x * x)
+    return square_or_cube.unless((y != 2) & (y != 3), general)
+
+
 def _quotient(x: Any, y: Any) -> Any:
     """Dividing by 0, or the least integer by -1, would trap."""
     if x.dtype.kind == "u":
@@ -143,6 +194,9 @@ _OF_FLOATS: dict[str, Callable[..., Any]] = {
     "log1p": _log1p,
     "erf": _erf,
     "erfc": _erfc,
+    "arctan": _arctan,
+    "power": _power,
+    **{name: partial(_circular, name) for name in ("sin", "cos", "tan")},
 }
 _OF_INTEGERS: dict[str, Callable[..., Any]] = {
     "maximum": lambda x, y: np.where(x < y, y, x),

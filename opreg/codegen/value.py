@@ -106,7 +106,11 @@ class Value(Symbolic):
 
     def ldexp(self, exponent: Value) -> Number:
         """`self * 2**exponent`, for a whole float of at most twice the dtype's largest exponent."""
-        if self.lanes * self.dtype.itemsize == 64 and machine.has("avx512f"):
+        size = self.lanes * self.dtype.itemsize
+        if size > 64 and machine.has("avx512f"):
+            low, high = map(Value.ldexp, self._halves(), exponent._halves())
+            return low.shuffle(range(self.lanes), high)
+        if size == 64 and machine.has("avx512f"):
             name = f"llvm.x86.avx512.mask.scalef.p{'s' if self.lanes == 16 else 'd'}.512"
             every_lane, usual_rounding = ir.IntType(self.lanes)(-1), I32(4)
             operands = self.raw, exponent.raw, self.raw, every_lane, usual_rounding
@@ -116,10 +120,11 @@ class Value(Symbolic):
 
     def reduce(self, function: Callable[[Any, Any], Any]) -> Number:
         """Combine the lanes pairwise into a scalar."""
-        if self.lanes == 1:
-            return self
-        low, high = range(self.lanes // 2), range(self.lanes // 2, self.lanes)
-        return function(self.shuffle(low), self.shuffle(high)).reduce(function)
+        return self if self.lanes == 1 else function(*self._halves()).reduce(function)
+
+    def _halves(self) -> tuple[Value, Value]:
+        middle = self.lanes // 2
+        return self.shuffle(range(middle)), self.shuffle(range(middle, self.lanes))
 
     def sum(self) -> Number:
         return self.reduce(np.add)
@@ -133,6 +138,17 @@ class Value(Symbolic):
     def any(self) -> Number:
         bits = self.builder.bitcast(self.astype(BOOL).raw, ir.IntType(self.lanes))
         return self._new(self.builder.icmp_unsigned("!=", bits, bits.type(0)), BOOL)
+
+    def unless(self, condition: Value, compute: Callable[[], Any]) -> Number:
+        """`np.where(condition, compute(), self)`, computed only if some lane needs it."""
+        builder, is_needed = self.builder, condition.any()
+        before = builder.block
+        with builder.if_then(is_needed.raw):
+            other, after = self.apply("where", condition, compute(), self), builder.block
+        result = builder.phi(self.raw.type)
+        result.add_incoming(self.raw, before)
+        result.add_incoming(other.raw, after)
+        return self._new(result)
 
     def is_index_of(self, size: Any) -> Number:
         """`0 <= self < size`, in one comparison."""

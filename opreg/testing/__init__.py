@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, KernelNotFoundError, unknown
+from opreg.op import Op, Sample, expression_of
 from opreg.registry import Registry, default_registry
 from opreg.tensors.core import Tensor
 from opreg.testing.cases import Subject
@@ -53,6 +54,10 @@ def check_kernel(
     definition = registry.dispatcher.op(op)
     registry.dispatcher.scope().require(backend)
     known = registry.kernels(definition.key, backend)
+    if definition.formula and backend and not known:
+        samples = _as_expressions(definition, samples, seed)
+        definition = registry.dispatcher.op("opreg::fused_elementwise")
+        known = registry.kernels(definition.key, backend)
     available = registry.dispatcher.scope().available({each.backend for each in known})
     known = [each for each in known if each.backend in available]
     if not (kernels := [each for each in known if kernel in (None, *each.aliases)]):
@@ -86,6 +91,16 @@ def check_kernel(
     if not tally.ran.total():
         raise AssertionError(f"[{definition.name}] no sample suits the kernels")
     return tally.result()
+
+
+def _as_expressions(op: Op, samples: Iterable[Any] | None, seed: int) -> Iterator[Sample]:
+    """An elementwise op without a kernel of its own runs as `fused_elementwise`."""
+    if samples is None:
+        assert op.samples
+        rng = np.random.default_rng(seed)
+        samples = [sample for dtype in op.dtypes for sample in op.samples(rng, np.dtype(dtype))]
+    for sample in map(as_sample, samples):
+        yield Sample(list(sample.inputs), expression=expression_of(op, sample.attrs))
 
 
 def assert_close(got: Any, want: Any, tolerances: Tolerances | None = None) -> None:

@@ -34,7 +34,8 @@ def cpu(request, monkeypatch):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
-    "function", [np.exp, np.expm1, np.log, np.log1p, np.tanh, erf, erfc, np.sin, np.cos, np.arctan]
+    "function",
+    [np.exp, np.expm1, np.log, np.log1p, np.tanh, erf, erfc, np.sin, np.cos, np.tan, np.arctan],
 )
 @np.errstate(all="ignore")
 def test_functions_are_right_to_a_few_units_in_the_last_place(cpu, function, dtype):
