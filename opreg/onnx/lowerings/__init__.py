@@ -1,0 +1,34 @@
+"""The built-in lowerings. Each is registered as anybody's would be.
+
+What one opset gives as an attribute and a later one as an input is one parameter.
+"""
+
+from opreg.onnx.lowerings import (
+    attention,
+    control,
+    elementwise,
+    indexing,
+    norms,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+    windows,
+)
+
+__all__ = [
+    "attention",
+    "control",
+    "elementwise",
+    "indexing",
+    "norms",
+    "products",
+    "quantized",
+    "recurrent",
+    "reductions",
+    "resizing",
+    "shapes",
+    "windows",
+]

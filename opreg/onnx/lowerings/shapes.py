@@ -1,0 +1,165 @@
+"""Ops that make, rearrange, cut and join tensors."""
+
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+
+from opreg.errors import InvalidArgumentError
+from opreg.graph import Builder, Value
+from opreg.onnx.lowerings.common import (
+    Ints,
+    Listed,
+    as_scalar,
+    decided,
+    from_front,
+    listed,
+    number,
+    paired,
+)
+from opreg.onnx.table import register_lowering as lowers
+
+
+@lowers("Shape")
+def shape(call: Builder, x: Value, *, start: int = 0, end: int | None = None) -> Any:
+    return call.tensor(x.sizes[start:end])
+
+
+@lowers("Size")
+def size(call: Builder, x: Value) -> Any:
+    return call.tensor(prod(x.sizes))
+
+
+@lowers("Reshape")
+def reshape(call: Builder, x: Value, shape: Listed, *, allowzero: int = 0) -> Any:
+    sizes = listed(call, shape)
+    if not allowzero and call.decide(_has_zero, sizes):
+        sizes = call.on_host(_with_zeros_copied, sizes, x.whole_shape)
+    return call("reshape", x, sizes)
+
+
+def _has_zero(sizes: Ints) -> bool:
+    return 0 in sizes
+
+
+def _with_zeros_copied(sizes: Ints, old: Ints) -> Ints:
+    return tuple(size or old[axis] for axis, size in enumerate(sizes))
+
+
+@lowers("Flatten")
+def flatten(call: Builder, x: Value, *, axis: int = 1) -> Any:
+    at = axis if axis == x.ndim else from_front(axis, x.ndim)
+    return call("reshape", x, (prod(x.sizes[:at]), prod(x.sizes[at:])))
+
+
+@lowers("Squeeze")
+def squeeze(call: Builder, x: Value, axes: Listed = None) -> Any:
+    ones = (at for at, size in enumerate(x.sizes) if size == 1)
+    dropped = {from_front(axis, x.ndim) for axis in decided(call, axes) or ones}
+    return call("reshape", x, [size for at, size in enumerate(x.sizes) if at not in dropped])
+
+
+@lowers("Unsqueeze")
+def unsqueeze(call: Builder, x: Value, axes: Listed) -> Any:
+    added, sizes = decided(call, axes), list(x.sizes)
+    for axis in sorted(from_front(axis, x.ndim + len(added)) for axis in added):
+        sizes.insert(axis, 1)
+    return call("reshape", x, sizes)
+
+
+@lowers("Transpose")
+def transpose(call: Builder, x: Value, *, perm: Ints | None = None) -> Any:
+    return call("transpose", x, tuple(reversed(range(x.ndim))) if perm is None else perm)
+
+
+@lowers("Concat")
+def concat(call: Builder, *parts: Value, axis: int) -> Any:
+    return call("concat", parts, axis)
+
+
+@lowers("Split")
+def split(
+    call: Builder,
+    x: Value,
+    split: Listed = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    outputs: int,
+) -> Any:
+    return call("split", x, outputs if split is None else listed(call, split), axis)
+
+
+@lowers("Slice")
+def slice_(
+    call: Builder, x: Value, starts: Listed, ends: Listed, axes: Listed = None, steps: Listed = None
+) -> Any:
+    bounds = (listed(call, each) for each in (starts, ends, steps, axes))
+    return call("slice", x, *bounds)
+
+
+@lowers("Pad")
+def pad(
+    call: Builder,
+    x: Value,
+    pads: Listed,
+    value: Any = None,
+    axes: Listed = None,
+    *,
+    mode: str = "constant",
+) -> Any:
+    paddings = call.on_host(paired, listed(call, pads))
+    return call("pad", x, paddings, mode, number(call, value or 0), listed(call, axes))
+
+
+@lowers("Expand")
+def expand(call: Builder, x: Value, shape: Value) -> Any:
+    return call("expand", x, listed(call, shape))
+
+
+@lowers("Tile")
+def tile(call: Builder, x: Value, repeats: Value) -> Any:
+    return call("tile", x, listed(call, repeats))
+
+
+@lowers("ConstantOfShape")
+def constant_of_shape(call: Builder, shape: Value, *, value: Value | None = None) -> Any:
+    return expand(call, as_scalar(call, value or call.constant(0, np.float32)), shape)
+
+
+@lowers("Range")
+def range_(call: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
+    count = call.on_host(_count, *(number(call, x) for x in (start, limit, delta)))
+    return call("arange", as_scalar(call, start), as_scalar(call, delta), count)
+
+
+def _count(start: float, limit: float, delta: float) -> int:
+    if not delta:
+        raise InvalidArgumentError("expected a range whose step is not 0")
+    return max(ceil((limit - start) / delta), 0)
+
+
+@lowers("Trilu")
+def trilu(call: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Any:
+    return call("trilu", x, number(call, k or 0), bool(upper))
+
+
+@lowers("DepthToSpace")
+def depth_to_space(call: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
+    batch, channels, height, width = x.sizes
+    block, depth = (blocksize, blocksize), channels // blocksize**2
+    parts, perm = {
+        "DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)),
+        "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3)),
+    }[mode]
+    moved = call("transpose", call("reshape", x, (batch, *parts, height, width)), perm)
+    return call("reshape", moved, (batch, depth, height * blocksize, width * blocksize))
+
+
+@lowers("SpaceToDepth")
+def space_to_depth(call: Builder, x: Value, *, blocksize: int, mode: str = "DCR") -> Any:
+    batch, channels, height, width = x.sizes
+    rows, columns = height // blocksize, width // blocksize
+    blocks = call("reshape", x, (batch, channels, rows, blocksize, columns, blocksize))
+    moved = call("transpose", blocks, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode])
+    return call("reshape", moved, (batch, channels * blocksize**2, rows, columns))

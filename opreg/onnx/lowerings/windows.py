@@ -1,0 +1,173 @@
+"""Convolutions and pools."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from opreg.dtypes import is_inexact
+from opreg.errors import InvalidArgumentError, unknown
+from opreg.graph import Builder, Value, fixed
+from opreg.onnx.lowerings.common import Ints, counting, paired
+from opreg.onnx.table import register_lowering as lowers
+
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+class Window(NamedTuple):
+    """ONNX's attributes, with an entry for each axis."""
+
+    kernel: Ints
+    strides: Ints
+    dilations: Ints
+    paddings: Ints  # before and after each axis
+    auto_pad: str
+
+    @classmethod
+    def of(
+        cls, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: str
+    ) -> "Window":
+        if auto_pad and auto_pad not in _AUTO_PADS:
+            raise InvalidArgumentError(unknown("auto_pad", auto_pad, _AUTO_PADS))
+        ones = (1,) * len(kernel)
+        paddings = paired(pads) if pads and auto_pad != "VALID" else (0, 0) * len(kernel)
+        return cls(fixed(tuple(kernel)), strides or ones, dilations or ones, paddings, auto_pad)
+
+    @property
+    def spans(self) -> list[int]:
+        return [d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilations, strict=True)]
+
+    def steps(self, call: Builder, x: Value) -> dict[str, Any]:
+        """The attributes of our ops. Their own "SAME" would reset the dilations."""
+        paddings = self.paddings
+        if self.auto_pad.startswith("SAME"):
+            sizes = self.kernel if max(self.strides) == 1 else x.sizes[2:]  # any give the same
+            paddings = call.on_host(self._same, sizes)
+        return {"strides": self.strides, "paddings": paddings, "dilations": self.dilations}
+
+    def _same(self, sizes: Ints) -> Ints:
+        axes = zip(sizes, self.strides, self.spans, strict=True)
+        return self.halved([max((n - 1) // s * s + span - n, 0) for n, s, span in axes])
+
+    def cropping(self, sizes: Ints, extras: Ints, wanted: Ints) -> Ints:
+        """The paddings with which a transposed convolution has the `wanted` size."""
+        axes = zip(sizes, self.strides, self.spans, extras, wanted, strict=True)
+        return self.halved([(n - 1) * s + span + extra - out for n, s, span, extra, out in axes])
+
+    def halved(self, totals: Ints) -> Ints:
+        is_upper = self.auto_pad == "SAME_UPPER"
+        befores = [max(total + (not is_upper), 0) // 2 for total in totals]
+        return paired([*befores, *(t - b for t, b in zip(totals, befores, strict=True))])
+
+
+@lowers("Conv")
+def conv(
+    call: Builder,
+    x: Value,
+    filter: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    steps = Window.of(filter.sizes[2:], strides, dilations, pads, auto_pad).steps(call, x)
+    if x.ndim != 4:
+        return call("conv1d" if x.ndim == 3 else "conv3d", x, filter, bias, groups=group, **steps)
+    if bias:
+        return call("fused_conv2d", x, filter, bias, groups=group, **steps)
+    return call("conv2d", x, filter, groups=group, **steps)
+
+
+@lowers("ConvTranspose")
+def conv_transpose(
+    call: Builder,
+    x: Value,
+    filter: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    window = Window.of(filter.sizes[2:], strides, dilations, pads, auto_pad)
+    rank, paddings = len(window.kernel), window.paddings
+    extras = output_padding or (0,) * rank
+    if output_shape:
+        paddings = call.on_host(window.cropping, x.sizes[2:], extras, output_shape[-rank:])
+    elif auto_pad.startswith("SAME"):
+        paddings = window.cropping((1,) * rank, extras, window.strides)
+    attrs = {"strides": window.strides, "dilations": window.dilations, "groups": group}
+    is_usual = rank == 2 and not any(extras) and min(paddings) >= 0
+    op = "conv2d_transpose" if is_usual else "conv_transpose"
+    return call(op, x, filter, bias, paddings=paddings, output_padding=extras, **attrs)
+
+
+def _pool(call: Builder, x: Value, window: Window, ceil_mode: int, **kind: Any) -> Any:
+    steps = window.steps(call, x)
+    is_plain = not ceil_mode and max(window.dilations) == 1 and is_inexact(x.dtype)
+    if x.ndim == 4 and is_plain and max(window.paddings) < min(window.kernel):
+        return call("pool2d", x, window.kernel, steps["strides"], steps["paddings"], **kind)
+    return call("pool", x, window.kernel, ceil_mode=bool(ceil_mode), **steps, **kind)
+
+
+@lowers("AveragePool")
+def average_pool(
+    call: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    window = Window.of(kernel_shape, strides, dilations, pads, auto_pad)
+    return _pool(call, x, window, ceil_mode, pooling_type="avg", exclusive=not count_include_pad)
+
+
+@lowers("MaxPool")
+def max_pool(
+    call: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+    outputs: int,
+) -> Any:
+    window = Window.of(kernel_shape, strides, dilations, pads, auto_pad)
+    if outputs == 1:
+        return _pool(call, x, window, ceil_mode)
+    out, places = call(
+        "max_pool_with_indices", x, kernel_shape, ceil_mode=bool(ceil_mode), **window.steps(call, x)
+    )
+    planes, sizes = x.sizes[:2], x.sizes[2:]
+    if storage_order:
+        by_columns = call("reshape", counting(call, prod(sizes)), sizes[::-1])
+        by_rows = call("transpose", by_columns, tuple(reversed(range(len(sizes)))))
+        places = call("gather", call("reshape", by_rows, -1), places)
+    starts = call("multiply", counting(call, prod(planes)), prod(sizes))
+    return out, call("add", places, call("reshape", starts, (*planes, *[1] * len(sizes))))
+
+
+@lowers("GlobalAveragePool")
+def global_average_pool(call: Builder, x: Value) -> Any:
+    return call("reduce_mean", x, tuple(range(2, x.ndim)), True)
+
+
+@lowers("GlobalMaxPool")
+def global_max_pool(call: Builder, x: Value) -> Any:
+    return call("reduce_max", x, tuple(range(2, x.ndim)), True)
