@@ -166,7 +166,7 @@ def im2col_planes(ctx: Context, x: Spec, geometry: Geometry) -> Convolve:
 def im2col_pixels(ctx: Context, x: Spec, geometry: Geometry) -> Convolve:
     _, _, groups, channels, filters = geometry
     windows, vector = x.shape[0] * geometry.windows, lanes_of(x.dtype)
-    tile = _tile(windows, 1, groups * geometry.depth * x.dtype.itemsize, 2 * ROWS)
+    tile = _tile(windows, 1, geometry.depth * x.dtype.itemsize, 2 * ROWS)
     tasks, work = -(-windows // tile), work_of(ctx.outputs[0].size, geometry.depth)
     size = 0 if geometry.is_pointwise else tile * geometry.depth + vector
     shape = (groups, filters, channels, geometry.depth // channels)

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from opreg import Arg, Context, Key, Spec
+import numpy as np
+
+from opreg import Arg, Context, Key, Spec, bfloat16
 from opreg.backends.onednn.batching import FittedImages
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
-from opreg.backends.onednn.epilogue import WithEpilogue
+from opreg.backends.onednn.epilogue import WithEpilogue, post_ops_of
 from opreg.backends.onednn.kernel import (
     Fitted,
     Operand,
@@ -17,7 +19,7 @@ from opreg.backends.onednn.kernel import (
     require_modest,
 )
 from opreg.backends.onednn.library import Refused, Slot
-from opreg.backends.onednn.primitive import Eltwise
+from opreg.backends.onednn.primitive import Call, Eltwise, Scratch
 from opreg.backends.onednn.tiled import tiled_convolution
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
@@ -25,6 +27,7 @@ from opreg.op import Attrs
 from opreg.ops.fused import epilogue_of, operands_of
 
 _MAX_COLOUR_CHANNELS = 3
+_WITH_RESIDUAL = epilogue_of({}, has_operands=True)
 _TILED: Attrs = {
     "layouts": ["NHWC"],
     "dtypes": ["float32"],
@@ -36,6 +39,16 @@ def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
     # A network's first layer reads plain colour planes, and not a block that is mostly padding.
     is_first = name == "input" and spec.shape[1] <= _MAX_COLOUR_CHANNELS and attrs["groups"] == 1
     return Arg(layout="PLAIN") if name == "filter" or (is_first and key.layout.blocks) else None
+
+
+class _WithResidual(FittedImages):
+    """The residual may come as a list of one operand."""
+
+    def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
+        return super().__call__(ctx, *arrays[:3], *operands_of(arrays[3]))
+
+    def for_replay(self, ctx: Context, scratch: Scratch, *arrays: Any) -> Call | None:
+        return super().for_replay(ctx, scratch, *arrays[:3], *operands_of(arrays[3]))
 
 
 def _for_each_op(**properties: Any) -> Callable[[Prepare], Prepare]:
@@ -81,9 +94,16 @@ def convolution(
         Operand(Slot.WEIGHTS, "filter", grouped(filter, attrs["groups"]), Role.WEIGHTS),
         bias and Operand(Slot.BIAS, "bias", bias, Role.FLOAT32),
     ]
+    epilogue, operands = epilogue_of(attrs, bool(more)), operands_of(more)
+    # The library adds a residual more slowly than a loop does, but needs no float32 copy for it.
+    is_narrow_sum = out.dtype == bfloat16 and [each[:2] for each in operands] == [out[:2]]
+    if is_narrow_sum and (post_ops := post_ops_of(epilogue, _WITH_RESIDUAL)) is not None:
+        name = "operands" if "epilogue" in attrs else "residual"
+        inputs.append(Operand(Slot.FIRST_POST_OP, name, operands[0]))
+        return _WithResidual(describer("convolution", attrs, post_ops), inputs, out)
 
     def fit(post_ops: list[Eltwise], dtype: Any) -> Fitted:
         describe = describer("convolution", attrs, post_ops)
         return FittedImages(describe, inputs, out._replace(dtype=dtype))
 
-    return WithEpilogue(fit, epilogue_of(attrs, bool(more)), operands_of(more), out)
+    return WithEpilogue(fit, epilogue, operands, out)

@@ -14,7 +14,7 @@ from opreg.backends.onednn.kernel import (
 )
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Eltwise, Primitive
+from opreg.backends.onednn.primitive import Binary, Eltwise, Primitive
 from opreg.layouts import as_layout
 from opreg.op import Attrs
 
@@ -25,9 +25,11 @@ def describer(kind: str, attrs: Attrs, post_ops: Sequence[Eltwise] = ()) -> Desc
     window = attrs["strides"], gaps, attrs["paddings"][::2], attrs["paddings"][1::2]
 
     def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
+        residual = memory.get(Slot.FIRST_POST_OP)
+        steps = [Binary(Algorithm.ADD, residual), *post_ops] if residual else post_ops
         operands = map(memory.get, (Slot.SRC, Slot.WEIGHTS, Slot.BIAS, Slot.DST))
         arguments = INFERENCE, Algorithm[kind.upper()], *operands, *window
-        return Primitive(f"{kind}_forward", slots, *arguments, post_ops=post_ops)
+        return Primitive(f"{kind}_forward", slots, *arguments, post_ops=steps)
 
     return describe
 

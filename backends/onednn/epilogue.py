@@ -15,7 +15,7 @@ from opreg.dtypes import sum_dtype
 from opreg.op import Expr
 from opreg.ops.fused import SUMS, operands_of
 
-# Only these beat a loop over the result. Adding a residual takes the library 2 to 4 times as long.
+# Only these beat a loop over the result.
 _POST_OPS: dict[Any, Callable[..., Eltwise]] = {
     ops.relu: lambda: Eltwise(Algorithm.RELU),
     ops.relu6: lambda: Eltwise(Algorithm.CLIP, 0, 6),
@@ -37,7 +37,7 @@ class WithEpilogue:
         operands: Sequence[Spec],
         out: Spec,
     ) -> None:
-        post_ops, self._out = _post_ops(epilogue), out
+        post_ops, self._out = post_ops_of(epilogue), out
         self._sums, self._loop = out, None
         if post_ops is None:
             self._sums = out._replace(dtype=sum_dtype(out.dtype))
@@ -77,9 +77,9 @@ class WithEpilogue:
         return call
 
 
-def _post_ops(epilogue: Expr) -> list[Eltwise] | None:
-    """The epilogue as the library's own, if it is one."""
-    if epilogue is SUMS:
+def post_ops_of(epilogue: Expr, of: Expr = SUMS) -> list[Eltwise] | None:
+    """What takes `of` to the epilogue, if the library has it."""
+    if epilogue is of:
         return []
-    is_known = epilogue.op in _BY_OP and epilogue.args == (SUMS,)
+    is_known = epilogue.op in _BY_OP and epilogue.args == (of,)
     return [_BY_OP[epilogue.op](**epilogue.attrs)] if is_known else None

@@ -96,6 +96,7 @@ class Algorithm(IntEnum):
     MAX_POOL = 0x1FF
     MEAN_WITH_PADDING = 0x2FF
     MEAN_WITHOUT_PADDING = 0x3FF
+    ADD = 0x1FFF0
     MULTIPLY = 0x1FFF1
     NEAREST = 0x2FFF0
     LINEAR = 0x2FFF1
