@@ -1,14 +1,18 @@
 # Every target first makes the virtual environment that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
 
-.PHONY: quickstart test lint bench
+.PHONY: quickstart test outside lint bench
 
 quickstart: .venv/with-core
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/with-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4
+	$(PYTEST)
+
+outside: .venv/with-outside
+	$(PYTEST) tests/outside
 
 lint: .venv/with-lint
 	$(BIN)/ruff check .
