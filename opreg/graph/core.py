@@ -38,7 +38,7 @@ class Value:
     spec: Spec
     stage: Stage
     guards: Guards | None  # None if its shape is the same in every call
-    origin: Node | Size | None = None  # what first defined it, which a pass may have dropped since
+    origin: Node | Size | None = None  # what defines it, which a pass may have dropped since
     key: Hashable = None  # of a constant: equal for equal ones, in every graph of a model
     array: np.ndarray | None = None  # the example's contents, once a small one has been read
     is_guess: bool = False  # it comes of an op without a shape rule, and no example could be run
@@ -79,6 +79,11 @@ class Value:
     def sized_spec(self) -> Any:
         """Its spec in each call, for a decision that is kept as a guard."""
         return derive(self.with_shape, self.whole_shape)
+
+    def made_by(self, op: str) -> Node | None:
+        """The node that gives it, if that calls the built-in `op`."""
+        node = self.origin
+        return node if type(node) is Node and node.op.key == f"opreg::{op}" else None
 
     def with_shape(self, shape: Shape) -> Spec:
         return Spec(shape, *self.spec[1:])
@@ -142,6 +147,12 @@ class Node:
     def is_fixed(self) -> bool:
         """Whether its shape rule sees the same in every call."""
         return not (self.has_sizes or any(value.guards for value in self.values))
+
+    def sized_call(self, guards: Guards) -> Any:
+        """`call` as it is in each call of the graph, for a decision that is kept as a guard."""
+        if self.is_fixed:
+            return self.call
+        return Size(lambda known: known.validated(self), self.call, guards)
 
     @property
     def is_open(self) -> bool:

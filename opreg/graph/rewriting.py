@@ -106,7 +106,8 @@ class Sweep:
 
     def _keep(self, node: Node) -> None:
         self._nodes[node] = None
-        self._producers.update(dict.fromkeys(node.outputs, node))
+        for value in node.outputs:
+            self._producers[value] = value.origin = node
 
     def _renamed(self, operand: Any) -> Any:
         return self._renames.get(operand, operand) if type(operand) is Value else operand

@@ -1,5 +1,5 @@
 """The built-in patterns. Each is registered as anybody's would be."""
 
-from opreg.ops.patterns import activations, attention, norms, products, weights
+from opreg.ops.patterns import activations, attention, norms, products, rotation, weights
 
-__all__ = ["activations", "attention", "norms", "products", "weights"]
+__all__ = ["activations", "attention", "norms", "products", "rotation", "weights"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.graph import Builder, Value
+from opreg.graph import Builder, Stage, Value
 from opreg.ops.patterns.common import PART, Find, meant, replaces
 
 # A score that is added to a number below this changes nothing, so filling and adding agree.
@@ -88,6 +88,34 @@ def _register_scaled(position: int, scaling: str) -> None:
 
 for _position, _scaling in product((0, 1), ("multiply", "divide")):
     _register_scaled(_position, _scaling)
+
+
+@replaces(
+    lambda call, query, key, value, mask, **attrs: call(
+        "attention", query, key, value, mask, **attrs
+    ),
+    priority=PART,
+)
+def _known_mask(
+    call: Builder, query: Value, key: Value, value: Value, mask: Value, **attrs: Any
+) -> Any:
+    """Without a mask, kernels pass over what no query sees, and vendors' take their fastest way."""
+    meant(mask.stage is not Stage.DATA and not attrs["causal"])
+    if call.decide(_is_causal, mask, query.sizes[2], key.sizes[2]):
+        attrs |= {"causal": True, "alignment": "bottom_right"}
+    else:
+        meant(call.decide(_shows, mask, True))
+    return call("attention", query, key, value, **attrs)
+
+
+def _is_causal(mask: np.ndarray, queries: int, keys: int) -> bool:
+    return queries <= keys and _shows(mask, np.tri(queries, keys, keys - queries, bool))
+
+
+def _shows(mask: np.ndarray, seen: Any) -> bool:
+    if mask.dtype == bool:
+        return bool(np.all(mask == seen))
+    return bool(np.all(np.where(seen, mask == 0, mask.astype(np.float32) < _SWALLOWS_SCORES)))
 
 
 def _repeated(call: Any, x: Any, wide: Any, flat: Any) -> Any:

@@ -97,6 +97,16 @@ def grouped(call, x):
     return call("attention", call("concat", [x, x], 1), key, value)
 
 
+def rotary(call, x, doubled=True, split=False, start=4):
+    angles = call("slice", call("tanh", x), 0, 4, axes=-1)
+    angles = call("concat", [angles, angles if doubled else call("abs", angles)], -1)
+    lower, upper = call("slice", x, 0, 4, axes=-1), call("slice", x, start, start + 4, axes=-1)
+    lower, upper = call("split", x, 2, -1) if split else (lower, upper)
+    swapped = call("concat", [call("negative", upper), lower], -1)
+    cos, sin = call("cos", angles), call("multiply", call("sin", angles), 0.5)
+    return call("add", call("multiply", x, cos), call("multiply", sin, swapped))
+
+
 def convolution(call, x, op="conv2d"):
     rng = np.random.default_rng(0)
     out = call(op, x, normal(rng, 3, 1, 3, 3), paddings=1, groups=3)
@@ -166,3 +176,33 @@ def test_a_kernel_for_some_sizes_is_not_hidden_by_a_graph_built_for_others(regis
     for size in (2, 5, 3, 6):
         kernels = [row.kernel.name for row in model.explain(normal(rng, size)).rows]
         assert ("mine" in kernels) == (size > 3)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "is_rotary"),
+    [({}, True), ({"split": True}, True), ({"doubled": False}, False), ({"start": 3}, False)],
+)
+def test_rotary_embedding_is_found_only_where_the_halves_pair_up(spelling, is_rotary, rng):
+    model = model_of(lambda call, x: rotary(call, x, **spelling))
+    for length in (5, 3, 7):
+        x = normal(rng, 2, 3, length, 8)
+        assert ("rotary_embedding" in ops_run(model, x)) == is_rotary
+        np.testing.assert_allclose(model(x)[0], rotary(opreg.dispatch, x, **spelling), 1e-4, 1e-5)
+    assert model.source.builds == 1
+
+
+@pytest.mark.parametrize(
+    ("mask", "causal"),
+    [
+        (np.tri(5, dtype=bool), True),
+        (np.where(np.tri(5), 0, -np.inf).astype("f"), True),
+        (np.ones(5, bool), False),
+        (np.where(np.tri(5), 0, -9).astype("f"), None),
+        (np.tri(5, k=1, dtype=bool), None),
+    ],
+)
+def test_a_known_mask_becomes_an_attribute(mask, causal, rng):
+    model, x = model_of(lambda call, x: call("attention", x, x, x, mask)), normal(rng, 2, 3, 5, 8)
+    (node,) = model.explain(x).graph.nodes
+    assert (node.attrs["causal"] if node.inputs[3] is None else None) is causal
+    assert_close(model(x)[0], opreg.ops.attention(x, x, x, mask, backend="reference"))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
-from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from opreg.graph.core import Graph, Node, Stage, Value
 from opreg.graph.examples import Examples
 from opreg.graph.matching import Match, Matcher
 from opreg.graph.rewriting import Sweep
-from opreg.graph.sizes import Size, derive, examples, fixed
+from opreg.graph.sizes import derive, examples, fixed
 from opreg.graph.templates import Hole, Output, traced
 from opreg.op.definition import Op
 from opreg.op.pattern import Pattern
@@ -110,6 +109,8 @@ class _Search:
                 return tuple(results)
 
             reason = _other_reader(sweep, old, root.index)
+            if reason and len(old) < 3 and not _is_users(pattern):
+                continue  # so common, as in every residual block, that a note would be noise
             reason = reason or sweep.replace(old, write, is_users=_is_users(pattern))
             if reason is None:
                 self._written_by.setdefault(result, pattern)
@@ -135,8 +136,7 @@ def _other_reader(sweep: Sweep, old: Sequence[Node], index: int) -> str | None:
 def _written(call: Builder, pattern: Pattern, match: Match) -> Any:
     for node, name in match.relied_on:
         if node.normalises_by_size:
-            validated = Size(methodcaller("validated", node), node.call, call.known.guards)
-            fixed(derive(_attribute, validated, name))
+            fixed(derive(_attribute, node.sized_call(call.known.guards), name))
     arguments = dict.fromkeys(pattern.optional) | match.holes | _converted(call, match) | match.rest
     if pattern.supports:
         specs = {k: v.sized_spec if type(v) is Value else v for k, v in arguments.items()}

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
-from operator import methodcaller
 from typing import Any
 
 from opreg.cache import freeze
 from opreg.graph.core import Graph, Node, Stage, Value
 from opreg.graph.examples import Examples
 from opreg.graph.rewriting import Sweep
-from opreg.graph.sizes import Size, derive, fixed
+from opreg.graph.sizes import derive, fixed
 from opreg.tensors.operands import specs_of
 
 
@@ -65,13 +64,11 @@ def _drop(sweep: Sweep, node: Node, kept: Any) -> None:
 
 
 def _drop_if_same_shape(sweep: Sweep, node: Node) -> None:
-    (x,), (out,) = node.inputs, node.outputs
+    (x,) = node.inputs
 
     def unchanged(call: Any) -> Value:
         # By the node's own rule, since its result is about to be another name of `x`.
-        validated = Size(methodcaller("validated", node), node.call, sweep.known.guards)
-        if out.guards:
-            fixed(derive(_keeps_shape, validated))
+        fixed(derive(_keeps_shape, node.sized_call(sweep.known.guards)))
         return x
 
     if type(x) is Value and _keeps_shape(node.call):
