@@ -84,6 +84,6 @@ def test_the_built_in_backends_import_only_what_the_manual_offers():
 
 @pytest.mark.parametrize("backend", ["cpu", "onednn", "cuda", "xpu"])
 def test_a_backend_imports_no_other(backend):
-    own = f"opreg.backends.{backend}"
+    own = f"opreg.backends.{backend}", "opreg.backends.host"
     imported = {b for a in IMPORTS if a.startswith(own) for b in IMPORTS[a]}
     assert all(b.startswith(own) for b in imported if b.startswith("opreg.backends."))

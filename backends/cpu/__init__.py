@@ -8,18 +8,14 @@ _FAMILIES = (
     "depthwise",  # before "convolution", since of two kernels that tie the first is chosen
     "convolution",
     "corner_pooling",
-    "dot_product_attention",
     "elementwise",
-    "indexing",
     "interpolation",
     "linalg",
-    "manipulation",
     "normalization",
     "patches",
     "pooling",
-    "standardization",
+    "shared",
     "transposed_convolution",
-    "vectorised",
     "volume_convolution",
 )
 

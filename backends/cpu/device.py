@@ -6,30 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from opreg import HostDevice, Layout, Spec
-from opreg.backends.cpu import reorder
+from opreg import Layout, Spec
 from opreg.backends.cpu.precision import convert
-from opreg.layouts import PLAIN
+from opreg.backends.cpu.threads import POOL
+from opreg.backends.host.reorder import ReorderingHost
 
 Step = Callable[[np.ndarray], np.ndarray]
 
 
-class CpuDevice(HostDevice):
-    def prepare_reorder(self, spec: Spec, layout: Layout) -> Step:
-        if not reorder.blocks_nest(spec.layout, layout):
-            unpack = self.prepare_reorder(spec, PLAIN)
-            pack = self.prepare_reorder(spec.in_layout(PLAIN), layout)
-            return lambda array: pack(unpack(array))
-        copy, shape = reorder.prepare_copy(spec, layout), layout.physical_shape(spec.shape)
-        spare_lanes = layout.spare_lanes(spec.shape)
-
-        def step(array: np.ndarray) -> np.ndarray:
-            out = self.empty(shape, array.dtype)
-            for index in spare_lanes:
-                out[index] = 0
-            return copy(array, out)
-
-        return step
+class CpuDevice(ReorderingHost):
+    threads = POOL
 
     def prepare_cast(self, spec: Spec, dtype: np.dtype[Any]) -> Step:
         return lambda array: convert(array, self.empty(array.shape, dtype))

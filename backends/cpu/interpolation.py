@@ -7,8 +7,9 @@ import numpy as np
 from opreg import Context, Spec, register_kernel
 from opreg.backends.cpu.axes import around, physical_axis
 from opreg.backends.cpu.jit import Input, Loop, Output
-from opreg.backends.cpu.precision import as_bits, in_sum_dtype
+from opreg.backends.cpu.precision import as_bits
 from opreg.backends.cpu.simd import at, lanes, load_first, store_first
+from opreg.backends.host.kernel import in_sum_dtype
 from opreg.ops.interpolation import linear_sources, nearest_sources
 
 Run = Callable[[Context, np.ndarray], np.ndarray]

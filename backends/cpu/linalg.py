@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec, ops, register_kernel
-from opreg.backends.cpu.precision import in_sum_dtype
 from opreg.backends.cpu.threads import POOL, for_slices
+from opreg.backends.host.kernel import in_sum_dtype
 from opreg.codegen import Elementwise
 from opreg.op import Expr
 from opreg.ops.fused import operands_of

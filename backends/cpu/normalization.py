@@ -1,15 +1,12 @@
-"""Batch normalisation and softmax."""
+"""Batch normalisation."""
 
 import numpy as np
 
 from opreg import Context, register_kernel
 from opreg.backends.cpu.axes import around, physical_axis
 from opreg.backends.cpu.jit import Input, Loop, Output
-from opreg.backends.cpu.precision import in_sum_dtype
 from opreg.backends.cpu.simd import at, lanes, load_first, multiply_add, store_first
-from opreg.backends.cpu.threads import for_ranges
-
-_SOFTMAX_BLOCK = 1 << 16  # elements that stay in the cache from one pass to the next
+from opreg.backends.host.kernel import in_sum_dtype
 
 
 @Loop
@@ -55,25 +52,4 @@ def batch_norm(
     _, channels, inner = around(x, physical_axis(ctx.inputs[0], 1)).shape
     loop, length = (_normalize, inner) if inner > 1 else (_normalize_pixels, channels)
     loop(x.size // length, x.size, x.reshape(-1, length), out.reshape(-1, length), terms)
-    return out
-
-
-@register_kernel("softmax", "cpu", ["PLAIN", "NHWC"], name="blockwise", args=in_sum_dtype)
-def softmax(ctx: Context, x: np.ndarray, *, axis: int) -> np.ndarray:
-    out, axis = ctx.output(), physical_axis(ctx.inputs[0], axis)
-    lines, results = around(x, axis), around(out, axis)
-    step = max(_SOFTMAX_BLOCK // lines[0].size, 1)
-
-    @np.errstate(all="ignore")
-    def run(start: int, stop: int) -> None:
-        for first in range(start, stop, step):
-            block = slice(first, min(first + step, stop))
-            powers = results[block]
-            np.subtract(lines[block], lines[block].max(1, keepdims=True), powers)
-            np.exp(powers, powers)
-            # NumPy sums pairwise along the last axis alone; along another, errors would pile up.
-            total = powers.sum(1, None if lines.shape[2] == 1 else np.float64, keepdims=True)
-            powers /= total.astype(x.dtype)
-
-    for_ranges(run, len(lines), 4 * x.size)
     return out

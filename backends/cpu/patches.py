@@ -10,9 +10,10 @@ import numpy as np
 from opreg import Context, Spec, register_kernel
 from opreg.backends.cpu.columns import BAND, BandRow, add_rows, gather_plane, place_tap, write_band
 from opreg.backends.cpu.jit import Input, Loop, Output
-from opreg.backends.cpu.precision import as_bits, in_sum_dtype
+from opreg.backends.cpu.precision import as_bits
 from opreg.backends.cpu.simd import at, fill, lanes_of
 from opreg.backends.cpu.windows import Axis, axes_of, pixel, windows_reaching
+from opreg.backends.host.kernel import in_sum_dtype
 from opreg.ops.patches import sweeps
 
 Run = Callable[[Context, np.ndarray], np.ndarray]

@@ -12,7 +12,6 @@ import numpy as np
 from opreg import Context, Spec, register_kernel
 from opreg.backends.cpu.axes import around, physical_axis
 from opreg.backends.cpu.jit import Input, Loop, Output, inline, subroutine
-from opreg.backends.cpu.precision import in_sum_dtype
 from opreg.backends.cpu.scatter import gradient_args, scatter_add
 from opreg.backends.cpu.simd import (
     Vector,
@@ -26,6 +25,7 @@ from opreg.backends.cpu.simd import (
     where,
 )
 from opreg.backends.cpu.windows import Axis, load_tap, pixel
+from opreg.backends.host.kernel import in_sum_dtype
 from opreg.ops.pooling import window_bounds
 
 Run = Callable[[Context, np.ndarray], Any]

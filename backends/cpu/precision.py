@@ -8,16 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from opreg import Arg, Key, Spec
+from opreg import Spec
 from opreg.backends.cpu.threads import POOL, for_slices
 from opreg.codegen import Elementwise
-from opreg.dtypes import is_inexact, sum_dtype
 from opreg.ops.fused import cast_to
-
-
-def in_sum_dtype(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
-    """The `args` of a kernel that has all its floats in the dtype in which it sums."""
-    return Arg(dtype=sum_dtype(key.dtype)) if is_inexact(spec.dtype) else None
 
 
 def convert(x: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -6,8 +6,8 @@ import numpy as np
 
 from opreg import Arg, InvalidArgumentError, Key, Spec
 from opreg.backends.cpu.jit import Input, Loop, Output
-from opreg.backends.cpu.precision import in_sum_dtype
 from opreg.backends.cpu.simd import at, fill
+from opreg.backends.host.kernel import in_sum_dtype
 
 
 def gradient_args(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, register_kernel
-from opreg.backends.cpu.precision import in_sum_dtype
+from opreg.backends.host.kernel import in_sum_dtype
 from opreg.ops import nd_windows
 
 _BUFFER = 1 << 21  # elements, unless a single window has more

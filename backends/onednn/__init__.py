@@ -7,6 +7,7 @@ from typing import Literal
 from opreg import Backend, BackendUnavailableError, Device, Options
 
 _FAMILIES = (
+    "shared",  # of two kernels that tie the first is chosen, and these compile nothing for a size
     "convolution",
     "elementwise",
     "interpolation",

@@ -8,22 +8,20 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Declined, Spec
-from opreg.backends.onednn.kernel import DTYPES, Run, kernel
+from opreg.backends.onednn.kernel import MODEL_DTYPES, Run, kernel
 from opreg.backends.onednn.threads import library_threads
 from opreg.codegen import Elementwise
-from opreg.dtypes import INTEGERS
 from opreg.op import Expr, Op, expression_of
 from opreg.ops.fused import ELEMENTWISE_OPS, cast_to
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide")
-_DTYPES = (*DTYPES, "bool", *INTEGERS)  # a model's masks and indices too
 
 
 def _register(op: Op) -> None:
     def prepare(ctx: Context, *inputs: Spec, **attrs: Any) -> Run:
         return Elementwise(expression_of(op, attrs), inputs, ctx.outputs[0], library_threads())
 
-    dtypes = [dtype for dtype in _DTYPES if dtype in op.dtypes]
+    dtypes = [dtype for dtype in MODEL_DTYPES if dtype in op.dtypes]
     if op.name in _ARITHMETIC:
         kernel(op.name, ["ELEMENTWISE"], dtypes, name="binary")(prepare)
     if len(op.inputs) > 1:
@@ -36,13 +34,13 @@ for _op in ELEMENTWISE_OPS:
     _register(_op)
 
 
-@kernel("fused_elementwise", ["BROADCAST"], _DTYPES)
+@kernel("fused_elementwise", ["BROADCAST"], MODEL_DTYPES)
 def broadcast(ctx: Context, x: list[Spec], *, expression: Expr) -> Run:
     return Elementwise(expression, x, ctx.outputs[0], library_threads())
 
 
-@kernel("cast", ["ELEMENTWISE"], _DTYPES)
+@kernel("cast", ["ELEMENTWISE"], MODEL_DTYPES)
 def cast(ctx: Context, x: Spec, *, dtype: np.dtype[Any]) -> Run:
-    if dtype.name not in _DTYPES:
-        raise Declined(f"casts to {', '.join(_DTYPES)}, not {dtype}")
+    if dtype.name not in MODEL_DTYPES:
+        raise Declined(f"casts to {', '.join(MODEL_DTYPES)}, not {dtype}")
     return Elementwise(cast_to(dtype), [x], ctx.outputs[0], library_threads())

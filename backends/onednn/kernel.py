@@ -14,6 +14,7 @@ from opreg import Context, Layout, Spec, register_kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Call, Primitive, Scratch, allocate, reorder
+from opreg.dtypes import INTEGERS
 from opreg.layouts import NHWC, as_layout
 from opreg.tensors import Transform
 
@@ -23,6 +24,7 @@ Describe = Callable[[list[int], dict[int, Memory]], Primitive]
 Step = Callable[[np.ndarray], np.ndarray]
 
 DTYPES = ("float32", "bfloat16")
+MODEL_DTYPES = (*DTYPES, "bool", *INTEGERS)  # masks and indices too
 ARRANGED = ("NHWC", "nChw8c", "nChw16c")
 EVERY_LAYOUT = ("PLAIN", *ARRANGED)
 DETOURS = (as_layout("nChw8c"), NHWC)

@@ -34,13 +34,19 @@ class Code:
         self.lanes = machine.vector_bytes() // 4
         self.keeps_nans = False  # whether those of 16-bit floats keep every bit, at some cost
         self.number_formats: list[str] = []
-        self.array_count = 0
+        self.array_count, self.takes_more_arrays = 0, False
 
     def array(self, dtype: Any) -> Pointer:
         """Declare the next array."""
         place = self._prologue.gep(self._arrays, [I64(self.array_count)])
         self.array_count += 1
         return Pointer(self, self._prologue.load(place), as_dtype(dtype))
+
+    def array_at(self, position: Number, dtype: Any) -> Pointer:
+        """For a function that takes any number of arrays after those that it declares."""
+        self.takes_more_arrays = True
+        place = self.builder.gep(self._arrays, [position.raw])
+        return Pointer(self, self.builder.load(place), as_dtype(dtype))
 
     def number(self, dtype: Any = np.int64) -> Number:
         """Declare the next number."""

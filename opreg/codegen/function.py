@@ -34,6 +34,7 @@ class Function:
 
     def __init__(self, code: Code) -> None:
         self.entry, self.array_count = load(code.finish(), _SIGNATURE), code.array_count
+        self.takes_more_arrays = code.takes_more_arrays
         self.pack = struct.Struct("".join(code.number_formats)).pack
 
     def prepare(self, threads: Threads, tasks: int, work: int, *numbers: Any) -> "Launch":
@@ -72,6 +73,6 @@ class Launch:
         yield entry, numbers, pointers
 
     def _buffers(self, arrays: tuple[Any, ...]) -> list[Any]:
-        if len(arrays) != self._function.array_count:
+        if len(arrays) != self._function.array_count and not self._function.takes_more_arrays:
             raise TypeError(f"expected {self._function.array_count} arrays, got {len(arrays)}")
         return [*map(_from_buffer, arrays)]

@@ -126,7 +126,7 @@ class Kernel:
                 shape, dtype, _, _, constant = spec
                 rank = len(shape)
                 own = plain(rank) if layout.is_plain or not layout.fits(rank) else layout
-                if is_broadcasting and shape != following[-1].shape:
+                if is_broadcasting and at < count and shape != following[-1].shape:
                     own = plain(rank) if spec.layout.blocks and spec.layout != own else spec.layout
                 dtype = call.dtype if call.promotes and at < count else dtype
                 placed = Spec(shape, dtype, own, device, constant)

@@ -32,8 +32,10 @@ def test_golden(case, layout):
         check_golden(case, "onednn")
 
 
-def test_these_are_all_its_ops():
-    assert {kernel.op for kernel in opreg.kernels(backend="onednn")} == set(OPS)
+def test_its_other_ops_are_those_that_the_host_backends_share():
+    kernels = opreg.kernels(backend="onednn")
+    own = {each.op for each in kernels if ".host." not in each.function.__module__}
+    assert own == set(OPS)
 
 
 @pytest.mark.parametrize("op", OPS)

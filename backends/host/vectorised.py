@@ -1,4 +1,4 @@
-"""Ops that are a few calls of NumPy. They run the function of their reference, in float32."""
+"""Ops that are a few calls of NumPy. Most run the function of their reference, in float32."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,28 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from opreg import Context, Spec, register_kernel
-from opreg.backends.cpu.precision import in_sum_dtype
+from opreg import Context, Spec, ops
+from opreg.backends.host.kernel import in_sum_dtype, kernel
 from opreg.ops import (
     filling,
     indexing,
     nd_convolution,
     nd_pooling,
-    normalization,
     quantization,
     recurrent,
     reduction,
     resizing,
-    rotation,
     searching,
     slicing,
 )
 
+_SORTED_SHARE = 8  # to find more than one element in this many, sorting them all is as fast
+
 
 def _register(op: str, function: Callable[..., Any], **settings: Any) -> None:
-    @register_kernel(op, "cpu", name="numpy", **settings)
+    @kernel(getattr(ops, op), "numpy", "PLAIN", prepares=False, **{"args": None} | settings)
     @np.errstate(all="ignore")
-    def kernel(ctx: Context, *inputs: Any, **attrs: Any) -> Any:
+    def by_numpy(ctx: Context, *inputs: Any, **attrs: Any) -> Any:
         return function(*inputs, **attrs)
 
 
@@ -45,15 +45,42 @@ def _unless_pool2d(ctx: Context, x: Spec, **attrs: Any) -> str | None:
     return "pool2d is faster" if nd_pooling.pool2d_attrs(x, attrs) else None
 
 
-def _unless_interpolation(ctx: Context, x: Spec, **attrs: Any) -> str | None:
-    found = resizing.interpolation_op(x, attrs)
-    return f"{found[0]} is faster" if found else None
+def _gathered_elements(x: np.ndarray, indices: np.ndarray, *, axis: int) -> np.ndarray:
+    return x[indexing.elements_index("gather_elements", x, indices, axis)]
+
+
+def _gathered_nd(x: np.ndarray, indices: np.ndarray, *, batch_dims: int) -> np.ndarray:
+    return x[indexing.nd_index("gather_nd", x, indices, batch_dims)]
+
+
+def _best(x: np.ndarray, *, k: int, axis: int, largest: bool) -> tuple[np.ndarray, np.ndarray]:
+    lines = x.swapaxes(axis, -1)
+    if k * _SORTED_SHARE > lines.shape[-1] or np.isnan(x).any():
+        order = searching.ranking(lines, largest)[..., :k]
+    else:
+        best = _best_unordered(lines, k, largest)
+        order = np.take_along_axis(
+            best, searching.ranking(np.take_along_axis(lines, best, -1), largest), -1
+        )
+    indices = order.swapaxes(axis, -1)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def _best_unordered(lines: np.ndarray, k: int, largest: bool) -> np.ndarray:
+    """Of the elements that tie for the last place, the first are taken."""
+    place = -k if largest else k - 1
+    last = np.partition(lines, place)[..., place, None]
+    chosen, tied = lines > last if largest else lines < last, lines == last
+    chosen |= tied & (tied.cumsum(-1) <= k - chosen.sum(-1, keepdims=True))
+    return chosen.nonzero()[-1].reshape(*lines.shape[:-1], k)
 
 
 _summing = partial(_register, args=in_sum_dtype)
 
 _register("arange", filling.sequence)
 _register("dequantize_linear", quantization.dequantized)
+_register("gather_elements", _gathered_elements)
+_register("gather_nd", _gathered_nd)
 _register("non_max_suppression", searching.surviving_boxes)
 _register("nonzero", np.argwhere)
 _register("pad", slicing.padded)
@@ -63,7 +90,6 @@ _summing("argmin", partial(searching.position, np.argmin))
 _summing("conv_transpose", nd_convolution.spread, supports=_unless_conv2d_transpose)
 _summing("cumsum", reduction.running_total)
 _summing("gru", recurrent.run_gru)
-_summing("log_softmax", normalization.log_probabilities)
 _summing("lstm", recurrent.run_lstm)
 _summing("max_pool_with_indices", nd_pooling.maxima)
 _summing("pool", nd_pooling.pooled, supports=_unless_pool2d)
@@ -72,7 +98,7 @@ _summing("reduce_mean", reduction.mean)
 _summing("reduce_min", reduction.smallest)
 _summing("reduce_prod", reduction.product)
 _summing("reduce_sum", reduction.total)
-_summing("resize", resizing.resized, supports=_unless_interpolation)
-_summing("rotary_embedding", rotation.rotated)
+_summing("resize", resizing.resized)
 _summing("scatter_elements", indexing.scattered_elements)
 _summing("scatter_nd", indexing.scattered_nd)
+_summing("topk", _best)
