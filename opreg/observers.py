@@ -8,6 +8,22 @@ from typing import Any, TypeVar
 Watcher = TypeVar("Watcher")
 
 active: ContextVar[tuple[Any, ...]] = ContextVar("observers", default=())  # each is an `Observer`
+step: ContextVar[Any] = ContextVar("step", default=None)  # of a graph, while observers watch it
+
+
+def layer() -> tuple[str, ...]:
+    """The names, in its source model, of the node that is being watched."""
+    node = getattr(step.get(), "node", None)
+    return node.names if node else ()
+
+
+@contextmanager
+def within(current: object) -> Iterator[None]:
+    token = step.set(current)
+    try:
+        yield
+    finally:
+        step.reset(token)
 
 
 @contextmanager

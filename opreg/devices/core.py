@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from functools import cache
 from math import prod
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,10 @@ class Device(str):
     def stream(self) -> Any:
         """The queue on which kernels launch now, if the device has queues."""
         return None
+
+    def event(self) -> Event:
+        """A new event, for profiles. This default waits for the device, and reads the clock."""
+        return Event(self)
 
     def record(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Note the work that `launch()` queues, and return a function that queues it again."""
@@ -125,6 +130,22 @@ class Device(str):
 
     def _through_host(self, step: Callable[[np.ndarray], np.ndarray]) -> Step:
         return lambda array: self.copy_in(step(self.copy_out(array)))
+
+
+class Event:
+    """A moment in a device's work. A device with a queue has its own, which does not wait."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._moment = device, 0.0
+
+    def record(self) -> None:
+        """Note when the work that was queued so far is done. A graph notes it in each replay."""
+        self._device.synchronize()
+        self._moment = perf_counter()
+
+    def since(self, earlier: Any) -> float:
+        """The seconds from another event of the device, waiting for this one if need be."""
+        return self._moment - earlier._moment
 
 
 class HostDevice(Device):

@@ -37,6 +37,10 @@ class Observer:
         """Wrap one op call: `proceed()` converts, runs the kernel and returns the result."""
         return proceed()
 
+    def on_schedule(self, schedule: Any, run: Callable[[Any], None]) -> None:
+        """For the innermost observer: a graph is called with a shape that it has met before."""
+        run(schedule)
+
     def on_kernel(self, plan: Plan, start: float, end: float) -> None:
         """A kernel ran."""
 

@@ -11,7 +11,7 @@ from opreg.kernel.context import Context
 from opreg.runtime.buffers import Arenas
 from opreg.runtime.device_graphs import DeviceGraph
 from opreg.runtime.scheduling import Schedule
-from opreg.runtime.steps import Launch, Live, Step, Update, boundary, last_uses, run
+from opreg.runtime.steps import Launch, Live, Mark, Step, Update, boundary, last_uses, run
 from opreg.tensors.core import Tensor
 
 
@@ -48,6 +48,8 @@ class Program:
             if step.is_alias and is_steady:
                 calls[step] = None
                 steady[step.writes[0].number] = live[step.writes[0].number]
+            elif type(step) is Mark:
+                calls[step] = step.event.record
             elif type(step) is _Planned and step.kept_to_its_buffers(live):
                 steady |= {slot.number: live[slot.number] for slot in step.writes}
                 if is_steady and (call := step.bound(live, self._arenas)):

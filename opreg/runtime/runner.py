@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -65,8 +66,10 @@ class Runner:
         if schedule is not None:
             live = {at: x for at, x in enumerate(inputs) if isinstance(x, Tensor)}
             try:
-                if watchers or is_recorded or not state.run_as_program(schedule, live):
-                    run(schedule.steps, schedule.frees, live)
+                if watchers:
+                    watchers[-1].on_schedule(schedule, partial(state.run, live, is_recorded))
+                else:
+                    state.run(live, is_recorded, schedule)
                 return [live[slot.number] for slot in schedule.outputs]
             except DataChanged:
                 state.schedules[key] = None  # from now on it is scheduled for each call
@@ -138,6 +141,10 @@ class _State:
         self.schedules: BoundedCache[Hashable, Schedule | None] = BoundedCache(MAX_SHAPES)
         # By stream: work that is still queued on another may be using a workspace's buffers.
         self._idle: BoundedCache[Hashable, list[_Workspace]] = BoundedCache(MAX_STREAMS)
+
+    def run(self, live: Live, is_recorded: bool, schedule: Schedule) -> None:
+        if is_recorded or observers.active.get() or not self.run_as_program(schedule, live):
+            run(schedule.steps, schedule.frees, live)
 
     def run_as_program(self, schedule: Schedule, live: Live) -> bool:
         """False if it has none, and gets none yet."""

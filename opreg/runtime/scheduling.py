@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from opreg import observers
 from opreg.cache import BoundedCache, cached_property, freeze
 from opreg.config.schema import Passes
 from opreg.devices.core import Device, Spec
@@ -143,7 +144,8 @@ class Scheduler:
             launch.writes = list(map(self._slot, plan.outputs))
         else:
             self._catch_up(launch.reads)
-            results = outputs_of(launch.result(self._live))
+            with observers.within(launch):
+                results = outputs_of(launch.result(self._live))
             launch.writes = [self._slot(result.spec) for result in results]
             launch.store(results, self._live)
             self._ran += 1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opreg import observers
-from opreg.devices.core import Array, Device, Spec
+from opreg.devices.core import Array, Device, Event, Spec
 from opreg.dispatching.observing import run_fully
 from opreg.dispatching.plan import Plan
 from opreg.graph.core import Node
@@ -140,6 +140,22 @@ class Update(Step):
             self.reads[1].device.copy_into(target, self._conversion(source))
 
 
+class Mark(Step):
+    """Notes when a run gets this far. It splits no device graph, and no run of bound launches."""
+
+    reads = ()
+
+    def __init__(self, event: Event, device: Device | None) -> None:
+        self.event, self._device = event, device
+
+    @property
+    def device(self) -> Device | None:
+        return self._device
+
+    def __call__(self, live: Live) -> None:
+        self.event.record()
+
+
 def last_uses(steps: Sequence[Step], kept: Iterable[Tensor]) -> list[list[int]]:
     """For each step, the slots that are needed no more once it has run."""
     last = {
@@ -154,8 +170,13 @@ def last_uses(steps: Sequence[Step], kept: Iterable[Tensor]) -> list[list[int]]:
 
 
 def run(steps: Sequence[Step], frees: Sequence[Sequence[int]], live: Live) -> None:
+    is_watched = observers.active.get()
     for step, numbers in zip(steps, frees, strict=True):
-        step(live)
+        if is_watched:
+            with observers.within(step):
+                step(live)
+        else:
+            step(live)
         for number in numbers:
             del live[number]
 

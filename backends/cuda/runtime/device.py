@@ -19,6 +19,7 @@ from opreg.backends.cuda.language import Room
 from opreg.backends.cuda.runtime import graphs
 from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu, check
+from opreg.backends.cuda.runtime.events import TimedEvent
 from opreg.backends.cuda.runtime.handles import Handles
 from opreg.backends.cuda.runtime.launcher import Launch, Launcher
 from opreg.backends.cuda.runtime.memory import (
@@ -114,6 +115,9 @@ class CudaDevice(KernelDevice):
     @property
     def stream(self) -> Any:
         return self.current.stream.public
+
+    def event(self) -> TimedEvent:
+        return TimedEvent(self._allocator)
 
     @contextmanager
     def use_stream(self, stream: Any) -> Iterator[None]:
