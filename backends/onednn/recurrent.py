@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec
+from opreg.backends.host.epilogue import NO_EPILOGUE
 from opreg.backends.onednn.kernel import Run, kernel
 from opreg.backends.onednn.library import Refused
 from opreg.backends.onednn.threads import library_threads
 from opreg.backends.onednn.tiled import product
-from opreg.backends.onednn.tiled.epilogue import NO_EPILOGUE
 from opreg.codegen import Code, Number, generated, vector_bytes
 from opreg.op import Attrs
 from opreg.ops import checks

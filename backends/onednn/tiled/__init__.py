@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Declined, Spec
+from opreg.backends.host.epilogue import epilogue_of
 from opreg.backends.onednn.kernel import Chain
 from opreg.backends.onednn.library import dnnl
 from opreg.backends.onednn.primitive import Call, Scratch
 from opreg.backends.onednn.tiled import depthwise, dots, product
-from opreg.backends.onednn.tiled.epilogue import epilogue_of
 from opreg.backends.onednn.tiled.product import MAX_DEPTH, PackColumns, Window, panels_of
 from opreg.codegen import Launch
 from opreg.op import Attrs, Expr

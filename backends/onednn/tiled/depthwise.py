@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opreg import Spec
+from opreg.backends.host.epilogue import Epilogue, Writer
 from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled.epilogue import Epilogue, Writer
 from opreg.backends.onednn.tiled.product import Window, aligned
 from opreg.codegen import Code, Launch, generated, vector_bytes
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from opreg.backends.host.epilogue import Epilogue, Writer
 from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled.epilogue import Epilogue, Writer
 from opreg.codegen import Code, Launch, generated, vector_bytes
 
 MAX_ROWS = 32  # more repay the library's copy of the weights

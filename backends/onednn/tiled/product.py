@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg import Declined
+from opreg.backends.host.epilogue import Epilogue, Writer
 from opreg.backends.onednn.primitive import allocate
 from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled.epilogue import Epilogue, Writer
 from opreg.codegen import Code, Launch, Number, Pointer, generated, vector_bytes
 
 MAX_DEPTH = 4096

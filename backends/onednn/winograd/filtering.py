@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec
+from opreg.backends.host.epilogue import NO_EPILOGUE
 from opreg.backends.onednn.kernel import Chain, Run
 from opreg.backends.onednn.primitive import Call, Scratch, fresh_scratch
 from opreg.backends.onednn.threads import library_threads
 from opreg.backends.onednn.tiled import product
-from opreg.backends.onednn.tiled.epilogue import NO_EPILOGUE
 from opreg.backends.onednn.winograd.tiling import ITEM, Tiling, lanes_of
 from opreg.backends.onednn.winograd.transforms import input_transform, output_transform
 from opreg.cache import cached_property

@@ -26,9 +26,17 @@ NO_EPILOGUE = Epilogue(lower(SUMS, (np.dtype(np.float32),)).steps, False, ())
 
 
 def epilogue_of(
-    out: Spec, bias: Spec | None, operands: Sequence[Spec], expression: Expr, axis: int = -1
+    out: Spec,
+    bias: Spec | None,
+    operands: Sequence[Spec],
+    expression: Expr,
+    axis: int = -1,
+    sums: Any = None,
 ) -> tuple[Epilogue, list[Any]]:
-    """With the numbers that its `Writer` declares. `axis` is that of the columns."""
+    """With the numbers that its `Writer` declares. `axis` is that of the columns.
+
+    `sums` is the dtype that the expression takes them to have, if it is not that of `out`.
+    """
     kinds, pitches = [], []
     for operand in operands:
         own, full = [*[1] * (out.ndim - operand.ndim), *operand.shape] or [1], [*out.shape] or [1]
@@ -39,7 +47,9 @@ def epilogue_of(
             raise Declined(f"cannot broadcast an operand of shape {operand.shape}")
         kinds.append((operand.dtype, columns > 1))
         pitches.append(columns if has_rows else 0)
-    program = lower(expression, (out.dtype, *[dtype for dtype, _ in kinds]))
+    program = lower(
+        expression, (out.dtype if sums is None else sums, *[dtype for dtype, _ in kinds])
+    )
     return Epilogue(program.steps, bool(bias), tuple(kinds)), [*pitches, *program.parameters]
 
 
@@ -54,7 +64,7 @@ class Writer:
             for dtype, has_columns in epilogue.operands
         ]
         self._parameters = parameters_of(code, epilogue.steps)
-        self._out = code.array(np.float32)
+        self._out = code.array(epilogue.steps[-1].dtype)
 
     def bias(self, column: Number, mask: Number) -> Number:
         """The vector with which sums start."""
