@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping
-from graphlib import CycleError, TopologicalSorter
 from typing import NoReturn
 
 from opreg.errors import ModelFileError
 from opreg.onnx.functions import fixed_body, is_standard_function
 from opreg.onnx.ir import Body, Functions, Node
 from opreg.onnx.table import signature_of, table
-from opreg.runtime.lowerings import refuse_unsupported
-
-MAX_NODES = 200_000  # with all functions expanded
-MAX_DEPTH = 32  # of functions and branches within each other
+from opreg.runtime.lowerings import MAX_DEPTH, MAX_NODES, refuse_order, refuse_unsupported
 
 
 def check(graph: Body, functions: Functions) -> None:
@@ -77,10 +73,4 @@ def _has_lowerings(body: Body | None) -> bool:
 
 def _refuse_order(body: Body, reader: Node, name: str) -> NoReturn:
     inputs_of = {output: node.inputs for node in body.nodes for output in node.outputs if output}
-    if name not in inputs_of:
-        raise ModelFileError(f"nothing defines {name!r} (in {reader.name})")
-    try:
-        TopologicalSorter(inputs_of).prepare()
-    except CycleError as error:
-        raise ModelFileError(f"its values form a cycle, through {error.args[1][:8]}") from None
-    raise ModelFileError(f"its nodes are out of order: {reader.name} reads {name!r} too early")
+    refuse_order(inputs_of, reader.name, name)

@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from opreg.tensors.core import Tensor
-
-Weight = Tensor | np.ndarray  # a small one is an array, so that a graph merges those that are equal
+from opreg.runtime.lowerings import Weight
 
 
 class Reference(NamedTuple):

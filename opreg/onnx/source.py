@@ -7,16 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from opreg.errors import Declined, ModelFileError, OpregError
+from opreg.errors import Declined, ModelFileError
 from opreg.graph import Builder, Value
 from opreg.onnx.functions import body_for, is_standard_function
-from opreg.onnx.ir import Body, Functions, Node, Reference, Weight
+from opreg.onnx.ir import Body, Functions, Node, Reference
 from opreg.onnx.table import signature_of, table
-from opreg.runtime.lowerings import Lowering
+from opreg.runtime.lowerings import Lowering, Weight, lowered
 from opreg.runtime.model import Port
-
-# What Python raises when a lowering meets inputs or attributes that its op does not allow.
-_MISUSES = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,13 +73,7 @@ class _Scope:
     ) -> tuple[Any, ...]:
         if signature_of(lowering).counts_outputs:
             attrs = attrs | {"outputs": len(node.outputs)}
-        try:
-            results = self.call.lower(name, lowering, *inputs, **attrs)
-        except _MISUSES as error:
-            if isinstance(error, OpregError) or not lowering.__module__.startswith("opreg."):
-                raise
-            raise ModelFileError(f"{node.op} is malformed: {error} (in {name})") from error
-        return results if isinstance(results, tuple) else (results,)
+        return lowered(self.call, node.op, name, lowering, *inputs, **attrs)
 
     def _attributes(self, node: Node) -> dict[str, Any]:
         """A tensor becomes a constant, and a subgraph a function of its inputs."""

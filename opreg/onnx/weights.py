@@ -13,13 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from opreg.dtypes import SUPPORTED
 from opreg.errors import ModelFileError
-from opreg.onnx.ir import Weight
-from opreg.runtime.lowerings import opened
-from opreg.tensors.core import as_constant, as_tensor
-
-MAX_RANK = 32
-MAX_ELEMENTS = 2**40
-_SMALL = 16  # elements
+from opreg.runtime.lowerings import Weight, as_weight, check_shape, opened
 
 _DTYPES = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
 _TYPE_NAMES = {code: name for name, code in TensorProto.DataType.items()}
@@ -44,14 +38,11 @@ class Weights:
             array = self._array(proto)
         except (ValueError, OverflowError) as error:
             raise ModelFileError(f"the tensor {proto.name!r}: {error}") from None
-        return array if array.size <= _SMALL else as_constant(as_tensor(array))
+        return as_weight(array)
 
     def _array(self, proto: TensorProto) -> np.ndarray:
         dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
-        if len(shape) > MAX_RANK:
-            raise ModelFileError(f"its rank, {len(shape)}, is above {MAX_RANK}")
-        if min(shape, default=0) < 0 or prod(filter(None, shape)) > MAX_ELEMENTS:
-            raise ModelFileError(f"its shape, {list(shape)}, is impossible")
+        check_shape(shape)
         size = prod(shape) * dtype.itemsize
         if proto.data_location == TensorProto.EXTERNAL:
             data = self._external({entry.key: entry.value for entry in proto.external_data}, size)

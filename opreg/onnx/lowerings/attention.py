@@ -4,7 +4,7 @@ from typing import Any
 
 from opreg.errors import Declined
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import as_type
+from opreg.graph.idioms import as_type
 from opreg.onnx.lowerings.shapes import unsqueeze
 from opreg.onnx.table import register_lowering as lowers
 

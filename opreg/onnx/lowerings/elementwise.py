@@ -8,7 +8,7 @@ import numpy as np
 from opreg.dtypes import is_inexact
 from opreg.errors import Declined
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import as_type, decided, filled
+from opreg.graph.idioms import as_type, decided, filled
 from opreg.onnx.table import register_lowering as lowers
 from opreg.onnx.weights import dtype_of
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import along, as_type, counting, decided, number
+from opreg.graph.idioms import along, as_type, counting, decided, number
 from opreg.onnx.lowerings.shapes import unsqueeze
 from opreg.onnx.table import register_lowering as lowers
 

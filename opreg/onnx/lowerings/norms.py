@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import along, as_type, from_front
+from opreg.graph.idioms import along, as_type, from_front, moments
 from opreg.onnx.lowerings.shapes import flatten
 from opreg.onnx.table import register_lowering as lowers
 from opreg.onnx.weights import dtype_of
@@ -26,11 +26,6 @@ def _register(op_type: str, op: str) -> None:
 
 _register("Softmax", "softmax")
 _register("LogSoftmax", "log_softmax")
-
-
-def _moments(call: Builder, x: Value, axes: list[int], keepdims: bool) -> tuple[Value, Value]:
-    squares = call("square", call("subtract", x, call("reduce_mean", x, axes, True)))
-    return call("reduce_mean", x, axes, keepdims), call("reduce_mean", squares, axes, keepdims)
 
 
 @lowers("BatchNormalization")
@@ -53,7 +48,7 @@ def batch_normalization(
         rows = x if x.ndim <= 4 else call("reshape", x, (*x.sizes[:2], prod(x.sizes[2:])))
     used, running = (mean, variance), []
     if training_mode:
-        used = _moments(call, as_type(call, rows, mean.dtype), [0, *range(2, rows.ndim)], False)
+        used = moments(call, as_type(call, rows, mean.dtype), [0, *range(2, rows.ndim)], False)
         running = [
             call("add", call("multiply", old, momentum), call("multiply", new, 1 - momentum))
             for old, new in zip((mean, variance), used, strict=True)
@@ -94,7 +89,7 @@ def layer_normalization(
     if outputs == 1:
         return out
     axes = list(range(x.ndim))[axis:]
-    mean, variance = _moments(call, as_type(call, x, dtype_of(stash_type)), axes, True)
+    mean, variance = moments(call, as_type(call, x, dtype_of(stash_type)), axes, True)
     return out, mean, call("rsqrt", call("add", variance, epsilon))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from opreg.dtypes import is_inexact
 from opreg.errors import Declined
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import Ints, along, as_type
+from opreg.graph.idioms import Ints, along, as_type
 from opreg.onnx.lowerings.shapes import squeeze, unsqueeze
 from opreg.onnx.lowerings.windows import Window
 from opreg.onnx.table import register_lowering as lowers

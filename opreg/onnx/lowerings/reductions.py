@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg.dtypes import is_inexact, sum_dtype
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import Ints, Listed, as_type, decided, number
+from opreg.graph.idioms import Ints, Listed, as_type, decided, number
 from opreg.onnx.table import register_lowering as lowers
 
 Reduction = Callable[[Builder, Value, Ints, bool], Any]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import Ints, Listed, decided, listed
+from opreg.graph.idioms import Ints, Listed, decided, listed
 from opreg.onnx.table import register_lowering as lowers
 
 

@@ -1,13 +1,12 @@
 """Ops that make, rearrange, cut and join tensors."""
 
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from opreg.errors import InvalidArgumentError
 from opreg.graph import Builder, Value
-from opreg.onnx.lowerings.common import (
+from opreg.graph.idioms import (
     Ints,
     Listed,
     as_scalar,
@@ -15,8 +14,12 @@ from opreg.onnx.lowerings.common import (
     from_front,
     listed,
     number,
-    paired,
+    ranging,
+    squeezed,
+    unsqueezed,
+    with_zeros_copied,
 )
+from opreg.onnx.lowerings.common import paired
 from opreg.onnx.table import register_lowering as lowers
 
 
@@ -33,17 +36,7 @@ def size(call: Builder, x: Value) -> Any:
 @lowers("Reshape")
 def reshape(call: Builder, x: Value, shape: Listed, *, allowzero: int = 0) -> Any:
     sizes = listed(call, shape)
-    if not allowzero and call.decide(_has_zero, sizes):
-        sizes = call.on_host(_with_zeros_copied, sizes, x.whole_shape)
-    return call("reshape", x, sizes)
-
-
-def _has_zero(sizes: Ints) -> bool:
-    return 0 in sizes
-
-
-def _with_zeros_copied(sizes: Ints, old: Ints) -> Ints:
-    return tuple(size or old[axis] for axis, size in enumerate(sizes))
+    return call("reshape", x, sizes if allowzero else with_zeros_copied(call, sizes, x))
 
 
 @lowers("Flatten")
@@ -55,16 +48,12 @@ def flatten(call: Builder, x: Value, *, axis: int = 1) -> Any:
 @lowers("Squeeze")
 def squeeze(call: Builder, x: Value, axes: Listed = None) -> Any:
     ones = (at for at, size in enumerate(x.sizes) if size == 1)
-    dropped = {from_front(axis, x.ndim) for axis in decided(call, axes) or ones}
-    return call("reshape", x, [size for at, size in enumerate(x.sizes) if at not in dropped])
+    return squeezed(call, x, decided(call, axes) or ones)
 
 
 @lowers("Unsqueeze")
 def unsqueeze(call: Builder, x: Value, axes: Listed) -> Any:
-    added, sizes = decided(call, axes), list(x.sizes)
-    for axis in sorted(from_front(axis, x.ndim + len(added)) for axis in added):
-        sizes.insert(axis, 1)
-    return call("reshape", x, sizes)
+    return unsqueezed(call, x, decided(call, axes))
 
 
 @lowers("Transpose")
@@ -129,14 +118,7 @@ def constant_of_shape(call: Builder, shape: Value, *, value: Value | None = None
 
 @lowers("Range")
 def range_(call: Builder, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Any:
-    count = call.on_host(_count, *(number(call, x) for x in (start, limit, delta)))
-    return call("arange", as_scalar(call, start), as_scalar(call, delta), count)
-
-
-def _count(start: float, limit: float, delta: float) -> int:
-    if not delta:
-        raise InvalidArgumentError("expected a range whose step is not 0")
-    return max(ceil((limit - start) / delta), 0)
+    return ranging(call, start, limit, delta)
 
 
 @lowers("Trilu")

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from opreg.dtypes import is_inexact
 from opreg.errors import InvalidArgumentError, unknown
 from opreg.graph import Builder, Value, fixed
-from opreg.onnx.lowerings.common import Ints, counting, paired
+from opreg.graph.idioms import Ints, counting
+from opreg.onnx.lowerings.common import paired
 from opreg.onnx.table import register_lowering as lowers
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
