@@ -18,6 +18,9 @@ passes:                   # over the graph of a model
   views: true             # reshape and transpose copy nothing
   layouts: true           # a value is converted once for all its readers
 
+quantization:
+  keep_float: []          # layers that opreg.quantize leaves alone, by name or op; * is a wildcard
+
 readers:                  # for opreg.load, by a file's suffix; "/" is for a folder
   .onnx: opreg.onnx:read
   .json: opreg.paddle:read

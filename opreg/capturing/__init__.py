@@ -14,6 +14,7 @@ from opreg.capturing.recording import Recording, Unreplayable
 from opreg.dispatching.dispatcher import Dispatcher
 from opreg.errors import CaptureError, CaptureWarning, InvalidTypeError
 from opreg.runtime.explanation import ModelExplanation
+from opreg.runtime.variants import PerVariant, extra_pass
 from opreg.tensors.core import Tensor, as_tensor
 from opreg.tensors.trees import flatten, is_array
 
@@ -35,7 +36,9 @@ class Captured:
         self._dispatcher, self._function = dispatcher, function
         self._new_recording = partial(Recording, dispatcher, optimize, is_sealed)
         # None for a signature with which the function cannot be replayed.
-        self._recordings: BoundedCache[Hashable, Recording | None] = BoundedCache(MAX_SIGNATURES)
+        self._recordings = PerVariant(
+            partial(BoundedCache[Hashable, Recording | None], MAX_SIGNATURES)
+        )
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else partial(self, instance)
@@ -44,8 +47,8 @@ class Captured:
         if any(isinstance(watcher, Recorder) for watcher in observers.active.get()):
             return self._function(*args, **kwargs)  # its ops join the outer recording
         signature, inputs = self._signature(args, kwargs)
-        recording = self._recordings.get(signature)
-        if recording is None and signature in self._recordings:
+        recording = self._recordings().get(signature)
+        if recording is None and signature in self._recordings():
             return self._function(*args, **kwargs)
         if recording is None or not recording.is_current():
             return self._record(signature, inputs, args, kwargs)
@@ -58,10 +61,10 @@ class Captured:
     def explain(self, /, *args: Any, **kwargs: Any) -> ModelExplanation:
         """Say what a replay runs. The function is called first, unless it is recorded already."""
         signature, inputs = self._signature(args, kwargs)
-        recording = self._recordings.get(signature)
+        recording = self._recordings().get(signature)
         if recording is None or not recording.is_current():
             self._record(signature, inputs, args, kwargs)
-        if not (recording := self._recordings.get(signature)):
+        if not (recording := self._recordings().get(signature)):
             raise CaptureError("[capture] the function is not replayed, so it has no graph")
         return recording.explain(inputs)
 
@@ -87,10 +90,12 @@ class Captured:
         if recording.obstacle:
             self._give_up(signature, recording.obstacle)
         else:
-            self._recordings.keep(signature, recording)
-        return result
+            self._recordings().keep(signature, recording)
+        return recording.replay(inputs) if extra_pass.get() else result
 
     def _give_up(self, signature: Hashable, reason: object) -> None:
         name = getattr(self._function, "__qualname__", type(self._function).__name__)
+        if extra_pass.get():
+            raise CaptureError(f"{name} has no graph to rewrite: {reason}")
         warnings.warn(CaptureWarning(f"{name} runs without replay: {reason}"), stacklevel=4)
-        self._recordings.keep(signature, None)
+        self._recordings().keep(signature, None)

@@ -18,6 +18,7 @@ from opreg.graph.requests import Request
 from opreg.observers import observing
 from opreg.runtime.explanation import ModelExplanation
 from opreg.runtime.runner import Runner
+from opreg.runtime.variants import extra_pass, rewritten_by
 from opreg.tensors.core import Tensor, as_tensor
 from opreg.tensors.operands import is_literal
 from opreg.tensors.trees import flatten, is_array, map_leaves
@@ -45,7 +46,7 @@ class Recording:
         recorder = Recorder(builder := Builder(Request.now(self._dispatcher)))
         traced = iter([recorder.input(tensor) for tensor in inputs])
         args, kwargs = map_leaves(lambda leaf: next(traced) if is_array(leaf) else leaf, arguments)
-        with observing(recorder):
+        with observing(recorder), rewritten_by(None):
             result = function(*args, **kwargs)
         described = map_leaves(lambda x: recorder.value_of(x) if is_array(x) else x, result)
         flatten(described, leaves := list[Any]())
@@ -56,7 +57,8 @@ class Recording:
         self.obstacle = self.obstacle or recorder.obstacle
         self._watch(function, recorder, arguments)
         if not self.obstacle:
-            self._runner = Runner(self._dispatcher, _refuse, optimize=self._optimizes)
+            optimizes = self._optimizes or extra_pass.get() is not None
+            self._runner = Runner(self._dispatcher, _refuse, optimize=optimizes)
             self._runner.adopt(graph, builder.known, self._all_inputs(inputs))
         return map_leaves(untraced, result)
 

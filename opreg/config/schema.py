@@ -68,6 +68,11 @@ class Passes:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    keep_float: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Settings:
     version: Literal[1] = 1
     default_backend: str = "auto"
@@ -80,6 +85,7 @@ class Settings:
     ops: list[Module] = field(default_factory=list)
     patterns: list[Module] = field(default_factory=list)
     passes: Passes = field(default_factory=Passes)
+    quantization: Quantization = field(default_factory=Quantization)
     readers: dict[str, Function] = field(default_factory=dict)
     auto: dict[str, list[str]] = field(default_factory=dict)
     backends: dict[str, BackendEntry] = field(default_factory=dict)

@@ -173,6 +173,7 @@ class Graph:
     guards: Guards
     updates: Mapping[Value, Value] = field(default_factory=dict)  # inputs that are overwritten
     reads: tuple[Value, ...] = ()  # values of data that a size or a guard looks into
+    taps: tuple[tuple[Value, Callable[[Tensor], None]], ...] = ()  # who is shown what, each call
     renames: Mapping[Value, Value] = field(default_factory=dict)  # what passes put in whose place
     constants: Mapping[Value, Tensor] = field(default_factory=dict)  # filled in after the passes
     notes: tuple[str, ...] = ()  # why a rewrite was not made
@@ -180,7 +181,8 @@ class Graph:
     @property
     def roots(self) -> tuple[Value, ...]:
         """The values that are needed whether or not a node reads them."""
-        return (*self.outputs, *self.updates.values(), *self.reads)
+        tapped = (value for value, _ in self.taps)
+        return (*self.outputs, *self.updates.values(), *self.reads, *tapped)
 
     @cached_property
     def positions(self) -> dict[Value, int]:

@@ -96,6 +96,7 @@ class Sweep:
                 outputs=tuple(map(renamed, graph.outputs)),
                 updates={old: renamed(new) for old, new in graph.updates.items()},
                 reads=tuple(reads),
+                taps=tuple((renamed(value), look) for value, look in graph.taps),
                 renames={old: renamed(new) for old, new in graph.renames.items()} | self._renames,
                 notes=tuple(dict.fromkeys(self.notes)),
             )

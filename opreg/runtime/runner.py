@@ -21,6 +21,7 @@ from opreg.runtime.buffers import Arenas
 from opreg.runtime.program import Program
 from opreg.runtime.scheduling import Mismatch, Plans, Schedule, Scheduler
 from opreg.runtime.steps import DataChanged, Launch, Live, run
+from opreg.runtime.variants import PerVariant, extra_pass
 from opreg.tensors.core import Tensor
 
 MAX_GRAPHS = 16
@@ -55,7 +56,7 @@ class Runner:
         self._dispatcher, self._build, self._backend = dispatcher, build, backend
         self._optimizes = optimize
         self._folded: Folded = WeakValueDictionary() if folded is None else folded
-        self._states: BoundedCache[Hashable, _State] = BoundedCache(4)
+        self._states = PerVariant(lambda: BoundedCache[Hashable, _State](4))
 
     def __call__(self, inputs: Sequence[Any], *, is_recorded: bool = False) -> list[Tensor]:
         """With `is_recorded`, another library is recording the launches, so they stay plain."""
@@ -97,12 +98,12 @@ class Runner:
 
     def _state(self) -> _State:
         key = self._dispatcher.state()
-        if state := self._states.get(key):
+        if state := self._states().get(key):
             return state
         scope = self._dispatcher.loaded_scope()  # which may load plug-ins, and so change the state
         scope.require(self._backend)
         passes = scope.config.settings.passes if self._optimizes else _UNOPTIMISED
-        return self._states.keep(self._dispatcher.state(), _State(passes))
+        return self._states().keep(self._dispatcher.state(), _State(passes))
 
     def _scheduled(
         self, state: _State, inputs: Sequence[Any], is_plain: bool
@@ -125,7 +126,7 @@ class Runner:
     def _finished(self, graph: Graph, known: Examples, state: _State) -> Graph:
         with observers.unobserved():
             return (
-                optimized(graph, known, state.passes)
+                optimized(graph, known, state.passes, extra_pass.get())
                 if self._optimizes
                 else completed(graph, known)
             )

@@ -20,7 +20,18 @@ from opreg.graph.favourites import is_favoured_on
 from opreg.graph.requests import Request
 from opreg.op.definition import Attrs, Op
 from opreg.runtime.sizing import Sizing
-from opreg.runtime.steps import Check, Convert, Launch, Live, Slot, Step, Update, last_uses, run
+from opreg.runtime.steps import (
+    Check,
+    Convert,
+    Launch,
+    Live,
+    Slot,
+    Step,
+    Tap,
+    Update,
+    last_uses,
+    run,
+)
 from opreg.tensors.conversions import Conversion
 from opreg.tensors.core import Tensor, as_constant, constant, outputs_of
 from opreg.tensors.operands import is_literal
@@ -66,6 +77,7 @@ class Scheduler:
         self._numbers = count(len(inputs))
         self._converted: dict[Hashable, Slot] = {}
         self._steps: list[Step] = []
+        self._tap(graph.inputs)
         self._scheduled = self._ran = 0  # how many nodes, and how many steps
 
     def schedule(self) -> Schedule:
@@ -112,6 +124,13 @@ class Scheduler:
                 raise Mismatch
             self._operands.update(zip(node.outputs, results, strict=True))
             self._scheduled += 1
+            if self._graph.taps:
+                self._tap(node.outputs)
+
+    def _tap(self, values: Sequence[Any]) -> None:
+        for value, look in self._graph.taps:
+            if any(value is x for x in values) and type(slot := self._operands[value]) is Slot:
+                self._steps.append(Tap(slot, look))
 
     def _operand(self, value: Value) -> Tensor:
         operand = self.operand(value)

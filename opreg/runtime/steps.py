@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -125,6 +125,16 @@ class Check(Step):
     def __call__(self, live: Live) -> None:
         if live[self.reads[0].number].numpy().tobytes() != self._expected:
             raise DataChanged
+
+
+class Tap(Step):
+    """Shows a tensor, which is overwritten later, to a function."""
+
+    def __init__(self, slot: Slot, look: Callable[[Tensor], None]) -> None:
+        self.reads, self._look = (slot,), look
+
+    def __call__(self, live: Live) -> None:
+        self._look(live[self.reads[0].number])
 
 
 class Update(Step):

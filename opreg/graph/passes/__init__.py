@@ -1,5 +1,6 @@
 """The passes, in their order. The key `passes` of registry.yaml turns each on or off."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from opreg.config.schema import Passes
@@ -11,16 +12,25 @@ from opreg.graph.passes.patterns import patterns
 from opreg.graph.passes.simplify import simplify
 from opreg.graph.rewriting import pruned
 
+Pass = Callable[[Graph, Examples], Graph]
 
-def optimized(graph: Graph, known: Examples, passes: Passes) -> Graph:
-    graph = pruned(graph)
-    for each in (simplify, patterns, simplify, fold_constants, fuse):
+
+def optimized(graph: Graph, known: Examples, passes: Passes, extra: Pass | None = None) -> Graph:
+    """`extra` sees what the patterns left, and they then see what it wrote."""
+    graph = _run(pruned(graph), known, passes, simplify, patterns, simplify)
+    if extra:
+        graph = _run(extra(graph, known), known, passes, simplify, patterns, simplify)
+    return completed(_run(graph, known, passes, fold_constants, fuse), known)
+
+
+def _run(graph: Graph, known: Examples, passes: Passes, *in_order: Pass) -> Graph:
+    for each in in_order:
         try:
             graph = each(graph, known) if getattr(passes, each.__name__) else graph
         except Exception as error:
             error.add_note(f"in the pass {each.__name__}")
             raise
-    return completed(graph, known)
+    return graph
 
 
 def completed(graph: Graph, known: Examples) -> Graph:
