@@ -22,6 +22,11 @@ def render(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().strip().splitlines())
 
 
+def abridged(names: Sequence[str]) -> str:
+    """The layers that were fused into one call, for a cell."""
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} to {names[-1]} ({len(names)})"
+
+
 def duration(seconds: float) -> str:
     if seconds == float("inf"):
         return "-"

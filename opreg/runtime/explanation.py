@@ -10,10 +10,8 @@ from opreg.graph.core import Node
 from opreg.kernel.definition import Kernel
 from opreg.runtime.scheduling import Schedule
 from opreg.runtime.steps import Convert, Launch
-from opreg.tables import render
+from opreg.tables import abridged, render
 from opreg.tensors.conversions import Transform
-
-_MOST_NAMES = 3
 
 
 class Row(NamedTuple):
@@ -53,7 +51,7 @@ class ModelExplanation:
     def __repr__(self) -> str:
         rows = [
             (
-                _abridged(row.names),
+                abridged(row.names),
                 _described(row),
                 f"{row.kernel.name} ({row.kernel.backend})" if row.kernel else "view",
                 row.result,
@@ -69,9 +67,3 @@ def _described(row: Row) -> str:
     attrs = row.node.attrs if row.node and row.node.op.name == row.op else {}
     fused = attrs.get("epilogue") or attrs.get("expression") or attrs.get("activation")
     return f"{row.op}: {fused}" if fused else row.op
-
-
-def _abridged(names: tuple[str, ...]) -> str:
-    if len(names) <= _MOST_NAMES:
-        return ", ".join(names)
-    return f"{names[0]} to {names[-1]} ({len(names)})"

@@ -24,15 +24,22 @@ class Transform:
     def bytes(self) -> int:
         return self.target.nbytes
 
-    def __str__(self) -> str:
+    @property
+    def is_transfer(self) -> bool:
+        return self.source.device != self.target.device
+
+    @property
+    def change(self) -> str:
         source, target = self.source, self.target
-        change = {
+        return {
             "copy": f"{source.device} -> {target.device}",
             "layout": f"{source.layout} -> {target.layout}",
             "cast": f"{source.dtype} -> {target.dtype}",
             "derive": f"{source.layout} -> derived form",
         }[self.kind]
-        return f"{self.argument}: {change}"
+
+    def __str__(self) -> str:
+        return f"{self.argument}: {self.change}"
 
     def prepare(self) -> Step:
         source, target = self.source, self.target

@@ -1,51 +1,31 @@
-"""Timing a model step by step."""
+"""From runs of a model to its profile."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
 from opreg.devices.core import Device, outline
 from opreg.dispatching.dispatcher import Dispatcher
-from opreg.dispatching.observing import Observer
 from opreg.dispatching.plan import Plan
 from opreg.observers import observing, unobserved
-from opreg.tensors.conversions import Transform
+from opreg.runtime.steps import Step
+from opreg.tables import abridged
 from opreg.tools.profiling.costs import bytes_of, flops_of
 from opreg.tools.profiling.peaks import Peak, measure_peak
+from opreg.tools.profiling.picture import picture
 from opreg.tools.profiling.profile import Profile
-from opreg.tools.profiling.rows import Row
+from opreg.tools.profiling.rows import Row, total
+from opreg.tools.profiling.stopwatch import Lap, Stopwatch, Work
 
-_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1, 2, 30
-
-Event = tuple[Plan | Transform, float]  # and its seconds
-
-
-class _Stopwatch(Observer):
-    """It does as little as it can while the model runs."""
-
-    def __init__(self) -> None:
-        self.events: list[Event] = []
-        self._outermost: list[tuple[float, float]] = []
-
-    def on_kernel(self, plan: Plan | Transform, start: float, end: float) -> None:
-        own = end - start
-        while self._outermost and self._outermost[-1][0] >= start:  # such as packing, in a kernel
-            began, ended = self._outermost.pop()
-            own -= ended - began
-        self._outermost.append((start, end))
-        self.events.append((plan, own))
-
-    on_transform = on_kernel  # type: ignore[assignment]
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1, 3, 30
 
 
 def profile(dispatcher: Dispatcher, run: Callable[[], Any]) -> Profile:
     """The fastest of several runs, which take turns with runs that nobody watches."""
-    with observing(_Stopwatch()) as warm_up:
-        run()
-    devices = {_device(subject) for subject, _ in warm_up.events}
 
     def seconds() -> float:
         start = perf_counter()
@@ -55,20 +35,27 @@ def profile(dispatcher: Dispatcher, run: Callable[[], Any]) -> Profile:
         return perf_counter() - start
 
     plain: list[float] = []
-    watched: list[tuple[float, list[Event]]] = []
+    watched: list[tuple[float, list[Lap], Stopwatch]] = []
     with unobserved():
+        with observing(Stopwatch()) as first:
+            run()
+        devices = {_device(lap.work) for lap in first.laps()}
+        with observing(Stopwatch()):
+            seconds()  # a graph binds its kernels when a shape returns
         while len(plain) < _FEWEST_RUNS or (len(plain) < _MOST_RUNS and sum(plain) < _SECONDS):
             plain.append(seconds())
-            with observing(_Stopwatch()) as stopwatch:
-                watched.append((seconds(), stopwatch.events))
-        time, events = min(watched, key=lambda each: each[0])
-        peaks = _peaks(dispatcher, [each for each, _ in events if isinstance(each, Plan)])
-    steps = [_limited(_step(*event), event[0], peaks) for event in events]
-    return Profile(steps, time, min(plain), peaks)
+            with observing(Stopwatch()) as stopwatch:
+                watched.append((seconds(), stopwatch.laps(), stopwatch))
+        time, laps, stopwatch = min(watched, key=lambda each: each[0])
+        peaks = _peaks(dispatcher, [lap.work for lap in laps if isinstance(lap.work, Plan)])
+    rows = [_limited(_row(lap), lap.work, peaks) for lap in laps]
+    by_step = _by_step(laps, rows)
+    pictures = [picture(schedule, by_step) for schedule in stopwatch.schedules]
+    return Profile(rows, time, min(plain), peaks, pictures)
 
 
-def _device(subject: Plan | Transform) -> Device:
-    return subject.site.device if isinstance(subject, Plan) else subject.target.device
+def _device(work: Work) -> Device:
+    return work.site.device if isinstance(work, Plan) else work[-1].target.device
 
 
 def _peaks(dispatcher: Dispatcher, plans: list[Plan]) -> dict[tuple[str, str], Peak]:
@@ -81,25 +68,38 @@ def _peaks(dispatcher: Dispatcher, plans: list[Plan]) -> dict[tuple[str, str], P
     return {key: measure_peak(dispatcher, backend, *key) for key, backend in wanted.items()}
 
 
-def _step(subject: Plan | Transform, time: float) -> Row:
-    if isinstance(subject, Plan):
-        call, kernel = subject.call, subject.kernel
+def _row(lap: Lap) -> Row:
+    work, time, step = lap
+    layer = abridged(step.node.names) if step and step.node else ""
+    if isinstance(work, Plan):
+        call, kernel = work.call, work.kernel
         inputs = ", ".join(map(outline, call.present))
         names = kernel.op, str(kernel), inputs, kernel.backend
-        return Row("kernel", *names, 1, time, flops_of(call), bytes_of(call))
-    source, target = subject.source, subject.target
-    is_transfer = source.device != target.device
-    op = "transfer" if is_transfer else subject.kind
-    change = str(subject).removeprefix(f"{subject.argument}: ")
-    moved = target.nbytes + (0 if is_transfer else source.nbytes)
-    kind = "transfer" if is_transfer else "conversion"
-    return Row(kind, f"({op})", change, outline(source), "", 1, time, 0, moved)
+        return Row("kernel", *names, 1, time, flops_of(call), bytes_of(call), layer=layer)
+    change = ", ".join(transform.change for transform in work)
+    inputs = outline(work[0].source)
+    if moved := sum(transform.bytes for transform in work if transform.is_transfer):
+        return Row("transfer", "(transfer)", change, inputs, "", 1, time, 0, moved, layer=layer)
+    moved = sum(transform.source.nbytes + transform.bytes for transform in work)
+    return Row("conversion", f"({work[-1].kind})", change, inputs, "", 1, time, 0, moved, 0, layer)
 
 
-def _limited(step: Row, subject: Plan | Transform, peaks: dict[tuple[str, str], Peak]) -> Row:
-    own = {dtype: peak for (device, dtype), peak in peaks.items() if device == _device(subject)}
+def _limited(row: Row, work: Work, peaks: dict[tuple[str, str], Peak]) -> Row:
+    own = {dtype: peak for (device, dtype), peak in peaks.items() if device == _device(work)}
     bandwidth = max((peak.bytes for peak in own.values()), default=0)
-    rate = own[subject.call.dtype.name].flops if step.flops and isinstance(subject, Plan) else 1
-    if step.kind == "transfer" or not bandwidth or not rate:
-        return step
-    return replace(step, least_time=max(step.flops / rate, step.bytes / bandwidth))
+    rate = own[work.call.dtype.name].flops if row.flops and isinstance(work, Plan) else 1
+    if row.kind == "transfer" or not bandwidth or not rate:
+        return row
+    return replace(row, least_time=max(row.flops / rate, row.bytes / bandwidth))
+
+
+def _by_step(laps: Sequence[Lap], rows: Sequence[Row]) -> dict[Step, Row]:
+    """A step is named by its kernel, if it has one, and has the time of all that it did."""
+    parts: dict[Step, list[Row]] = defaultdict(list)
+    for lap, row in zip(laps, rows, strict=True):
+        if lap.step:
+            parts[lap.step].append(row)
+    return {
+        step: replace(min(each, key=lambda row: row.rank), time=total(each))
+        for step, each in parts.items()
+    }

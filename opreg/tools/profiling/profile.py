@@ -9,7 +9,8 @@ from opreg.errors import OpregError
 from opreg.files import write_atomically
 from opreg.tables import duration, quantity, render
 from opreg.tools.profiling.peaks import Peak
-from opreg.tools.profiling.rows import Row, compared, summed, tabulated
+from opreg.tools.profiling.picture import Picture
+from opreg.tools.profiling.rows import Row, compared, summed, tabulated, total
 
 
 class Profile:
@@ -21,18 +22,25 @@ class Profile:
         time: float,
         unprofiled_time: float,
         peaks: dict[tuple[str, str], Peak],
+        pictures: Sequence[Picture] = (),
     ) -> None:
-        rest = time - sum(step.time for step in steps)
+        rest = time - total(steps)
         self.steps = [*steps, Row("other", "(outside kernels)", time=rest)]
         self.time, self.unprofiled_time = time, unprofiled_time
         self.peaks = peaks  # by device and dtype
+        self._pictures = pictures  # one for each graph that ran
 
     def rows(self, by: str = "kernel") -> list[Row]:
-        """The steps summed by "op", by "kernel", or by "call", which also tells shapes apart."""
+        """The steps summed by "op", "kernel", "layer", or "call", which tells shapes apart."""
         return summed(self.steps, by)
 
     def table(self, by: str = "kernel") -> str:
+        """`rows(by)`, as text."""
         return render(*tabulated(self.steps, by))
+
+    def text(self, by: str = "kernel") -> str:
+        """The table, with the whole time and the peaks under it."""
+        return "\n".join((self.table(by), *self._summary()))
 
     def beside(self, baseline: Profile) -> str:
         """A table of each op's time in `baseline` and in this profile."""
@@ -44,11 +52,12 @@ class Profile:
             from opreg.tools.profiling.report import page
         except ModuleNotFoundError as error:
             raise OpregError(f"a report needs {error.name}: install the `plot` extra") from None
-        text = page(self._summary(), self.steps, self.peaks, baseline.steps if baseline else None)
+        before = baseline.steps if baseline else None
+        text = page(self._summary(), self.steps, self.peaks, self._pictures, before)
         write_atomically(path, text.encode())
 
     def __repr__(self) -> str:
-        return "\n".join((self.table(), *self._summary()))
+        return self.text()
 
     def _summary(self) -> list[str]:
         lines = [f"{duration(self.time)} in all; {duration(self.unprofiled_time)} unprofiled"]

@@ -4,48 +4,66 @@ from base64 import b64encode
 from collections.abc import Sequence
 from importlib.resources import files
 from io import BytesIO
-from itertools import accumulate
+from itertools import accumulate, cycle
 
 import numpy as np
 from jinja2 import Template
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator
 
+from opreg.tables import duration
 from opreg.tools.profiling.peaks import Peak
+from opreg.tools.profiling.picture import Picture, lanes
 from opreg.tools.profiling.rows import Row, compared, summed, tabulated
+
+_PALETTE = ("#0072b2", "#009e73", "#7b52ab", "#56b4e9", "#cc79a7", "#6b6b6b")
+_MOVES = {"conversion": "#e69f00", "transfer": "#d55e00"}
+_MOST_PICTURES = 16  # a loop that generates text has a shape for each token
 
 
 def page(
     summary: Sequence[str],
     steps: Sequence[Row],
     peaks: dict[tuple[str, str], Peak],
+    pictures: Sequence[Picture],
     baseline: Sequence[Row] | None,
 ) -> str:
-    figures = {"Timeline": _timeline(steps)}
+    colours = _colours(steps)
+    figures = {"Timeline": _timeline(steps, colours)}
     if products := [row for row in summed(steps, "call") if row.flops]:
         figures["Roofline"] = _roofline(products, peaks)
     tables = {"Beside the baseline": compared(baseline, steps)} if baseline else {}
-    tables |= {f"By {by}": tabulated(steps, by) for by in ("op", "kernel", "call")}
+    groupings = ["op", "kernel", "call", *["layer"] * any(step.layer for step in steps)]
+    tables |= {f"By {by}": tabulated(steps, by) for by in groupings}
     template = Template((files(__package__) / "report.html").read_text("utf-8"), autoescape=True)
     images = {title: _encoded(figure) for title, figure in figures.items()}
-    return template.render(summary=summary, images=images, tables=tables)
+    graphs = [(boxes, lanes(boxes)) for boxes in pictures[:_MOST_PICTURES] if boxes]
+    parts = {"summary": summary, "images": images, "tables": tables, "graphs": graphs}
+    return template.render(parts, colours=colours, duration=duration)
 
 
-def _timeline(steps: Sequence[Row]) -> Figure:
+def _colours(steps: Sequence[Row]) -> dict[str, str]:
+    """By backend, and by kind for what is no kernel."""
+    backends = dict.fromkeys(step.backend for step in steps if step.backend)
+    kinds = {step.kind: _MOVES[step.kind] for step in steps if step.kind in _MOVES}
+    return dict(zip(backends, cycle(_PALETTE))) | kinds
+
+
+def _timeline(steps: Sequence[Row], colours: dict[str, str]) -> Figure:
     """A lane for each op, and a colour for each backend."""
-    lanes = [row.op for row in summed(steps[:-1], "op")]
-    figure = Figure(figsize=(10, 1.3 + 0.28 * len(lanes)), layout="constrained")
+    ops = [row.op for row in summed(steps[:-1], "op")]
+    figure = Figure(figsize=(10, 1.3 + 0.28 * len(ops)), layout="constrained")
     axes = figure.subplots()
     starts = accumulate((step.time for step in steps), initial=0.0)
     bars: dict[str, list[tuple[int, float, float]]] = {}
     for start, step in zip(starts, steps[:-1], strict=False):
-        bar = lanes.index(step.op), start, start + step.time
+        bar = ops.index(step.op), start, start + step.time
         bars.setdefault(step.backend or step.kind, []).append(bar)
-    for at, (name, each) in enumerate(bars.items()):
+    for name, each in bars.items():
         lane, begin, end = np.transpose(each)
-        axes.hlines(lane, begin, end, colors=f"C{at}", linewidth=12, label=_literal(name))
-    axes.set_yticks(range(len(lanes)), map(_literal, lanes))
-    axes.set(ylim=(len(lanes), -1), xlabel="time in kernels, conversions and transfers")
+        axes.hlines(lane, begin, end, colors=colours[name], linewidth=12, label=_literal(name))
+    axes.set_yticks(range(len(ops)), map(_literal, ops))
+    axes.set(ylim=(len(ops), -1), xlabel="time in kernels, conversions and transfers")
     axes.xaxis.set_major_formatter(EngFormatter("s"))
     if bars:
         figure.legend(loc="outside right upper")

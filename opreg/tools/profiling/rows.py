@@ -9,7 +9,13 @@ from typing import Any
 from opreg.errors import InvalidArgumentError, unknown
 from opreg.tables import duration, quantity
 
-_LABELS = {"op": ("op",), "kernel": ("op", "kernel"), "call": ("op", "kernel", "inputs")}
+_LABELS = {
+    "op": ("op",),
+    "kernel": ("op", "kernel"),
+    "call": ("op", "kernel", "inputs"),
+    "layer": ("layer", "op", "kernel"),
+}
+_KINDS = ("kernel", "conversion", "transfer", "other")
 _SUMMED = ("calls", "time", "flops", "bytes", "least_time")
 
 Table = tuple[Sequence[str], list[Sequence[object]]]  # a header and its rows
@@ -29,28 +35,37 @@ class Row:
     flops: int = 0
     bytes: int = 0
     least_time: float = 0  # at the device's peaks; 0 if they are not known
+    layer: str = ""  # what it stands for in the source model
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        """Kernels first, and the slowest first of each kind."""
+        return _KINDS.index(self.kind), -self.time
+
+
+def total(rows: Iterable[Row]) -> float:
+    return sum(row.time for row in rows)
 
 
 def summed(steps: Iterable[Row], by: str) -> list[Row]:
-    """Kernels first, and the slowest first of each kind."""
     if by not in _LABELS:
         raise InvalidArgumentError(unknown("grouping", by, _LABELS))
     groups: dict[tuple[str, ...], list[Row]] = {}
     for step in steps:
         groups.setdefault(tuple(getattr(step, name) for name in _LABELS[by]), []).append(step)
-    kinds = ("kernel", "conversion", "transfer", "other")
-    return sorted(map(_sum, groups.values()), key=lambda row: (kinds.index(row.kind), -row.time))
+    return sorted(map(_sum, groups.values()), key=lambda row: row.rank)
 
 
 def _sum(steps: list[Row]) -> Row:
     totals: dict[str, Any] = {name: sum(getattr(step, name) for step in steps) for name in _SUMMED}
-    mixed = [n for n in ("kernel", "inputs", "backend") if len({getattr(s, n) for s in steps}) > 1]
+    labels = ("kernel", "inputs", "backend", "layer")
+    mixed = [name for name in labels if len({getattr(step, name) for step in steps}) > 1]
     totals.update(dict.fromkeys(mixed, ""))
     return replace(steps[0], **totals)
 
 
 def tabulated(steps: Sequence[Row], by: str) -> Table:
-    whole, rows = sum(step.time for step in steps), summed(steps, by)
+    whole, rows = total(steps), summed(steps, by)
     header = (*_LABELS[by], "calls", "time", "share", "FLOP/s", "bytes/s", "of limit")
     return header, [
         (
@@ -67,7 +82,7 @@ def tabulated(steps: Sequence[Row], by: str) -> Table:
 
 def compared(before: Sequence[Row], after: Sequence[Row]) -> Table:
     old, new = (
-        {row.op: row.time for row in summed(steps, "op")} | {"all": sum(s.time for s in steps)}
+        {row.op: row.time for row in summed(steps, "op")} | {"all": total(steps)}
         for steps in (before, after)
     )
     ops = sorted(old | new, key=lambda op: -max(old.get(op, 0), new.get(op, 0)))

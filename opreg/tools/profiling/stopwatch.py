@@ -1,0 +1,126 @@
+"""Timing each step of one run, and disturbing it as little as can be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby, pairwise
+from time import perf_counter
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from opreg import observers
+from opreg.devices.core import HOST, Device, Event
+from opreg.dispatching.observing import Observer
+from opreg.dispatching.plan import Plan
+from opreg.runtime.scheduling import Schedule
+from opreg.runtime.steps import Convert, Launch, Mark, Step
+from opreg.tensors.conversions import Transform
+
+Work = Plan | tuple[Transform, ...]
+
+
+class Lap(NamedTuple):
+    work: Work
+    time: float
+    step: Step | None  # if a graph ran it
+
+
+class Stopwatch(Observer):
+    """A graph runs as it does unwatched, but for a mark after each step. Other calls are timed."""
+
+    only_looks = True
+
+    def __init__(self) -> None:
+        self.schedules: dict[Schedule, None] = {}
+        self._log: list[list[Lap]] = []
+        self._unread: dict[_Marked, list[Lap]] = {}
+        self._outermost: list[tuple[float, float]] = []
+
+    def laps(self) -> list[Lap]:
+        """Ask before the next run, which records the same events again."""
+        for marked in list(self._unread):
+            self._read(marked)
+        return [lap for laps in self._log for lap in laps]
+
+    def on_schedule(self, schedule: Schedule, run: Callable[[Schedule], None]) -> None:
+        self.schedules[schedule] = None
+        if not (marked := _marked(schedule)):
+            return run(schedule)
+        if marked in self._unread:
+            self._read(marked)
+        start = perf_counter()
+        with observers.unobserved():
+            run(marked.schedule)
+        self._outermost.append((start, perf_counter()))
+        return self._log.append(self._unread.setdefault(marked, []))
+
+    def on_kernel(self, plan: Plan, start: float, end: float) -> None:
+        self._note(plan, start, end)
+
+    def on_transform(self, transform: Transform, start: float, end: float) -> None:
+        self._note((transform,), start, end)
+
+    def _note(self, work: Work, start: float, end: float) -> None:
+        own = end - start
+        while self._outermost and self._outermost[-1][0] >= start:  # such as packing, in a kernel
+            began, ended = self._outermost.pop()
+            own -= ended - began
+        self._outermost.append((start, end))
+        self._log.append([Lap(work, own, observers.step.get())])
+
+    def _read(self, marked: _Marked) -> None:
+        self._unread.pop(marked).extend(marked.laps())
+
+
+def work_of(step: Step) -> Work:
+    """Empty for a step that neither computes nor moves anything."""
+    if isinstance(step, Launch):
+        return step.plan
+    return step.conversion.transforms if isinstance(step, Convert) else ()
+
+
+class _Marked:
+    """All its events are on one device, so that its steps lie on one timeline."""
+
+    def __init__(self, schedule: Schedule, clock: Device) -> None:
+        self._events: list[tuple[Event, Step | None]] = []  # each with the step that it ends
+        steps: list[Step] = []
+
+        def mark(ended: Step | None, device: Device | None) -> None:
+            self._events.append((event := clock.event(), ended))
+            steps.append(Mark(event, device))
+
+        for device, group in groupby(schedule.steps, lambda step: step.device):
+            if any(map(work_of, members := list(group))):
+                mark(None, device)  # a device graph first copies its inputs
+            for step in members:
+                steps.append(step)
+                if work_of(step):
+                    mark(step, device)
+        self.schedule = replace(schedule, steps=steps)
+
+    def laps(self) -> Iterator[Lap]:
+        for (start, _), (end, step) in pairwise(self._events):
+            if step:
+                yield Lap(work_of(step), end.since(start), step)
+
+
+# Kept while the schedule is, so that profiling again binds no second program.
+_twins: WeakKeyDictionary[Schedule, _Marked | None] = WeakKeyDictionary()
+
+
+def _marked(schedule: Schedule) -> _Marked | None:
+    if schedule not in _twins:
+        clock = _clock(schedule)
+        _twins[schedule] = clock and _Marked(schedule, clock)
+    return _twins[schedule]
+
+
+def _clock(schedule: Schedule) -> Device | None:
+    """None if marks cannot time it, or would count a transfer as part of a kernel."""
+    plans = [step.plan for step in schedule.steps if isinstance(step, Launch)]
+    if any(plan.is_decomposition or plan.home not in (None, plan.site.device) for plan in plans):
+        return None
+    clock, *others = [device for device in schedule.devices if device != HOST] or [HOST]
+    return None if others or (clock.can_record and not clock.defines("event")) else clock
