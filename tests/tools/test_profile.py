@@ -105,7 +105,9 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
-        self.sources += [value for name, value in attrs if name in ("src", "href")]
+        self.sources += [
+            value for name, value in attrs if name in ("src", "href") and value[0] != "#"
+        ]
 
     def handle_data(self, data):
         self.texts.append(data)
