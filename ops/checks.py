@@ -31,6 +31,8 @@ def expect(condition: object, expected: str, got: object) -> None:
 
 
 def integer(name: str, value: Any, least: int = 1, most: int = MAX_EXTENT) -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     if not isinstance(value, _INTEGERS):
         refuse(f"an integer for {name}", repr(value))
     if not least <= value <= most:
@@ -48,6 +50,12 @@ def items(value: Any) -> tuple[Any, ...]:
 
 def integers(name: str, value: Any, lengths: Collection[int], least: int) -> tuple[int, ...]:
     """A list of one of `lengths`. A single int stands for a pair."""
+    if type(value) is tuple and len(value) in lengths:
+        for member in value:
+            if type(member) is not int or not least <= member <= MAX_EXTENT:
+                break
+        else:
+            return value
     is_single = isinstance(value, _INTEGERS) or getattr(value, "ndim", None) == 0
     values = items(value) * 2 if is_single else items(value)
     found = tuple([integer(name, member, least) for member in values])

@@ -54,17 +54,19 @@ def _fused_epilogue(activation: str | None, has_residual: bool) -> Expr:
 
 
 def _fused_specs(x: list[Spec], *, expression: Expr) -> Spec:
-    checks.expect(isinstance(expression, Expr), "an opreg.op.Expr", repr(expression))
+    if not isinstance(expression, Expr):
+        checks.refuse("an opreg.op.Expr", repr(expression))
     checks.expect(None not in x, "a tensor for each operand", None)
-    unread = sorted(set(range(len(x))) - expression.inputs)
-    checks.expect(not unread, f"only the inputs that {expression} reads", f"also {unread}")
+    if unread := set(range(len(x))) - expression.inputs:
+        checks.refuse(f"only the inputs that {expression} reads", f"also {sorted(unread)}")
     return Spec(broadcast_shape(x), lower(expression, tuple(spec.dtype for spec in x)).dtype)
 
 
 def _after(product: Spec, operands: list[Spec], epilogue: Expr) -> Spec:
     out = _fused_specs([product, *operands], expression=epilogue)
-    got, wanted = (f"{spec.dtype}{list(spec.shape)}" for spec in (out, product))
-    checks.expect(got == wanted, f"an epilogue that gives {wanted}", got)
+    if (out.shape, out.dtype) != (product.shape, product.dtype):
+        got, wanted = (f"{spec.dtype}{list(spec.shape)}" for spec in (out, product))
+        checks.refuse(f"an epilogue that gives {wanted}", got)
     return out
 
 

@@ -16,6 +16,7 @@ from opreg.errors import InvalidArgumentError, OpregError
 from opreg.graph.core import TO, Graph, Node, Stage, Value
 from opreg.graph.examples import SMALL, Examples, NoExample
 from opreg.graph.requests import Request
+from opreg.graph.shape_tensors import array_of, follow_elements
 from opreg.graph.sizes import Size, derive, examples, fixed, sizes_in
 from opreg.layouts import PLAIN
 from opreg.op.call import Call
@@ -132,7 +133,11 @@ class Builder:
         spec = Spec(array.example.shape, array.example.dtype).in_layout(PLAIN)
         if not has_rank_only and spec.ndim:
             fixed(derive(np.shape, array))
-        return Value(spec, Stage.SIZES, array.guards if has_rank_only else None, array)
+        value = Value(spec, Stage.SIZES, array.guards if has_rank_only else None, array)
+        elements = tuple(sizes) if type(sizes) in (tuple, list) else (sizes,)
+        if spec.dtype == np.int64 and all(type(x) is int for x in examples(elements)):
+            value.elements = elements
+        return value
 
     def graph(self, outputs: Sequence[Any], updates: Mapping[Value, Value] | None = None) -> Graph:
         """`updates` says what each call leaves in those of its inputs that it overwrites."""
@@ -183,6 +188,7 @@ class Builder:
         if stage is Stage.SIZES:  # later calls will need its constants, when the examples are gone
             for value in filter(lambda each: each.is_constant, node.values):
                 self.known.array(value)
+            follow_elements(node)
         self.nodes.append(node)
         return node
 
@@ -213,6 +219,8 @@ class Builder:
         known = self.known
         if value.is_constant:
             return known.array(value)
+        if value.elements:
+            return derive(array_of, value.elements, value.spec.shape)
         if value.stage is Stage.DATA:
             known.reads[value] = None
         if value not in known.guards.sizes:

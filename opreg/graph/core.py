@@ -41,6 +41,7 @@ class Value:
     origin: Node | Size | None = None  # what defines it, which a pass may have dropped since
     key: Hashable = None  # of a constant: equal for equal ones, in every graph of a model
     array: np.ndarray | None = None  # the example's contents, once a small one has been read
+    elements: tuple[Any, ...] = ()  # of a few int64 sizes, where each is known on its own
     is_guess: bool = False  # it comes of an op without a shape rule, and no example could be run
 
     @property

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from opreg.dispatching.dispatcher import Dispatcher, Local
 from opreg.op.definition import Attrs, Op
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from opreg.dispatching.plan import Plan
     from opreg.dispatching.scope import Scope
     from opreg.dispatching.selection import Selection
+
+T = TypeVar("T")
 
 
 class Request(NamedTuple):
@@ -30,14 +32,18 @@ class Request(NamedTuple):
         return cls(dispatcher, dispatcher.local.get(), backend, kernel)
 
     def scope(self) -> Scope:
-        with self.dispatcher.locally(self.local):
-            return self.dispatcher.loaded_scope()
+        return self._asked(self.dispatcher.loaded_scope)
 
     def plan(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Plan:
-        with self.dispatcher.locally(self.local):
-            return self.dispatcher.plan(op, operands, [*attrs.values()], self.backend, self.kernel)
+        values = [*attrs.values()]
+        return self._asked(self.dispatcher.plan, op, operands, values, self.backend, self.kernel)
 
     def select(self, op: Op, operands: Sequence[Any], attrs: Attrs) -> Selection:
+        inputs, values = op.regroup(operands), [*attrs.values()]
+        return self._asked(self.dispatcher.select, op, inputs, values, self.backend, self.kernel)
+
+    def _asked(self, method: Callable[..., T], *args: Any) -> T:
+        if self.dispatcher.local.get() is self.local:
+            return method(*args)
         with self.dispatcher.locally(self.local):
-            inputs, values = op.regroup(operands), [*attrs.values()]
-            return self.dispatcher.select(op, inputs, values, self.backend, self.kernel)
+            return method(*args)

@@ -125,7 +125,7 @@ def substituted(tree: Any, function: Callable[[Size], Any]) -> Any:
     if kind is Size:
         return function(tree)
     if kind is tuple or kind is list:
-        return kind([substituted(item, function) for item in tree])
+        return kind([x if type(x) is int else substituted(x, function) for x in tree])
     if kind is dict:
         return {key: substituted(item, function) for key, item in tree.items()}
     return tree

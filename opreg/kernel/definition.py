@@ -131,7 +131,7 @@ class Kernel:
                 dtype = call.dtype if call.promotes and at < count else dtype
                 placed = Spec(shape, dtype, own, device, constant)
                 if at in args:
-                    placed = self._adjusted(placed, spec, args[at], call.name_at(at))
+                    placed = self._adjusted(placed, spec, args[at], call.all_names[at])
             specs.append(spec and placed)
         outputs = None if call.outputs is None else tuple(specs[count:])
         return Placement(tuple(specs[:count]), outputs, layout)
@@ -146,8 +146,7 @@ class Kernel:
         if not (rule := self.args):
             return {}
         key, args = Key(self.op, self.backend, self.layout, call.dtype), {}
-        for at, spec in enumerate(given):
-            name = call.name_at(at)
+        for at, (spec, name) in enumerate(zip(given, call.all_names, strict=True)):
             arg = spec and (rule(name, spec, call.attrs, key) if callable(rule) else rule.get(name))
             if arg:
                 args[at] = arg

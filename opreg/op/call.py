@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opreg import dtypes as element_types
+from opreg.cache import cached_property
 from opreg.devices.core import HOST, Device, Spec
 from opreg.errors import (
     InvalidArgumentError,
@@ -38,7 +39,7 @@ class Call:
 
     @classmethod
     def validate(cls, op: Op, given: Sequence[Spec | None], attr_values: Sequence[Any]) -> Call:
-        attrs = dict(zip(op.attrs, map(_snapshot, attr_values), strict=True))
+        attrs = dict(zip(op.attrs, _snapshot(tuple(attr_values)), strict=True))
         try:
             data_format = attrs.pop("data_format") if op.images else "NCHW"
             if not isinstance(data_format, str) or data_format not in ("NCHW", "NHWC"):
@@ -101,10 +102,10 @@ class Call:
         """Whether only running it tells the shapes of its results."""
         return self.outputs is None or any(None in spec.shape for spec in self.outputs)
 
-    def name_at(self, position: int) -> str:
-        """The name of an input or, counting on from the inputs, of an output."""
-        count = len(self.names)
-        return self.names[position] if position < count else self.op.output_name(position - count)
+    @cached_property
+    def all_names(self) -> tuple[str, ...]:
+        """Of the inputs, and then of the outputs."""
+        return (*self.names, *map(self.op.output_name, range(len(self.outputs or ()))))
 
     @property
     def given_attrs(self) -> Attrs:
@@ -132,7 +133,7 @@ def _snapshot(value: Any) -> Any:
     if type(value) in _IMMUTABLE:
         return value
     if type(value) in (list, tuple):
-        return type(value)(map(_snapshot, value))
+        return type(value)([x if type(x) in _IMMUTABLE else _snapshot(x) for x in value])
     return copy.deepcopy(value) if isinstance(value, (np.ndarray, dict)) else value
 
 

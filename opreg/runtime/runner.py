@@ -26,7 +26,7 @@ from opreg.tensors.core import Tensor
 
 MAX_GRAPHS = 16
 MAX_SHAPES = 128
-MAX_PLANS = 1024
+MAX_PLANS = 4096  # after a few strides, images of nearby widths come to the same sizes
 MAX_PROGRAMS = 32
 MAX_STREAMS = 8
 RUNS_TO_DISPLACE = 16  # how often a shape must come to take the place of another's program

@@ -247,3 +247,19 @@ def test_random_graphs_give_the_same_with_each_pass_on_and_off(seed, rng):
                 for got, want in zip(model(x), wanted, strict=True):
                     want = np.asarray(want)
                     np.testing.assert_allclose(got, want, 1e-4, 1e-4 * np.abs(want).max())
+
+
+def test_sizes_that_are_picked_from_a_shape_and_joined_follow_each_call(rng):
+    def regrouped(call, x):
+        shape = call.tensor(x.sizes)
+        last, rest = call("gather", shape, np.int64(-1)), call("slice", shape, 1, None, -1)
+        doubled = call("multiply", call("reshape", last, 1), 2)
+        picked = call("concat", [call("reshape", last, 1), np.array([1]), rest])
+        return call("reshape", x, picked), call("concat", [picked, doubled])
+
+    model = model_of(regrouped)
+    for a, b, c in rng.integers(1, 6, (10, 3)):
+        out, sizes = model(x := normal(rng, a, b, c))
+        assert_close(out, x.reshape(c, 1, b, a))
+        assert sizes.numpy().tolist() == [c, 1, b, a, 2 * c]
+    assert model.source.builds == 1
