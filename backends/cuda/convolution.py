@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 from opreg import Arg, Context, Key, Spec
 from opreg.backends.cuda.epilogues import CONVOLUTIONS, Epilogue
-from opreg.backends.cuda.language import Divisor, divisor, inline, inside, split
+from opreg.backends.cuda.language import Divisor, Fixed, divisor, inline, inside, split
 from opreg.backends.cuda.language.matrices import LANES
-from opreg.backends.cuda.launching import Run, kernel, runner_of_present
-from opreg.backends.cuda.products import Product, prepare_product
+from opreg.backends.cuda.launching import Run, kernel
+from opreg.backends.cuda.product_form import matrix_element
+from opreg.backends.cuda.products import Product, prepare_product, product_runner
 from opreg.backends.cuda.striding import Dimension
 from opreg.backends.cuda.tiles import Axis, axis_of
 from opreg.layouts import NHWC
@@ -74,10 +75,16 @@ def prepare_convolution(ctx: Context, x: Spec, filter: Spec, element: Any, attrs
     )
     batches = [Dimension(groups, group_channels, outputs * depth)]
     epilogue = Epilogue.of(ctx, attrs, pixel_axes=2)
-    return prepare_product(ctx, x, (element, patches), product, batches, epilogue)
+    left: tuple[Any, Any] = element, patches
+    if (
+        all((each.kernel, each.stride, each.before) == (1, 1, 0) for each in (rows, columns))
+        and x.shape[2:] == out.shape[2:]
+    ):
+        left = matrix_element, (x.shape[1], Fixed(1))
+    return prepare_product(ctx, x, left, product, batches, epilogue)
 
 
 @kernel(*CONVOLUTIONS, layout="NHWC", args=_whole_vectors)
 def implicit_gemm(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
     launch = prepare_convolution(ctx, _widened(input), _widened(filter), _patch_element, attrs)
-    return runner_of_present(launch)
+    return product_runner(launch)

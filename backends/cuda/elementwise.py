@@ -7,7 +7,7 @@ from typing import Any
 from opreg import Context, Spec, ops
 from opreg.backends.cuda.epilogues import Ending, prepare_ending
 from opreg.backends.cuda.language import VECTOR_BYTES, Fixed, Formula, inline
-from opreg.backends.cuda.launching import Run, kernel, prepare, runner, runner_of_present
+from opreg.backends.cuda.launching import Run, kernel, narrowed, prepare, runner, runner_of_present
 from opreg.op import Expr, Op, Program, expression_of, lower
 
 # From this size on, vectors are worth a second launch for the elements that are left over.
@@ -31,7 +31,8 @@ def prepare_pass(
 
     def part(first: int, end: int, lanes: int) -> Run:
         ending = prepare_ending(program, sources, out, lanes, addends=addends, has_sums=False)
-        return prepare(ctx, _each_vector, (end - first) // lanes, *ending, first, Fixed(lanes))
+        arguments = (end - first) // lanes, *ending, first, Fixed(lanes)
+        return prepare(ctx, _each_vector, *arguments, config=narrowed(ctx))
 
     widest = max(spec.dtype.itemsize for spec in (*sources, out) if spec.size == out.size)
     lanes = VECTOR_BYTES // widest

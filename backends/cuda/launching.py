@@ -1,6 +1,7 @@
 """What the registrations of the built-in kernels share."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 import opreg
 from opreg import Arg, Context, Declined, Key, Spec
 from opreg.backends.cuda.faults import REPORT
+from opreg.backends.cuda.language import Config
+from opreg.backends.cuda.language.arguments import NARROW
 from opreg.layouts import NHWC, PLAIN
 from opreg.op import F
 
@@ -35,6 +38,18 @@ def prepare(ctx: Context, body: Any, count: int, *arguments: Any, **options: Any
     """`KernelDevice.prepare_launch` on the device of a call."""
     device: Any = ctx.device
     return device.prepare_launch(body, count, *arguments, **options)
+
+
+def narrowed(ctx: Context, count: int = 0, config: Config | None = None) -> Config:
+    """For a kernel of `count` items, none of whose offsets goes far past the call's arrays."""
+    specs = (*present(ctx.inputs), *ctx.outputs)
+    is_narrow = max(count, *(prod(spec.physical_shape) for spec in specs)) < NARROW
+    return (config or Config())._replace(is_narrow=is_narrow)
+
+
+def options_for(ctx: Context, count: int, team: int) -> dict[str, Any]:
+    """Those of a launch whose teams only stream through memory, which takes many threads."""
+    return {"together": int(team), "config": narrowed(ctx, count, Config(blocks=4))}
 
 
 def prepare_checked(ctx: Context, body: Any, count: int, *arguments: Any, **options: Any) -> Run:
@@ -97,7 +112,7 @@ def dtypes_of(*specs: Spec | None) -> list[np.dtype[Any] | None]:
 
 def present(inputs: Sequence[Any]) -> list[Any]:
     """The arrays among a kernel's inputs, some of which are absent or lists."""
-    lists = (each if isinstance(each, list | tuple) else [each] for each in inputs)
+    lists = (each if type(each) in (list, tuple) else [each] for each in inputs)
     return [array for each in lists for array in each if array is not None]
 
 

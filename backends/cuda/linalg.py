@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from opreg import Arg, Context, Key, Layout, Spec
 from opreg.backends.cuda.epilogues import Epilogue
-from opreg.backends.cuda.language import inline
-from opreg.backends.cuda.launching import Run, kernel, runner_of_present
-from opreg.backends.cuda.products import Product, prepare_product
+from opreg.backends.cuda.language import Fixed
+from opreg.backends.cuda.launching import Run, kernel
+from opreg.backends.cuda.product_form import matrix_element
+from opreg.backends.cuda.products import Product, prepare_product, product_runner
 from opreg.backends.cuda.striding import Dimension, broadcast_strides, merged
 from opreg.layouts import PLAIN
 
@@ -44,11 +45,6 @@ class Factors(NamedTuple):
         return cls(rows, columns, depth, transpose_x, transpose_y, batches)
 
 
-@inline
-def _matrix_element(strides: tuple[int, int], row: int, k: int) -> tuple[int, bool]:
-    return row * strides[0] + k * strides[1], True
-
-
 def _swapped(rank: int) -> Layout:
     return PLAIN.transposed((*range(rank - 2), rank - 1, rank - 2))
 
@@ -72,11 +68,13 @@ def _dense_along_depth(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | Non
 def tiled(ctx: Context, x: Spec, y: Spec, *others: Any, **attrs: Any) -> Run:
     rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(ctx, attrs)
     left, right = (
-        (1, rows) if transpose_x else (depth, 1),
+        (1, rows) if transpose_x else (depth, Fixed(1)),
         (1, depth) if transpose_y else (columns, 1),
     )
-    product = Product(rows, columns, depth, *right, columns, rows * columns, depth)
+    product = Product(
+        rows, columns, depth, *right, columns, rows * columns, 1 if transpose_x else depth
+    )
     epilogue = Epilogue.of(ctx, attrs)
-    launch = prepare_product(ctx, x, (_matrix_element, left), product, batches, epilogue)
+    launch = prepare_product(ctx, x, (matrix_element, left), product, batches, epilogue)
 
-    return runner_of_present(launch)
+    return product_runner(launch)

@@ -28,10 +28,13 @@ from opreg.backends.cuda.language import (
 )
 from opreg.backends.cuda.launching import BUSY_THREADS
 
-LOADS = 4  # that a thread has in flight
-MOST_ROUNDS = 32  # of those loads: it bounds the error of a sum, and the time of one thread
-ROUNDS_FOR_A_LAUNCH = 8  # what an idle GPU does in the time that a second launch takes
-WIDEST_ACCESS = 128  # the adjacent bytes that a team reads together, across lines
+LOADS = 8  # that a thread has in flight
+MOST_ROUNDS = 16  # of those loads: it bounds the error of a sum, and the time of one thread
+ROUNDS_FOR_A_LAUNCH = 3  # what an idle GPU does in the time that a second launch takes
+NARROWEST_ACCESS, WIDEST_ACCESS = (
+    32,
+    128,
+)  # the adjacent bytes that a team reads together, across lines
 
 
 class Lines(NamedTuple):
@@ -54,7 +57,9 @@ def lines_of(dtype: np.dtype[Any], outer: int, length: int, inner: int) -> tuple
     kept = lanes if inner > 1 else 1
     run, vectors = lanes // kept, inner // kept
     rounds = -(-length // (run * LOADS))
-    spacing = team_for(min(vectors, WIDEST_ACCESS // (lanes * dtype.itemsize)))
+    is_busy = outer * vectors * min(rounds, BLOCK) >= BUSY_THREADS // 2
+    access = (WIDEST_ACCESS if is_busy else NARROWEST_ACCESS) // (lanes * dtype.itemsize)
+    spacing = team_for(min(vectors, access))
     columns = -(-vectors // spacing)
     sharers = max(BUSY_THREADS // (outer * columns * spacing), -(-rounds // MOST_ROUNDS))
     sharers = max(sharers, WIDEST_ACCESS // (spacing * lanes * dtype.itemsize))
@@ -65,7 +70,7 @@ def lines_of(dtype: np.dtype[Any], outer: int, length: int, inner: int) -> tuple
     hop = ranks * run
     part_length = max(-(-length // (parts * hop)), 1) * hop
     parts = max(-(-length // part_length), 1)
-    counts = map(divisor, (spacing, spacing * ranks, columns, parts))
+    counts = map(divisor, (Fixed(spacing), Fixed(spacing * ranks), columns, parts))
     lines = Lines(length, inner, part_length, lanes, Fixed(kept), Fixed(run), hop, *counts)
     return outer * parts * columns * spacing * ranks, lines
 

@@ -24,12 +24,6 @@ from opreg.dtypes import sum_dtype
 
 
 @inline
-def _fetch_statistic(values: Pointer, source: Pointer, count: int, vector: int) -> None:
-    for part in unrolled(count // vector):
-        fetch(values + part * vector, source + part * vector, vector, True, ZEROS)
-
-
-@inline
 def _batch_norm(
     item: int,
     x: Pointer,
@@ -42,7 +36,7 @@ def _batch_norm(
     channels: Divisor,
     lanes: int,
     step: int,
-    vector: int,
+    count: int,
     epsilon: Value,
 ) -> None:
     """A vector lies within one channel, or with a `step` of 1 runs over channels."""
@@ -50,19 +44,18 @@ def _batch_norm(
     values = registers(x)
     fetch(values, x + item * lanes, lanes, True, ZEROS)
     means, gains, others = registers(x), registers(x), registers(x)
-    count = lanes if step else 1
-    _fetch_statistic(means, mean + first, count, vector)
-    _fetch_statistic(gains, variance + first, count, vector)
+    fetch(means, mean + first, count, True, ZEROS)
+    fetch(gains, variance + first, count, True, ZEROS)
     for at in unrolled(count):
         gains[at] = like(x, 1) / like(x, math.sqrt(gains[at] + epsilon))
     if scale is not None:
-        _fetch_statistic(others, scale + first, count, vector)
+        fetch(others, scale + first, count, True, ZEROS)
         for at in unrolled(count):
             gains[at] *= others[at]
     for lane in unrolled(lanes):
         values[lane] = (values[lane] - means[lane * step]) * gains[lane * step]
     if bias is not None:
-        _fetch_statistic(others, bias + first, count, vector)
+        fetch(others, bias + first, count, True, ZEROS)
         for lane in unrolled(lanes):
             values[lane] += others[lane * step]
     put(out + item * lanes, values, lanes)
@@ -72,7 +65,7 @@ def _batch_norm(
 def batch_norm(ctx: Context, x: Spec, *statistics: Spec | None, epsilon: float) -> Run:
     channels, inner = x.shape[1], math.prod(x.shape[2:]) if x.layout.is_plain else 1
     lanes = vector_lanes(x.dtype.itemsize, inner if inner > 1 else channels)
-    vector = vector_lanes(max(x.dtype.itemsize, 4), lanes if inner == 1 else 1)  # of a statistic
-    form = divisor(inner), divisor(channels), lanes, Fixed(inner == 1), vector
+    count = Fixed(lanes if inner == 1 else 1)  # of each statistic
+    form = divisor(inner), divisor(channels), lanes, Fixed(inner == 1), count
     arguments = (*dtypes_of(x, *statistics, x), *form, sum_dtype(x.dtype).type(epsilon))
     return runner(ctx, prepare(ctx, _batch_norm, x.size // lanes, *arguments))

@@ -109,6 +109,36 @@ def _copy_nans(
 
 
 @inline
+def _average_tile(
+    item: int, x: Pointer, row_bounds: Pointer, column_bounds: Pointer, out: Pointer, tiling: Tiling
+) -> None:
+    rows, columns, lanes, vector = tiling.rows, tiling.columns, tiling.lanes, tiling.windows.vector
+    plane, y, z, channel = locate(item, tiling)
+    top, start, step = y * rows.stride - rows.before, z * columns.stride, tiling.pixels.step
+    image = x + (plane * rows.size * columns.size * step + channel)
+    values, totals = registers(x), registers(x)
+    fill(totals, rows.tile * vector, 0)
+    for down in unrolled(reach(rows)):
+        row, is_real = image + (top + down) * columns.size * step, inside(top + down, rows.size)
+        run = read_run(
+            values, row, tiling.pixels, start, -columns.before, reach(columns), is_real, ZEROS
+        )
+        for at in unrolled(rows.tile * vector):
+            if 0 <= down - at // vector * rows.stride < rows.kernel:
+                for j in unrolled(columns.kernel):
+                    totals[at] += run[
+                        (at % vector // lanes * columns.stride + j) * lanes + at % lanes
+                    ]
+    for a in unrolled(rows.tile):
+        if inside(y + a, rows.windows):
+            for at in unrolled(vector):
+                area = row_bounds[3 * (y + a) + 2] * column_bounds[3 * (z + at // lanes) + 2]
+                values[at] = totals[a * vector + at] * (like(x, 1) / like(x, area))
+            at = ((plane * rows.windows + y + a) * columns.windows + z) * step + channel
+            put(out + at, values, vector)
+
+
+@inline
 def _max_pool_grad_tile(
     item: int, saved_idx: Pointer, out_grad: Pointer, x_grad: Pointer, tiling: Tiling
 ) -> None:
@@ -247,17 +277,19 @@ def _sweeps(x: Spec, attrs: Any) -> list[windows.Sweep]:
     return windows.sweeps(size, kernel, attrs["strides"], (1, 1), attrs["paddings"])
 
 
-def _small_maximum(ctx: Context, x: Spec, *others: Spec, **attrs: Any) -> str | None:
-    if attrs["adaptive"] or attrs.get("pooling_type") == "avg":
-        return "takes the maximum over windows of one size"
-    return tiles.too_large(_sweeps(x, attrs))
+def _small_windows(ctx: Context, x: Spec, *others: Spec, **attrs: Any) -> str | None:
+    return "takes windows of one size" if attrs["adaptive"] else tiles.too_large(_sweeps(x, attrs))
 
 
-@kernel("max_pool2d_v2", "pool2d", layout=IMAGE_LAYOUTS, priority=1, supports=_small_maximum)
+@kernel("max_pool2d_v2", "pool2d", layout=IMAGE_LAYOUTS, priority=1, supports=_small_windows)
 def tiled(ctx: Context, x: Spec, **attrs: Any) -> Run:
     out, *saved_idx = ctx.outputs
     widest = INDEX_LANES if saved_idx else 8
     count, tiling = tiles.tile(x, _sweeps(x, attrs), out.shape[2:], rows=2, widest=widest)
+    if attrs.get("pooling_type") == "avg":
+        bounds = [each.astype(INDEX) for each in window_bounds(x.shape[2:], attrs)]
+        launch = prepare(ctx, _average_tile, count, x.dtype, INDEX, INDEX, x.dtype, tiling)
+        return runner(ctx, launch, tables=bounds)
     pointers = (x.dtype, x.dtype, INDEX if saved_idx else None)
     return runner(ctx, prepare(ctx, _max_pool_tile, count, *pointers, tiling))
 
@@ -279,7 +311,7 @@ def general(ctx: Context, x: Spec, **attrs: Any) -> Run:
 
 
 @kernel(
-    "max_pool2d_v2_grad", layout=IMAGE_LAYOUTS, name="tiled", priority=1, supports=_small_maximum
+    "max_pool2d_v2_grad", layout=IMAGE_LAYOUTS, name="tiled", priority=1, supports=_small_windows
 )
 def tiled_grad(ctx: Context, x: Spec, out: Spec, *gradient: Spec, **attrs: Any) -> Run:
     sweeps = _sweeps(x, attrs)

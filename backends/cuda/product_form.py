@@ -7,7 +7,7 @@ unrounded to an epilogue.
 
 from typing import Any, NamedTuple
 
-from opreg.backends.cuda.language import Divisor
+from opreg.backends.cuda.language import ZEROS, Divisor, Pointer, fetch, fill, inline
 from opreg.backends.cuda.striding import Counters
 
 
@@ -21,7 +21,7 @@ class Product(NamedTuple):
     right_by_column: int
     out_by_row: int
     out_by_batch: int
-    run: int  # how many steps along the depth lie side by side, for tensor cores
+    run: int  # how many steps along the depth lie side by side in the left factor
 
 
 class Work(NamedTuple):
@@ -32,3 +32,19 @@ class Work(NamedTuple):
     across: Divisor
     down: Divisor
     source: Any
+
+
+@inline
+def matrix_element(strides: tuple[int, int], row: int, k: int) -> tuple[int, bool]:
+    return row * strides[0] + k * strides[1], True
+
+
+@inline
+def read_bias(
+    totals: Pointer, bias: Pointer, batch: int, column: int, lanes: int, product: Product
+) -> None:
+    """What sums start from. Read this early, it costs no time."""
+    fill(totals, lanes, 0)
+    if bias is not None:
+        source = bias + (batch * product.columns + column)
+        fetch(totals, source, lanes, column < product.columns, ZEROS)

@@ -1,31 +1,47 @@
 """Matrix products on a GPU's ordinary cores, and the choice among our kernels for them."""
 
 from math import isqrt, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from opreg import Context, Spec
 from opreg.backends.cuda import tensor_cores
 from opreg.backends.cuda.epilogues import Ending, Epilogue, prepare_epilogue
 from opreg.backends.cuda.language import (
     BLOCK,
+    WARP,
     ZEROS,
+    Fixed,
     Formula,
     Pointer,
+    across_block,
+    add,
     divisor,
     fetch,
-    fill,
     inline,
     like,
     registers,
     shared,
     split,
     sync_block,
+    team_for,
     unrolled,
+    vector_lanes,
 )
 from opreg.backends.cuda.language.matrices import LANES, THREADS
-from opreg.backends.cuda.launching import Run, prepare
-from opreg.backends.cuda.product_form import Product, Work
-from opreg.backends.cuda.striding import Dimension, counters, offsets
+from opreg.backends.cuda.launching import (
+    BUSY_THREADS,
+    Run,
+    dtypes_of,
+    narrowed,
+    prepare,
+    present,
+)
+from opreg.backends.cuda.product_form import Product, Work, read_bias
+from opreg.backends.cuda.striding import (
+    Dimension,
+    counters,
+    offsets,
+)
 
 SIDE = isqrt(BLOCK)  # a block's threads form a square, and step this far along the depth at a time
 OWN = 4  # each thread sums a square of this side
@@ -34,11 +50,20 @@ PITCH = TILE + OWN  # of the rows in shared memory, padded against bank conflict
 STAGE = SIDE * PITCH
 BOTH_STAGES = 2 * STAGE
 FEWEST_TILED_COLUMNS = 8
+LOADS = 4  # of each factor, that a thread of `_direct` has in flight
+SMALL = 8192 * BLOCK  # multiplications
 
 
 @inline
 def _tiled(
-    item: int, x: Pointer, y: Pointer, ending: Ending, finish: Formula, work: Work, left: Formula
+    item: int,
+    x: Pointer,
+    y: Pointer,
+    bias: Pointer,
+    ending: Ending,
+    finish: Formula,
+    work: Work,
+    left: Formula,
 ) -> None:
     rest, across = split(item // BLOCK, work.across)
     batch, down = split(rest, work.down)
@@ -49,7 +74,8 @@ def _tiled(
     rights = lefts + STAGE
     own_left, own_right, totals = registers(x), registers(x), registers(x)
     next_left, next_right = registers(x), registers(x)
-    fill(totals, OWN * OWN, 0)
+    for own in unrolled(OWN * OWN):
+        read_bias(totals + own, bias, batch, across * TILE + minor * OWN + own % OWN, 1, product)
     # Each round loads the next slice of the depth while it multiplies the one before.
     for first in range(0, product.depth + SIDE, SIDE):
         k = first + minor
@@ -85,26 +111,62 @@ def _read_own(values: Pointer, stage: Pointer) -> None:
         fetch(values + 2 * pair, stage + 2 * pair, 2, True, ZEROS)
 
 
+class Dots(NamedTuple):
+    team: Fixed
+    lanes: Fixed  # along the depth
+
+
 @inline
 def _direct(
-    item: int, x: Pointer, y: Pointer, ending: Ending, finish: Formula, work: Work, left: Formula
+    item: int,
+    x: Pointer,
+    y: Pointer,
+    bias: Pointer,
+    ending: Ending,
+    finish: Formula,
+    work: Work,
+    left: Formula,
+    dots: Dots,
 ) -> None:
-    """A thread for each result, for products too narrow to fill a tile."""
-    row, channel = split(item, work.down)
+    """A team for each result, for products too small or too narrow to fill tiles."""
+    result, rank = divmod(item, dots.team)
+    row, channel = split(result, work.down)
     batch, column = split(channel, work.across)
     x_start, y_start = offsets(batch, work.batches)
-    product = work.product
+    product, lanes, hop = work.product, dots.lanes, dots.team * dots.lanes
     weights = y + (y_start + column * product.right_by_column)
-    value, total = registers(x), registers(x)
-    total[0] = 0
-    for first in range(0, product.depth, TILE):
-        part = like(x, 0)  # two short sums lose less than one long one
-        for k in range(first, min(first + TILE, product.depth)):
+    lefts, rights, total = registers(x), registers(x), registers(x)
+    read_bias(total, bias, batch, column if rank == 0 else product.columns, 1, product)
+    for first in range(rank * lanes, product.depth, LOADS * hop):
+        for load in unrolled(LOADS):
+            k = first + load * hop
             at, is_real = left(work.source, row, k)
-            fetch(value, x + (x_start + at), 1, is_real, ZEROS)
-            part += value[0] * weights[k * product.right_by_depth]
+            source, is_wanted = weights + k * product.right_by_depth, k < product.depth
+            fetch(lefts + load * lanes, x + (x_start + at), lanes, is_real & is_wanted, ZEROS)
+            fetch(rights + load * lanes, source, lanes, is_wanted, ZEROS)
+        part = like(x, 0)  # two short sums lose less than one long one
+        for lane in unrolled(LOADS * lanes):
+            part += lefts[lane] * rights[lane]
         total[0] += part
-    finish(total, batch * product.out_by_batch + row * product.out_by_row + column, True, ending)
+    across_block(add, total, 1, item, 1, dots.team)
+    finish(
+        total, batch * product.out_by_batch + row * product.out_by_row + column, rank == 0, ending
+    )
+
+
+def _dots(x: Spec, product: Product, results: int) -> Dots:
+    is_dense = product.right_by_depth == 1
+    lanes = vector_lanes(x.dtype.itemsize, product.run if is_dense else 1)
+    rounds = -(-product.depth // (lanes * LOADS))
+    wanted = max(BUSY_THREADS // results, WARP if is_dense else 1)
+    return Dots(Fixed(team_for(min(rounds, wanted), BLOCK)), lanes)
+
+
+def is_small(ctx: Context, x: Spec, product: Product, batch: int) -> bool:
+    """Whether sharing loads among results would gain nothing."""
+    results = batch * product.rows * product.columns
+    is_brief = results * product.depth <= SMALL and not tensor_cores.suits(ctx, x, product)
+    return product.right_by_depth == 1 and (product.rows == 1 or is_brief)
 
 
 def prepare_product(
@@ -115,28 +177,40 @@ def prepare_product(
     batches: list[Dimension],
     epilogue: Epilogue,
 ) -> Run:
-    """A launch on the factors, the epilogue's arrays and `out`. `left` comes with its `source`."""
+    """A launch on the factors, the bias or None, the epilogue's other arrays and `out`.
+
+    `left` comes with its `source`.
+    """
     batch, lanes = prod(each.size for each in batches), 1
-    rest, room = tuple[Any, ...](), None
-    if tensor_cores.suits(ctx, x, product):
-        tile = tensor_cores.tile_for(product, batch)
-        body, together, lanes, rest, room = (
-            tensor_cores.multiply,
-            THREADS,
-            LANES,
-            (tile,),
-            tile.room,
+    rest, config = tuple[Any, ...](), None
+    if product.columns < FEWEST_TILED_COLUMNS or is_small(ctx, x, product, batch):
+        across, down = product.columns, batch * product.columns
+        dots = _dots(x, product, product.rows * down)
+        body, together, rest, count = (
+            _direct,
+            int(dots.team),
+            (dots,),
+            product.rows * down * dots.team,
         )
-        across, down = -(-product.columns // tile.columns), -(-product.rows // tile.rows)
-        count = batch * across * down * together
-    elif product.columns >= FEWEST_TILED_COLUMNS:
-        body, together = _tiled, BLOCK
-        across, down = -(-product.columns // TILE), -(-product.rows // TILE)
-        count = batch * across * down * together
     else:
-        body, together, across, down = _direct, 1, product.columns, batch * product.columns
-        count = product.rows * down
-    (reader, source), ending = left, prepare_epilogue(epilogue, lanes)
+        body, together, rows, columns = _tiled, BLOCK, TILE, TILE
+        if tensor_cores.suits(ctx, x, product):
+            tile, config = tensor_cores.tile_for(ctx, product, batch)
+            body, together, lanes, rest = tensor_cores.multiply, THREADS, LANES, (tile,)
+            rows, columns = tile.rows, tile.columns
+        across, down = -(-product.columns // columns), -(-product.rows // rows)
+        count = batch * across * down * together
+    (reader, source), ending = left, prepare_epilogue(epilogue._replace(bias=None), lanes)
     work = Work(product, counters(batches), divisor(across), divisor(down), source)
-    arguments = x.dtype, x.dtype, *ending, work, reader, *rest
-    return prepare(ctx, body, count, *arguments, together=together, room=room)
+    arguments = *dtypes_of(x, x, epilogue.bias), *ending, work, reader, *rest
+    return prepare(
+        ctx, body, count, *arguments, together=together, config=narrowed(ctx, count, config)
+    )
+
+
+def product_runner(launch: Run) -> Run:
+    def run(ctx: Context, x: Any, y: Any, bias: Any = None, *others: Any) -> Any:
+        launch(x, y, bias, *present(others), out := ctx.output())
+        return out
+
+    return run

@@ -27,6 +27,7 @@ from opreg.backends.cuda.launching import (
     Run,
     in_memory,
     kernel,
+    options_for,
     prepare,
 )
 from opreg.backends.cuda.lines import LOADS, Lines, across_line, lines_of, locate_line, read_round
@@ -57,11 +58,6 @@ def minimum(x: Value, y: Value) -> Value:
 
 
 @inline
-def _divide(total: Value, count: Value) -> Value:
-    return total / count
-
-
-@inline
 def _divide_integer(total: Value, count: Value) -> Value:
     return truncated_quotient(total, count)
 
@@ -74,8 +70,8 @@ def _reduce(
     lines: Lines,
     combine: Formula,
     identity: Value,
-    divide: Formula,
-    count: Value,
+    scale: Formula,
+    by: Value,
 ) -> None:
     """The totals have the type of `identity`."""
     start, own, end, result, is_writer = locate_line(item, lines)
@@ -85,16 +81,17 @@ def _reduce(
         read_round(values, x + start, first, end, lines)
         fill(parts, lines.kept, identity)
         for load in unrolled(LOADS):
-            if first + load * lines.hop < end:
-                for lane in unrolled(lines.lanes):
-                    at, value = lane // lines.run, values[load * lines.lanes + lane]
-                    parts[at] = combine(parts[at], like(identity, value))
+            for lane in unrolled(lines.lanes):
+                at, value = lane // lines.run, like(identity, values[load * lines.lanes + lane])
+                parts[at] = (
+                    combine(parts[at], value) if first + load * lines.hop < end else parts[at]
+                )
         for at in unrolled(lines.kept):
             totals[at] = combine(totals[at], parts[at])
     across_line(combine, totals, item, lines)
     if is_writer:
         for at in unrolled(lines.kept):
-            out[result + at] = divide(totals[at], count)
+            out[result + at] = scale(totals[at], by)
 
 
 @inline
@@ -185,14 +182,22 @@ def _prepare(ctx: Context, x: Spec, axes: Sequence[int], combine: Formula, is_me
             passes.append((count, source, lines, outer * length * inner))
             if length == 1:
                 break
-    divide, terms = _divide, x.size // out.size if is_mean else 1
-    if not is_inexact(wide):
-        divide, terms = _divide_integer, max(terms, 1)
+    scale, terms = _divide_integer, x.size // out.size if is_mean else 1
+    factor: float = max(terms, 1)
+    if is_inexact(wide):
+        scale, factor = multiply, 1 / terms if terms else np.nan
     launches = []
     for at, (count, source, lines, size) in enumerate(passes, 1):
-        target, by = (out.dtype, terms) if at == len(passes) else (wide, 1)
-        arguments = source, target, lines, combine, identity, divide, wide.type(by)
-        launches.append((prepare(ctx, _reduce, count, *arguments, together=lines.team.value), size))
+        target, by = (out.dtype, factor) if at == len(passes) else (wide, 1)
+        arguments = source, target, lines, combine, identity, scale, wide.type(by)
+        launches.append(
+            (
+                prepare(
+                    ctx, _reduce, count, *arguments, **options_for(ctx, count, lines.team.value)
+                ),
+                size,
+            )
+        )
     *earlier, (last, _) = launches
 
     def run(ctx: Context, x: Any) -> Any:
@@ -220,7 +225,9 @@ def _register_search(op: str, combine: Formula) -> None:
             length = lines.parts.value
             pointers = x.dtype, POSITION if passes else None, x.dtype if length > 1 else None
             arguments = *pointers, POSITION, lines, combine, identity, -1 if last else 1
-            launch = prepare(ctx, _find, count, *arguments, together=lines.team.value)
+            launch = prepare(
+                ctx, _find, count, *arguments, **options_for(ctx, count, lines.team.value)
+            )
             passes.append((launch, outer * length * inner))
 
         def run(ctx: Context, x: Any) -> Any:
@@ -242,7 +249,7 @@ _register_search("argmax", maximum)
 _register_search("argmin", minimum)
 
 
-@kernel("pool2d", name="reduction", layout=IMAGE_LAYOUTS, priority=1)
+@kernel("pool2d", name="reduction", layout=IMAGE_LAYOUTS, priority=2)
 def global_average(ctx: Context, x: Spec, **attrs: Any) -> Run:
     whole = [[[0, size, size]] for size in x.shape[2:]]
     windows = [each.tolist() for each in window_bounds(x.shape[2:], attrs)]

@@ -15,6 +15,7 @@ from opreg.backends.cuda.language import (
     divisor,
     fetch,
     inline,
+    inside,
     split,
     team_for,
     unrolled,
@@ -22,49 +23,58 @@ from opreg.backends.cuda.language import (
 )
 from opreg.backends.cuda.launching import BUSY_THREADS
 
-HELD_VALUES, MOST_HELD_VECTORS = 32, 16  # in a thread's part
+HELD_VALUES, MOST_HELD_VECTORS = 32, 8  # in a thread's part
 SHORTEST_ACCESS = 64  # the adjacent bytes that a team should read together
 
 
 class Rows(NamedTuple):
     length: int
     step: Divisor  # between the elements of a row
-    team: Divisor
+    team: Fixed
     lanes: Fixed
     held: Fixed  # the vectors in a part
     is_whole: Fixed
 
 
-def rows_of(x: Spec, length: int, step: int = 1) -> tuple[int, Rows]:
-    """The number of threads, and the rows."""
-    lanes = vector_lanes(x.dtype.itemsize, length if step == 1 else 1)
-    held, vectors = min(HELD_VALUES // lanes, MOST_HELD_VECTORS), length // lanes
-    count = x.size // length
-    team = max(-(-vectors // held), SHORTEST_ACCESS // (lanes * x.dtype.itemsize))
-    team = max(team if step == 1 else 1, BUSY_THREADS // 4 // count)
+def rows_of(x: Spec, length: int, step: int = 1, *, run: int = 0) -> tuple[int, Rows]:
+    """The number of threads, and the rows. No vector straddles a multiple of `run`."""
+    lanes = vector_lanes(x.dtype.itemsize, length if step == 1 else 1, run)
+    most = min(HELD_VALUES // lanes, MOST_HELD_VECTORS)
+    count, vectors = x.size // length, length // lanes
+    team = max(-(-vectors // most), SHORTEST_ACCESS // (lanes * x.dtype.itemsize))
+    team = max(team if step == 1 else 1, BUSY_THREADS // 8 // count)
     team = team_for(min(team, vectors), BLOCK)
-    form = divisor(step if step > 1 else Fixed(1)), divisor(team), lanes, Fixed(held)
-    return count * team, Rows(length, *form, Fixed(team * held >= vectors))
+    held = -(-vectors // team)
+    form = map(Fixed, (team, lanes, min(held, most), held <= most))
+    return count * team, Rows(length, divisor(step if step > 1 else Fixed(1)), *form)
 
 
 @inline
 def locate_row(item: int, rows: Rows) -> tuple[int, int, int]:
     """The row's offset, where in it this thread's first part begins, and the step to its next."""
-    row, rank = split(item, rows.team)
+    row, rank = divmod(item, rows.team)
     outer, position = split(row, rows.step)
     start = outer * rows.length * rows.step.value + position
-    return start, rank * rows.lanes, rows.held * rows.team.value * rows.lanes
+    return start, rank * rows.lanes, rows.held * rows.team * rows.lanes
 
 
 @inline
 def place(first: int, vector: int, rows: Rows) -> int:
     """Where in the row a vector of the part at `first` lies."""
-    return first + vector * rows.team.value * rows.lanes
+    return first + vector * rows.team * rows.lanes
+
+
+@inline
+def is_in_row(first: int, vector: int, rows: Rows) -> bool:
+    if rows.is_whole:
+        return vector < rows.held - 1 or inside(place(first, vector, rows), rows.length)
+    return place(first, vector, rows) < rows.length
 
 
 @inline
 def read_part(values: Pointer, row: Pointer, first: int, rows: Rows) -> None:
     for vector in unrolled(rows.held):
-        at = place(first, vector, rows)
-        source = row + at * rows.step.value
-        fetch(values + vector * rows.lanes, source, rows.lanes, at < rows.length, ZEROS)
+        source = row + place(first, vector, rows) * rows.step.value
+        fetch(
+            values + vector * rows.lanes, source, rows.lanes, is_in_row(first, vector, rows), ZEROS
+        )

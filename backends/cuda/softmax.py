@@ -17,8 +17,16 @@ from opreg.backends.cuda.language import (
     registers,
     unrolled,
 )
-from opreg.backends.cuda.launching import ANY_ORDER, Run, kernel, prepare, refuse_blocks, runner
-from opreg.backends.cuda.rows import Rows, locate_row, place, read_part, rows_of
+from opreg.backends.cuda.launching import (
+    ANY_ORDER,
+    Run,
+    kernel,
+    options_for,
+    prepare,
+    refuse_blocks,
+    runner,
+)
+from opreg.backends.cuda.rows import Rows, is_in_row, locate_row, place, read_part, rows_of
 from opreg.layouts import strides_of
 
 exp, fmax, log = MATHS["quick_exp"], MATHS["fmax"], MATHS["log"]
@@ -39,26 +47,26 @@ def _softmax(item: int, x: Pointer, out: Pointer, rows: Rows, is_log: int) -> No
         read_part(values, x + start, first, rows)
         before, part = top, like(x, 0)
         for vector in unrolled(rows.held):
-            if place(first, vector, rows) < rows.length:
+            if is_in_row(first, vector, rows):
                 for lane in unrolled(lanes):
                     top = fmax(top, values[vector * lanes + lane])
         shift = finite(top)
         for vector in unrolled(rows.held):
-            if place(first, vector, rows) < rows.length:
+            if is_in_row(first, vector, rows):
                 for lane in unrolled(lanes):
                     part += exp(values[vector * lanes + lane] - shift)
         total = total * exp(before - shift) + part
         if rows.is_whole:
             break
-    largest = over_team(larger, top, item, rows.team.value)
-    total = over_team(add, total * exp(top - largest), item, rows.team.value)
+    largest = over_team(larger, top, item, rows.team)
+    total = over_team(add, total * exp(top - largest), item, rows.team)
     term = log(total) if is_log else like(x, 1) / total
     for first in range(own, rows.length, stride):
         if not rows.is_whole:
             read_part(values, x + start, first, rows)
         for vector in unrolled(rows.held):
             at, results = place(first, vector, rows), values + vector * lanes
-            if at < rows.length:
+            if is_in_row(first, vector, rows):
                 for lane in unrolled(lanes):
                     shifted = results[lane] - largest
                     results[lane] = shifted - term if is_log else exp(shifted) * term
@@ -71,7 +79,9 @@ def _prepare(ctx: Context, x: Spec, axis: int, is_log: bool) -> Run:
     refuse_blocks(x)
     count, rows = rows_of(x, x.shape[axis], strides_of(x.shape, x.layout)[axis])
     arguments = x.dtype, x.dtype, rows, Fixed(is_log)
-    return runner(ctx, prepare(ctx, _softmax, count, *arguments, together=rows.team.value))
+    return runner(
+        ctx, prepare(ctx, _softmax, count, *arguments, **options_for(ctx, count, rows.team))
+    )
 
 
 @kernel("softmax", layout=ANY_ORDER)

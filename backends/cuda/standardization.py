@@ -9,14 +9,13 @@ from typing import Any, NamedTuple
 
 from opreg import Context, Spec, ops
 from opreg.backends.cuda.elementwise import prepare_pass
-from opreg.backends.cuda.epilogues import SUMS, Ending, prepare_ending
+from opreg.backends.cuda.epilogues import SUMS
 from opreg.backends.cuda.language import (
     BLOCK,
     MATHS,
     ZEROS,
     Divisor,
     Fixed,
-    Formula,
     Pointer,
     Value,
     across_block,
@@ -28,6 +27,8 @@ from opreg.backends.cuda.language import (
     larger,
     like,
     over_team,
+    put,
+    quotient,
     registers,
     split,
     team_for,
@@ -38,12 +39,13 @@ from opreg.backends.cuda.launching import (
     Run,
     dtypes_of,
     kernel,
+    options_for,
     prepare,
     present,
-    runner_of_present,
+    runner,
 )
 from opreg.backends.cuda.lines import LOADS, Lines, across_line, lines_of, locate_line, read_round
-from opreg.backends.cuda.rows import Rows, locate_row, place, read_part, rows_of
+from opreg.backends.cuda.rows import Rows, is_in_row, locate_row, place, read_part, rows_of
 from opreg.dtypes import sum_dtype
 from opreg.op import Expr, Program, lower
 
@@ -52,30 +54,57 @@ BUSY_ROWS = 256  # from this many on, a block for each keeps a GPU busy
 sqrt = MATHS["sqrt"]
 
 
+class Channels(NamedTuple):
+    """For a scale and a bias that go by the channel, and not by the place in a row."""
+
+    pixels: Divisor
+    channels: Divisor
+
+
+@inline
+def _read_terms(
+    terms: Pointer,
+    source: Pointer,
+    absent: int,
+    start: int,
+    at: int,
+    lanes: int,
+    by: Channels | None,
+) -> None:
+    fill(terms, lanes, absent)
+    if source is not None:
+        if by is None:
+            fetch(terms, source + at, lanes, True, ZEROS)
+        else:
+            fill(terms, lanes, source[split(quotient(start + at, by.pixels), by.channels)[1]])
+
+
 @inline
 def _standardize(
     item: int,
     x: Pointer,
-    ending: Ending,
-    finish: Formula,
+    scale: Pointer,
+    bias: Pointer,
+    out: Pointer,
     rows: Rows,
+    channels: Channels | None,
     is_centered: int,
     epsilon: Value,
 ) -> None:
     start, own, stride = locate_row(item, rows)
-    values, lanes = registers(x), rows.lanes
+    values, scales, biases, lanes = registers(x), registers(x), registers(x), rows.lanes
     count = mean = squares = like(x, 0)
     for first in range(own, rows.length, stride):
         read_part(values, x + start, first, rows)
         more = center = part = like(x, 0)
         for vector in unrolled(rows.held):
-            if place(first, vector, rows) < rows.length:
+            if is_in_row(first, vector, rows):
                 more += like(x, lanes)
                 for lane in unrolled(lanes):
                     center += values[vector * lanes + lane]
         center = center / more if is_centered else like(x, 0)
         for vector in unrolled(rows.held):
-            if place(first, vector, rows) < rows.length:
+            if is_in_row(first, vector, rows):
                 for lane in unrolled(lanes):
                     deviation = values[vector * lanes + lane] - center
                     part += deviation * deviation
@@ -86,18 +115,20 @@ def _standardize(
         mean, squares = mean + gap * share, squares + part + gap * (count * share) * gap
         count += more
     length = like(x, rows.length)
-    overall = over_team(add, mean * count, item, rows.team.value) / length if is_centered else mean
+    overall = over_team(add, mean * count, item, rows.team) / length if is_centered else mean
     squares += (mean - overall) * count * (mean - overall)
-    gain = like(x, 1) / sqrt(over_team(add, squares, item, rows.team.value) / length + epsilon)
+    gain = like(x, 1) / sqrt(over_team(add, squares, item, rows.team) / length + epsilon)
     for first in range(own, rows.length, stride):
         if not rows.is_whole:
             read_part(values, x + start, first, rows)
         for vector in unrolled(rows.held):
             at, results = place(first, vector, rows), values + vector * lanes
-            if at < rows.length:
+            if is_in_row(first, vector, rows):
+                _read_terms(scales, scale, 1, start, at, lanes, channels)
+                _read_terms(biases, bias, 0, start, at, lanes, channels)
                 for lane in unrolled(lanes):
-                    results[lane] = (results[lane] - overall) * gain
-                finish(results, start + at, True, ending)
+                    results[lane] = (results[lane] - overall) * gain * scales[lane] + biases[lane]
+                put(out + (start + at), results, lanes)
         if rows.is_whole:
             break
 
@@ -200,14 +231,17 @@ def _program(x: Spec, terms: Sequence[tuple[Any, Spec | None]]) -> tuple[Program
 
 
 def _by_rows(
-    ctx: Context, layout: tuple[int, Rows], affine: Sequence[Any], is_centered: bool, epsilon: float
+    ctx: Context,
+    layout: tuple[int, Rows],
+    channels: Channels | None,
+    is_centered: bool,
+    epsilon: float,
 ) -> Run:
-    (count, rows), (out,) = layout, ctx.outputs
-    program, operands = _program(out, list(zip((ops.multiply, ops.add), affine, strict=False)))
-    ending = prepare_ending(program, operands, out, rows.lanes, addends=0)
-    arguments = out.dtype, *ending, rows, Fixed(is_centered), sum_dtype(out.dtype).type(epsilon)
-    launch = prepare(ctx, _standardize, count, *arguments, together=rows.team.value)
-    return runner_of_present(launch)
+    (count, rows), (out,), (x, scale, bias, *_) = layout, ctx.outputs, (*ctx.inputs, None)
+    form = rows, channels, Fixed(is_centered), sum_dtype(x.dtype).type(epsilon)
+    arguments = *dtypes_of(x, scale, bias, out), *form
+    launch = prepare(ctx, _standardize, count, *arguments, **options_for(ctx, count, rows.team))
+    return runner(ctx, launch if is_centered else lambda x, scale, out: launch(x, scale, None, out))
 
 
 def _by_moments(
@@ -218,7 +252,16 @@ def _by_moments(
     if not x.layout.is_plain:
         outer, inner, width = batch, channels, channels // groups
     count, lines = lines_of(x.dtype, outer, x.size // (outer * inner), inner)
-    measure = prepare(ctx, _moments, count, x.dtype, wide, wide, lines, together=lines.team.value)
+    measure = prepare(
+        ctx,
+        _moments,
+        count,
+        x.dtype,
+        wide,
+        wide,
+        lines,
+        **options_for(ctx, count, lines.team.value),
+    )
     team = team_for(max(lines.parts.value * width, channels // groups), BLOCK)
     sizes = divisor(width), divisor(inner // width), divisor(groups)
     form = Groups(lines, *sizes, channels // groups, divisor(team))
@@ -241,12 +284,12 @@ def _by_moments(
 
 @kernel("layer_norm", name="rows")
 def layer_norm(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, axis: int) -> Run:
-    return _by_rows(ctx, rows_of(x, prod(x.shape[axis:])), affine, True, epsilon)
+    return _by_rows(ctx, rows_of(x, prod(x.shape[axis:])), None, True, epsilon)
 
 
 @kernel("rms_norm", name="rows")
 def rms_norm(ctx: Context, x: Spec, scale: Spec | None, *, epsilon: float, axis: int) -> Run:
-    return _by_rows(ctx, rows_of(x, prod(x.shape[axis:])), [scale], False, epsilon)
+    return _by_rows(ctx, rows_of(x, prod(x.shape[axis:])), None, False, epsilon)
 
 
 @kernel("group_norm", "instance_norm", layout=PLAIN_OR_NHWC)
@@ -254,7 +297,8 @@ def by_groups(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, **att
     groups, pixels = attrs.get("groups", x.shape[1]), [1] * (x.ndim - 2)
     scale, bias = (each and Spec((*each.shape, *pixels), each.dtype) for each in affine)
     if x.layout.is_plain:
-        count, rows = rows_of(x, prod(x.shape[1:]) // groups)
+        count, rows = rows_of(x, prod(x.shape[1:]) // groups, run=prod(x.shape[2:]))
         if rows.is_whole or x.shape[0] * groups >= BUSY_ROWS:
-            return _by_rows(ctx, (count, rows), (scale, bias), True, epsilon)
+            channels = Channels(divisor(prod(x.shape[2:])), divisor(x.shape[1]))
+            return _by_rows(ctx, (count, rows), channels, True, epsilon)
     return _by_moments(ctx, x, scale, bias, groups, epsilon)

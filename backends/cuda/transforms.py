@@ -11,8 +11,8 @@ from opreg.backends.cuda import faults
 from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.language import (
     ZEROS,
+    Config,
     Pointer,
-    Room,
     fetch,
     inline,
     put,
@@ -41,10 +41,15 @@ def _clear(item: int, out: Pointer) -> None:
 class KernelDevice(Device):
     """What a GPU and the simulator share: all that follows from being able to launch a kernel."""
 
-    capability = (8, 0)
+    capability = (9, 0)
 
     def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: int = 1, room: Room | None = None
+        self,
+        kernel: Any,
+        count: int,
+        *arguments: Any,
+        together: int = 1,
+        config: Config | None = None,
     ) -> Callable[..., None]:
         """A function of arrays that runs `kernel(item, *arguments)` for each of `count` items.
 

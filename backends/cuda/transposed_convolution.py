@@ -5,7 +5,7 @@ from typing import Any
 from opreg import Arg, Context, Key, Layout, Spec
 from opreg.backends.cuda.convolution import Patches, patch_coordinates, prepare_convolution
 from opreg.backends.cuda.language import inline, inside, split
-from opreg.backends.cuda.launching import Run, kernel, present
+from opreg.backends.cuda.launching import Run, kernel
 
 
 @inline
@@ -35,7 +35,7 @@ def implicit_gemm(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
 
     def run(ctx: Context, x: Any, filter: Any, bias: Any) -> Any:
         out = ctx.output()
-        launch(x, turn(filter), *present([bias]), out)
+        launch(x, turn(filter), bias, out)
         return out
 
     return run

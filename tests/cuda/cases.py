@@ -69,7 +69,8 @@ def pooling(rng, scale):
     yield Case("max_pool2d_v2", (plane,), {"kernel_size": 1, "global_pooling": True})
     yield Case("max_pool2d_v2", (x,), window, "general")
     average = {"kernel_size": (1, 1), "pooling_type": "avg", "adaptive": True}
-    yield Case("pool2d", (values(rng, HALF, *plane.shape),), average)
+    yield Case("pool2d", (values(rng, HALF, *plane.shape),), average, "general")
+    yield Case("pool2d", (values(rng, HALF, *x.shape),), window | {"pooling_type": "avg"})
     x = values(rng, SINGLE, scale, 4, 5 * scale, 8 * scale)
     out, index = (each.numpy() for each in ops.max_pool2d_v2(x, **window, backend="reference"))
     inputs = x, out, index, values(rng, SINGLE, *out.shape)
@@ -104,16 +105,17 @@ def patches(rng, scale):
 
 def products(rng, scale):
     channels = 8 * scale
-    x = values(rng, HALF, scale, 3, 3 * scale, channels)
-    filter = values(rng, HALF, 8, channels, 2, 1)
-    residual = values(rng, HALF, scale, 2, 3 * scale, 8)
-    inputs = x, filter, values(rng, SINGLE, 8), residual
+    x = values(rng, HALF, scale, 12, 8 * scale, channels)
+    filter = values(rng, HALF, 56, channels, 2, 1)
+    residual = values(rng, HALF, scale, 11, 8 * scale, 56)
+    inputs = x, filter, values(rng, SINGLE, 56), residual
     yield Case(
         "fused_conv2d", inputs, {"activation": "relu", "data_format": "NHWC"}, "implicit_gemm"
     )
     yield Case("conv2d", (x[..., 1:], filter[:, 1:]), {"data_format": "NHWC"}, "implicit_gemm")
-    x, y = values(rng, BFLOAT, 9 * scale, 40 * scale), values(rng, BFLOAT, 40 * scale, 40 * scale)
+    x, y = values(rng, BFLOAT, 19 * scale, 400), values(rng, BFLOAT, 400, 40 * scale)
     yield Case("matmul", (x.T, y), {"transpose_x": True}, "tiled")
+    yield Case("matmul", (x[:1], y[:, :5]), {}, "tiled")
     x, filter = values(rng, SINGLE, 1, 4, 2 * scale, 3), values(rng, SINGLE, 4, 2, 3, 2)
     attrs = {"strides": 2, "groups": 2, "mkldnn_data_type": "bfloat16"}
     yield Case("conv2d_transpose", (x, filter, None), attrs, "implicit_gemm")

@@ -10,13 +10,14 @@ import numpy as np
 
 import opreg
 from opreg.backends.cuda import CudaBackend
+from opreg.backends.cuda.language import Config
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.transforms import KernelDevice, _clear
 from opreg.backends.cuda.window_rows import prepare_unfolding
 from tests.cuda.cases import FAMILIES, cases
 
-CAPABILITY = (8, 0)
+CAPABILITY = KernelDevice.capability
 compiled = {}
 
 
@@ -24,10 +25,10 @@ class CompilingDevice(KernelDevice):
     empty = staticmethod(np.zeros)
     copy_in = copy_out = staticmethod(np.copy)
 
-    def prepare_launch(self, kernel, count, *arguments, together=1, room=None):
+    def prepare_launch(self, kernel, count, *arguments, together=1, config=None):
         variant = compiler.variant((kernel, *arguments))
         if variant not in compiled:
-            ptx = compiler.item_ptx(kernel, arguments, CAPABILITY, room and room.blocks)
+            ptx = compiler.item_ptx(kernel, arguments, CAPABILITY, config or Config())
             compiled[variant] = {
                 "kernel": kernel.py_func.__name__,
                 # libdevice's sine keeps the digits of a huge angle in memory.
@@ -56,7 +57,7 @@ prepare_unfolding(device, image, unfolded, 3)
 
 def check_the_disk_cache():
     """Whatever becomes of an entry, the right machine code comes back."""
-    request = _clear, (np.dtype(np.uint8),), CAPABILITY
+    request = _clear, (np.dtype(np.uint8),), CAPABILITY, Config()
     cubin = compiler.item_cubin(*request)
     (entry,) = filter(Path.is_file, Path(os.environ["XDG_CACHE_HOME"]).rglob("*"))
     whole = entry.read_bytes()

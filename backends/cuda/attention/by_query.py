@@ -127,7 +127,7 @@ def _attend(
             )
             source = values + at * problem.value.position
             _read_depth(vs + into, source, own, problem.value_depth, is_real, sharing)
-            read_mask(scores + load, mask, mask_row + at * problem.mask.depth, is_real)
+            read_mask(scores + load, mask, mask_row + at * problem.mask.depth, 1, is_real)
         before = top
         for load in unrolled(LOADS):
             product = like(query, 0)

@@ -19,12 +19,12 @@ from opreg.backends.cuda.language import (
     fetch,
     inline,
     like,
-    registers,
 )
 from opreg.backends.cuda.launching import (
     Run,
     dtypes_of,
     in_memory,
+    narrowed,
     prepare,
     prepare_checked,
     refuse_blocks,
@@ -83,6 +83,8 @@ def problem_of(ctx: Context, attrs: Any) -> Problem:
         (query, key, value, mask or Spec((), out.dtype), out),
     )
     steps = [Strides(*broadcast_strides(each.shape, each.layout, 4)) for each in arrays]
+    if steps[3].depth == 1:
+        steps[3] = steps[3]._replace(depth=Fixed(1))
     with np.errstate(over="ignore"):
         scale, softcap = number(attrs["scale"]), number(attrs["softcap"])
     return Problem(
@@ -106,6 +108,7 @@ def problem_of(ctx: Context, attrs: Any) -> Problem:
 def prepare_attention(ctx: Context, body: Any, count: int, *arguments: Any, **options: Any) -> Run:
     """A launch on the op's inputs and then the arrays that `arguments` begins with."""
     arguments = (*dtypes_of(*ctx.inputs), *arguments)
+    options["config"] = narrowed(ctx, count, options.get("config"))
     if ctx.inputs[-1]:
         return prepare_checked(ctx, body, count, *arguments, **options)
     return partial(prepare(ctx, body, count, None, *arguments, **options), None)
@@ -129,11 +132,9 @@ def visible_keys(length: Pointer, batch: int, problem: Problem, report: Pointer)
 
 
 @inline
-def read_mask(terms: Pointer, mask: Pointer, at: int, wanted: bool) -> None:
+def read_mask(terms: Pointer, mask: Pointer, at: int, lanes: int, wanted: bool) -> None:
     if mask is not None:
-        given = registers(mask)
-        fetch(given, mask + at, 1, wanted, ZEROS)
-        terms[0] = given[0]
+        fetch(terms, mask + at, lanes, wanted, ZEROS)
 
 
 @inline

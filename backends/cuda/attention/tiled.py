@@ -23,16 +23,17 @@ from opreg.backends.cuda.attention.problem import (
 )
 from opreg.backends.cuda.language import (
     ZEROS,
+    Config,
     Divisor,
     Fixed,
     Pointer,
-    Room,
     across_team,
     add,
     divisor,
     fetch,
     fill,
     inline,
+    inside,
     larger,
     like,
     put,
@@ -53,6 +54,7 @@ from opreg.backends.cuda.language.matrices import (
     load_transposed_blocks,
     multiply_fragments,
     pairs,
+    shuffled,
     stages,
     start_copy,
     take_pair,
@@ -68,6 +70,7 @@ FEWEST_QUERIES = 4
 class Tiling(NamedTuple):
     depth: Fixed  # both depths, padded with zeros
     keys: Fixed
+    mask_lanes: Fixed
     is_rounded: Fixed  # else a second product takes what rounding the weights left over
     tiles: Divisor  # of queries
 
@@ -79,11 +82,12 @@ def _start_tile(
     """Copy the first `count` rows. The pitch is padded by a vector, against bank conflicts."""
     vectors = tiling.depth // LANES
     for turn in unrolled((tiling.keys * vectors + THREADS - 1) // THREADS):
-        row, at = divmod(turn * THREADS + thread, vectors)
-        if row < tiling.keys:
+        line, at = divmod(turn * THREADS + thread, vectors)
+        if line < tiling.keys:
+            row = shuffled(line)
             is_real = (row < count) & (at * LANES < depth)
             source = rows + (row * step + at * LANES if is_real else 0)
-            start_copy(stage + (row * (tiling.depth + LANES) + at * LANES), source, is_real)
+            start_copy(stage + (line * (tiling.depth + LANES) + at * LANES), source, is_real)
 
 
 @inline
@@ -133,6 +137,18 @@ def _weigh(
         total[0] += weight
     for at in unrolled(tiling.depth // 4):
         sums[at // 2 * 4 + at % 2] *= decay
+
+
+@inline
+def _place_of_term(at: int) -> tuple[int, int]:
+    """The row and the key of a thread's term of the mask, counted from its first."""
+    return at // LANES % 2 * 8, at // 16 * 32 + at % LANES
+
+
+@inline
+def _score(term: int) -> int:
+    """Which of a thread's scores goes with a term of the mask."""
+    return term // 16 * 16 + term % LANES // 2 * 4 + term // LANES % 2 * 2 + term % 2
 
 
 @inline
@@ -190,22 +206,22 @@ def _attend_tile(
         first = following - tiling.keys
         if (first >= 0) & (first_row < problem.queries) & (first < first_row + 16 + diagonal):
             _multiply_keys(scores, asked, filled, lane, tiling)
-            seen = like(np.int32(0), min(count - first, tiling.keys) - column)
-            for at in unrolled(tiling.keys // 2):
-                down, across = at // 2 % 2 * 8, at // 4 * 8 + at % 2
+            own = first + lane % 4 * LANES
+            for at in unrolled(tiling.keys // 2 // tiling.mask_lanes):
+                down, across = _place_of_term(at * tiling.mask_lanes)
                 place = (
-                    down * problem.mask.position + (first + column + across) * problem.mask.depth
+                    mask_row + down * problem.mask.position + (own + across) * problem.mask.depth
                 )
-                is_real = (row + down < problem.queries) & (like(seen, across) < seen)
-                read_mask(terms + at, mask, mask_row + place, is_real)
+                is_real = (row + down < problem.queries) & (own + across < count)
+                read_mask(terms + at * tiling.mask_lanes, mask, place, tiling.mask_lanes, is_real)
             for at in unrolled(tiling.keys // 2):
-                scores[at] = score_of(scores[at], mask, terms + at, problem)
+                scores[_score(at)] = score_of(scores[_score(at)], mask, terms + at, problem)
             if following > min(count, first_row + diagonal + 1):
-                ahead = like(seen, min(row + diagonal + 1 - first, tiling.keys) - column)
                 for at in unrolled(tiling.keys // 2):
-                    down, across = at // 2 % 2 * 8, at // 4 * 8 + at % 2
-                    if (like(seen, across) >= seen) | (like(seen, across - down) >= ahead):
-                        scores[at] = -math.inf
+                    down, across = _place_of_term(at)
+                    seen = min(count, row + down + diagonal + 1, following) - own
+                    if not inside(across, max(seen, 0)):
+                        scores[_score(at)] = -math.inf
             for half in unrolled(2):
                 _weigh(scores + 2 * half, tops + half, totals + half, sums + 2 * half, lane, tiling)
             _add_values(sums, scores, filled + size, lane, tiling)
@@ -233,8 +249,11 @@ def tiled(ctx: Context, query: Spec, *others: Any, **attrs: Any) -> Run:
         )
     depth = -(-max(depths) // DEPTH_STEP) * DEPTH_STEP
     keys, tiles = 64 if depth <= 128 else 32, -(-problem.queries // QUERIES)
-    tiling = Tiling(Fixed(depth), Fixed(keys), Fixed(ctx.options.round_attention), divisor(tiles))
-    room = Room(4 * keys * (depth + LANES) * query.dtype.itemsize, 2 if depth <= 64 else 1)
+    lanes = gcd(LANES, problem.lengths.most, *problem.mask[:3]) if problem.mask.depth == 1 else 1
+    tiling = Tiling(
+        Fixed(depth), Fixed(keys), Fixed(lanes), Fixed(ctx.options.round_attention), divisor(tiles)
+    )
+    config = Config(4 * keys * (depth + LANES) * query.dtype.itemsize, 2 if depth <= 64 else 1)
     count, form = prod(query.shape[:2]) * tiles * THREADS, (query.dtype, problem, tiling)
-    launch = prepare_attention(ctx, _attend_tile, count, *form, together=THREADS, room=room)
+    launch = prepare_attention(ctx, _attend_tile, count, *form, together=THREADS, config=config)
     return runner(ctx, launch)

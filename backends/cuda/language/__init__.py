@@ -9,11 +9,11 @@ from math import gcd
 from typing import TYPE_CHECKING
 
 from opreg.backends.cuda.language.arguments import (
+    Config,
     Divisor,
     Fixed,
     Formula,
     Pointer,
-    Room,
     Value,
     divisor,
 )
@@ -40,7 +40,7 @@ ZEROS, ONES = 0, -1
 MOST_SHARED_LANES = 8  # of one `across_block`
 _EXCHANGE = BLOCK * MOST_SHARED_LANES
 
-__all__ = ["MATHS", "Divisor", "Fixed", "Formula", "Pointer", "Room", "Value", "divisor"]
+__all__ = ["MATHS", "Config", "Divisor", "Fixed", "Formula", "Pointer", "Value", "divisor"]
 
 
 @inline

@@ -8,6 +8,7 @@ Pointer = Any  # indexed and offset as in C; None for an absent array
 Value = Any  # a number of some pointer's type
 Formula = Callable[..., Any]  # an `@inline` function
 
+NARROW = 1 << 29
 REGISTERS = 256  # the elements in one call of `registers`; those that go unused cost nothing
 
 
@@ -18,11 +19,14 @@ class Fixed(int):
         return f"Fixed({int(self)})"
 
 
-class Room(NamedTuple):
-    """A block's bytes of `stages`, and how many blocks must fit a multiprocessor's registers."""
+class Config(NamedTuple):
+    """How a kernel is compiled and launched."""
 
-    shared_bytes: int = 0
-    blocks: int | None = None
+    shared_bytes: int = 0  # of `stages`, for each block
+    blocks: int | None = None  # that must fit a multiprocessor's registers together
+    # Whether ints, offsets and what is divided stay below NARROW. Then an address takes one
+    # instruction in place of five.
+    is_narrow: bool = False
 
 
 class Divisor(NamedTuple):

@@ -34,10 +34,11 @@ SHARED_SPACE = 3
 class Pointer(types.Type):
     """Elements of `dtype` in global memory, shared memory or registers."""
 
-    def __init__(self, dtype: Any, is_global: bool = True) -> None:
-        self.element, self.is_global = np.dtype(dtype), is_global
+    def __init__(self, dtype: Any, is_global: bool = True, is_narrow: bool = False) -> None:
+        self.element, self.is_global, self.is_narrow = np.dtype(dtype), is_global, is_narrow
         self.value = from_dtype(sum_dtype(self.element))
-        super().__init__(f"{'global' if is_global else 'near'}_{self.element.name}")
+        place = "narrow" if is_narrow else "global" if is_global else "near"
+        super().__init__(f"{place}_{self.element.name}")
 
     @property
     def stored(self) -> Any:
@@ -111,6 +112,8 @@ def _type_setitem(context: Any) -> Any:
 @extending.lower_builtin(operator.add, Pointer, types.Integer)
 def _address(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
     offset = context.cast(builder, args[1], signature.args[1], types.int64)
+    if signature.args[0].is_narrow:
+        offset = builder.trunc(offset, _I32)
     return builder.gep(args[0], [offset], inbounds=True)
 
 
@@ -158,7 +161,7 @@ def bits(typing: Any, pointer: Any) -> Intrinsic:
 
 @intrinsic
 def registers(typing: Any, example: Any) -> Intrinsic:
-    """Room for values like `example`. It stays in registers if every index is a constant."""
+    """Config for values like `example`. It stays in registers if every index is a constant."""
     near = Pointer(as_dtype(_value_type(example)), is_global=False)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
@@ -188,8 +191,8 @@ def shared(typing: Any, example: Any, count: Any) -> Intrinsic:
 class _Vector:
     """`count` elements, and the same bytes as the words that one load or store moves."""
 
-    def __init__(self, builder: ir.IRBuilder, pointer: Any, address: Any, count: Any) -> None:
-        self.size = count.literal_value * pointer.element.itemsize
+    def __init__(self, builder: ir.IRBuilder, pointer: Any, address: Any, count: int) -> None:
+        self.size = count * pointer.element.itemsize
         self.word = ir.IntType(8 * min(self.size, 4))
         self.words = 8 * self.size // self.word.width
         self.type = ir.VectorType(self.word, self.words) if self.words > 1 else self.word
@@ -211,8 +214,7 @@ class _Vector:
         targets = ", ".join(f"${at}" for at in range(count))
         shape = f"{f'.v{count}' * (count > 1)}.b{self.word.width} {{{targets}}}"
         text = (
-            f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; "
-            f"@p ld.global.nc{shape}, [${count}]; }}"
+            f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; @p ld.global{shape}, [${count}]; }}"
         )
         constraints = ",".join([f"={letter}"] * count + ["l", "r", *map(str, range(count))])
         operands = [builder.ptrtoint(self.memory, _I64), builder.zext(wanted, _I32)]
@@ -231,26 +233,29 @@ class _Vector:
 
 
 def _convert(
-    context: Any, builder: ir.IRBuilder, target: Any, to: Any, source: Any, start: Any, count: Any
+    context: Any, builder: ir.IRBuilder, target: Any, to: Any, source: Any, start: Any, count: int
 ) -> None:
-    for at in map(_I32, range(count.literal_value)):
+    for at in map(_I32, range(count)):
         value = source.read(context, builder, builder.gep(start, [at]))
         target.write(context, builder, builder.gep(to, [at]), value, source.value)
 
 
 @intrinsic
 def fetch(typing: Any, values: Any, source: Any, count: Any, wanted: Any, blank: Any) -> Intrinsic:
-    """Read `count` aligned elements of an input or of shared memory in one access.
+    """Read `count` aligned elements of an input or of shared memory, in the fewest accesses.
 
     Unless `wanted`, an input is not touched, and the values have the bits of `blank`.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        vector = _Vector(builder, source, args[1], count)
-        words = vector.load_if(builder, *args[3:]) if source.is_global else vector.load(builder)
-        for word, address in zip(words, vector.each_word, strict=True):
-            builder.store(word, address)
-        _convert(context, builder, values, args[0], source, vector.elements, count)
+        width = min(count.literal_value, 16 // source.element.itemsize)
+        for first in map(_I32, range(0, count.literal_value, width)):
+            vector = _Vector(builder, source, builder.gep(args[1], [first]), width)
+            words = vector.load_if(builder, *args[3:]) if source.is_global else vector.load(builder)
+            for word, address in zip(words, vector.each_word, strict=True):
+                builder.store(word, address)
+            own = builder.gep(args[0], [first])
+            _convert(context, builder, values, own, source, vector.elements, width)
 
     return if_fixed(count, types.void(values, source, count, types.boolean, types.int64), emit)
 
@@ -260,8 +265,8 @@ def put(typing: Any, target: Any, values: Any, count: Any) -> Intrinsic:
     """Write `count` aligned elements in one access."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        vector = _Vector(builder, target, args[0], count)
-        _convert(context, builder, target, vector.elements, values, args[1], count)
+        vector = _Vector(builder, target, args[0], count.literal_value)
+        _convert(context, builder, target, vector.elements, values, args[1], count.literal_value)
         vector.store(builder)
 
     return if_fixed(count, types.void(target, values, count), emit)
@@ -284,6 +289,11 @@ def quotient(typing: Any, number: Any, by: Any) -> Intrinsic:
             return builder.udiv(args[0], _I64(by[0].literal_value))
         _, magic, shift = cgutils.unpack_tuple(builder, args[1])
         twice = builder.shl(args[0], _I64(1))
+        if by[0] == types.int32:
+            magic = builder.add(builder.lshr(magic, _I64(32)), _I64(1))
+            factors = (builder.trunc(each, _I32) for each in (twice, magic))
+            high = ptx(builder, _I32, "mul.hi.u32 $0, $1, $2;", "=r,r,r", *factors)
+            return builder.zext(builder.lshr(high, shift), _I64)
         return builder.lshr(
             ptx(builder, _I64, "mul.hi.u64 $0, $1, $2;", "=l,l,l", twice, magic), shift
         )
@@ -371,3 +381,17 @@ def sync_warp() -> None:
 @inline
 def sync_block() -> None:
     cuda.syncthreads()
+
+
+@intrinsic
+def take_turn(typing: Any) -> Intrinsic:
+    """Wait for the kernel before this one, and then let the next be made ready.
+
+    No load may be `ld.global.nc`, which the assembler would feel free to move ahead of this.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        text = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+        builder.asm(ir.FunctionType(ir.VoidType(), []), text, "~{memory}", [], True)
+
+    return types.void(), emit

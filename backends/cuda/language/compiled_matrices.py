@@ -42,7 +42,7 @@ def _each(builder: ir.IRBuilder, pointer: Any, count: int) -> list[Any]:
 
 
 def _store_all(builder: ir.IRBuilder, results: Any, pointer: Any) -> None:
-    for at, address in enumerate(_each(builder, pointer, 4)):
+    for at, address in enumerate(_each(builder, pointer, len(results.type))):
         builder.store(builder.extract_value(results, at), address)
 
 
@@ -59,7 +59,7 @@ def stages(typing: Any, example: Any) -> Intrinsic:
         room = ir.ArrayType(ir.IntType(8), 0)
         if (variable := builder.module.globals.get("stages")) is None:
             variable = cgutils.add_global_variable(builder.module, room, "stages", SHARED_SPACE)
-            variable.align, variable.linkage = 128, "external"
+            variable.align, variable.linkage = 1024, "external"
         return builder.addrspacecast(variable, context.get_value_type(near))
 
     return near(example), emit
@@ -163,3 +163,61 @@ def take_pair(typing: Any, values: Any, example: Any) -> Intrinsic:
         return word
 
     return types.uint32(values, example), emit
+
+
+# What follows is Hopper's alone. Its tiles are rows of 64 elements in shared memory, in which
+# vector `v` of row `r` lies at `v ^ r % 8`.
+_SWIZZLED_TILE = 1 << 62 | (1024 >> 4) << 32 | 1 << 16
+
+
+@intrinsic
+def publish_copies(typing: Any) -> Intrinsic:
+    """Let `start_tile_product` see the copies that this thread has awaited."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        _ordered(builder, "fence.proxy.async.shared::cta;", "")
+
+    return types.void(), emit
+
+
+def _on_totals(builder: ir.IRBuilder, text: str, totals: Any, count: int, *words: Any) -> None:
+    """An instruction that changes `count` totals, its first operands, and then takes `words`."""
+    constraints = ["=f"] * count + ["l"] * len(words) + list(map(str, range(count)))
+    given, kind = map(builder.load, _each(builder, totals, count)), [_F32] * count
+    results = _ordered(
+        builder, text, constraints, *words, *given, result=ir.LiteralStructType(kind)
+    )
+    _store_all(builder, results, totals)
+
+
+@intrinsic
+def start_tile_product(typing: Any, totals: Any, left: Any, right: Any, columns: Any) -> Intrinsic:
+    """Four warps begin `totals += left @ right.T`, for tiles of 64 and of `columns` rows.
+
+    Each warp gets 16 rows, which lie in `totals` as after `multiply_fragments`, side by side.
+    """
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        count, kind, tiles = columns.literal_value // 2, _name(left), []
+        for step in range(4):
+            for tile in args[1:3]:
+                start = builder.zext(builder.lshr(_in_shared(builder, tile), _I32(4)), _I64)
+                tiles.append(builder.add(start, _I64(_SWIZZLED_TILE + 2 * step)))
+        sums = ", ".join(f"${at}" for at in range(count))
+        products = "".join(
+            f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind} "
+            f"{{{sums}}}, ${at}, ${at + 1}, 1, 1, 1, 0, 0; "
+            for at in range(count, count + 8, 2)
+        )
+        text = f"wgmma.fence.sync.aligned; {products}wgmma.commit_group.sync.aligned;"
+        _on_totals(builder, text, args[0], count, *tiles)
+
+    return if_fixed(columns, types.void(totals, left, right, columns), emit)
+
+
+@intrinsic
+def await_tile_product(typing: Any, totals: Any, columns: Any) -> Intrinsic:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        _on_totals(builder, "wgmma.wait_group.sync.aligned 0;", args[0], columns.literal_value // 2)
+
+    return if_fixed(columns, types.void(totals, columns), emit)

@@ -128,7 +128,8 @@ def shared(example: Any, count: int) -> Pointer:
 
 def fetch(values: Pointer, source: Pointer, count: int, wanted: bool, blank: int) -> None:
     if wanted:
-        values.run(count)[:] = source.vector(count)
+        source.vector(min(count, 16 // source.elements.itemsize))
+        values.run(count)[:] = source.run(count)
     else:
         size = count * source.elements.itemsize
         values.run(count)[:] = np.full(size, blank, np.int8).view(source.elements.dtype)

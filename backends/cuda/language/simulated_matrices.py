@@ -64,3 +64,25 @@ def take_pair(values: Pointer, example: Pointer) -> Any:
     rounded = values.run(2).astype(example.elements.dtype)
     values.run(2)[:] -= rounded.astype(np.float32)
     return rounded.view(np.uint32)[0]
+
+
+def publish_copies() -> None:
+    pass
+
+
+def _tile_rows(tile: Pointer, rows: np.ndarray) -> np.ndarray:
+    if tile.offset % 512:
+        raise IndexError(f"no tile begins at element {tile.offset}")
+    vectors = tile.run(64 * (rows.max() + 1)).reshape(-1, 8, 8)
+    return vectors[rows[:, None], np.arange(8) ^ rows[:, None] % 8].reshape(-1, 64).astype("f")
+
+
+def start_tile_product(totals: Pointer, left: Pointer, right: Pointer, columns: int) -> None:
+    warp, (group, member) = this.rank // _THREADS % 4, divmod(this.rank % _THREADS, 4)
+    own = _tile_rows(left, 16 * warp + np.array([group, group + 8]))
+    others = _tile_rows(right, np.arange(columns).reshape(-1, 4, 2)[:, member].ravel())
+    totals.run(columns // 2)[:] += (own @ others.reshape(-1, 2, 64).mT).ravel()
+
+
+def await_tile_product(totals: Pointer, columns: int) -> None:
+    pass

@@ -13,29 +13,32 @@ import numpy as np
 from cuda.bindings import nvjitlink, nvvm
 from cuda.core.utils import FileStreamProgramCache
 
-from opreg.backends.cuda.language import BLOCK, Fixed
-from opreg.backends.cuda.language.compiled import Pointer
+from opreg.backends.cuda.language import BLOCK, Config, Divisor, Fixed
+from opreg.backends.cuda.language.compiled import Pointer, take_turn
 from opreg.backends.cuda.language.toolchain import cuda, from_dtype, function_type, types
 
 Capability = tuple[int, int]
 
+OVERLAPS_LAUNCHES = (9, 0)  # from which on a kernel may start before the one that it follows ends
 CACHE_FORMAT = 1
 CACHE_BYTES = 256 << 20
 
 
-def type_of(argument: Any) -> Any:
+def type_of(argument: Any, is_narrow: bool) -> Any:
     """The numba type of a built-in kernel's argument. A dtype stands for a pointer."""
     if isinstance(argument, tuple):
-        members, kind = list(map(type_of, argument)), type(argument)
+        members, kind = [type_of(member, is_narrow) for member in argument], type(argument)
+        if kind is Divisor:
+            members[1] = types.int64
         return types.Tuple(members) if kind is tuple else types.NamedTuple(members, kind)
     if isinstance(argument, Fixed):
         return types.IntegerLiteral(int(argument))
     if isinstance(argument, np.dtype):
-        return Pointer(argument)
+        return Pointer(argument, is_narrow=is_narrow)
     if isinstance(argument, np.generic):
         return from_dtype(argument.dtype)
     if isinstance(argument, int):
-        return types.int64
+        return types.int32 if is_narrow else types.int64
     return types.none if argument is None else function_type(argument)
 
 
@@ -62,7 +65,7 @@ def words(argument: Any) -> Iterator[int]:
 
 
 def item_ptx(
-    kernel: Any, arguments: tuple[Any, ...], capability: Capability, blocks: int | None = None
+    kernel: Any, arguments: tuple[Any, ...], capability: Capability, config: Config
 ) -> str:
     """An entry point `(*arguments, count)` that gives each of `count` items a thread.
 
@@ -71,23 +74,26 @@ def item_ptx(
     name = kernel.py_func.__name__
     names = ", ".join(f"argument{at}" for at in range(len(arguments)))
     namespace = {"__name__": __name__, "cuda": cuda, "kernel": kernel}
+    namespace["take_turn"], overlaps = take_turn, capability >= OVERLAPS_LAUNCHES
     exec(
         f"def {name}({names}, count):\n"
         f"    item = cuda.blockIdx.x * {BLOCK} + cuda.threadIdx.x\n"
+        f"    {'take_turn()' if overlaps else 'pass'}\n"
         f"    if item < count:\n"
         f"        kernel(item, {names})",
         namespace,
     )
-    signature, bounds = (
-        (*map(type_of, arguments), types.int64),
-        (BLOCK, blocks) if blocks else BLOCK,
-    )
+    signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0))
+    bounds = (BLOCK, config.blocks) if config.blocks else BLOCK
     return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)[0]
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:
     """Machine code, since a driver refuses PTX from a toolkit newer than itself."""
-    link, text = nvjitlink.create(1, ["-arch=sm_{}{}".format(*capability)]), ptx.encode()
+    target = "sm_{}{}".format(*capability)
+    if "wgmma" in ptx:  # which later GPUs do not inherit
+        ptx, target = ptx.replace(f".target {target}", f".target {target}a"), f"{target}a"
+    link, text = nvjitlink.create(1, [f"-arch={target}"]), ptx.encode()
     try:
         nvjitlink.add_data(link, nvjitlink.InputType.PTX, text, len(text), "kernel")
         nvjitlink.complete(link)
@@ -99,16 +105,16 @@ def assemble(ptx: str, capability: Capability) -> bytes:
 
 
 def item_cubin(
-    kernel: Any, arguments: tuple[Any, ...], capability: Capability, blocks: int | None = None
+    kernel: Any, arguments: tuple[Any, ...], capability: Capability, config: Config
 ) -> bytes:
     """The machine code of a built-in kernel, from disk if it was ever compiled from these files."""
-    key = f"{_FINGERPRINT} {capability} {blocks} {variant((kernel, *arguments))}"
+    key = f"{_FINGERPRINT} {capability} {config} {variant((kernel, *arguments))}"
     with suppress(OSError):  # the cache only saves time
         if entry := _disk().get(key):
             digest, cubin = entry[:32], entry[32:]
             if digest == _seal(key, cubin):
                 return cubin
-    cubin = assemble(item_ptx(kernel, arguments, capability, blocks), capability)
+    cubin = assemble(item_ptx(kernel, arguments, capability, config), capability)
     with suppress(OSError):
         _disk()[key] = _seal(key, cubin) + cubin
     return cubin

@@ -15,7 +15,7 @@ from cuda.core.utils import StridedMemoryView
 from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec
 from opreg.backends.cuda import faults
 from opreg.backends.cuda.copying import Walk, prepare_walk
-from opreg.backends.cuda.language import Room
+from opreg.backends.cuda.language import Config
 from opreg.backends.cuda.runtime import graphs
 from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu, check
@@ -72,7 +72,7 @@ class CudaDevice(KernelDevice):
         stream = self.current.stream
         if isinstance(stream, graphs.ForeignRecording) and not host.ndim:
             return self._spelled_out(host)
-        if isinstance(stream, graphs.Captive):
+        if stream.is_recording:
             raise CudaError("a graph that is being recorded cannot copy from the host")
         # The driver reads pinned memory later on, and ordinary memory before it returns.
         is_small = host.nbytes <= STAGED_BYTES
@@ -167,14 +167,19 @@ class CudaDevice(KernelDevice):
         return checked_replay
 
     def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: int = 1, room: Room | None = None
+        self,
+        kernel: Any,
+        count: int,
+        *arguments: Any,
+        together: int = 1,
+        config: Config | None = None,
     ) -> Launch:
-        return self._launcher.prepare(kernel, count, arguments, room or Room())
+        return self._launcher.prepare(kernel, count, arguments, config or Config())
 
     def checked(self, launch: Callable[..., None]) -> Callable[..., None]:
         def run(*arrays: Any) -> None:
             stream = self.current.stream
-            if isinstance(stream, graphs.Captive):
+            if stream.is_recording:
                 launch(self._graphs_report.array, *arrays)
                 return
             report = self._reports.on(self.gpu)

@@ -15,6 +15,7 @@ _foreign_users: set[object] = set()
 class Captive(Stream):
     """A stream under capture."""
 
+    is_recording = True
     users: set[object]  # what the graph needs to stay alive
 
     def claim(self, user: object, arrays: Sequence[Resident | None]) -> list[int]:

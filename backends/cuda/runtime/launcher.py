@@ -11,7 +11,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from opreg import InvalidArgumentError, InvalidTypeError
-from opreg.backends.cuda.language import BLOCK, Room
+from opreg.backends.cuda.language import BLOCK, Config
 from opreg.backends.cuda.language.toolchain import from_dtype, machine_code, types
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.runtime.arrays import DeviceArray
@@ -42,12 +42,23 @@ class Function:
     def configured(self, sizes: Sequence[int]) -> Callable[..., Any]:
         return partial(self._launch, self.handle, *sizes, self._shared_bytes)
 
+    def launch_early(self, blocks: int, stream: Stream, parameters: int) -> Any:
+        """Launch while the kernel before still runs, which hides a microsecond in a graph."""
+        early, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = BLOCK, 1, 1
+        config.sharedMemBytes, config.hStream = self._shared_bytes, stream.native
+        config.attrs, config.numAttrs = [early], 1
+        return stream.gpu.bound(cu.cuLaunchKernelEx)(config, self.handle, parameters, 0)
+
 
 class Launch:
     """A function with its parameters laid out, eight bytes for each."""
 
     def __init__(self, function: Function, words: Sequence[int], blocks: int = 1) -> None:
-        self._function, self._current = function, function.current
+        self._function, self._current, self._blocks = function, function.current, blocks
         self._launch = function.configured((blocks, 1, 1, BLOCK, 1, 1))
         self._words: Any = (ctypes.c_uint64 * len(words))(*words)
         start = ctypes.addressof(self._words)
@@ -61,7 +72,10 @@ class Launch:
         addresses = stream.claim(self, arrays)
         with self._writing:
             self._words[: len(addresses)] = addresses
-            (status,) = self._launch(stream.native, self._table_address, 0)
+            if stream.is_recording and stream.gpu.capability >= compiler.OVERLAPS_LAUNCHES:
+                (status,) = self._function.launch_early(self._blocks, stream, self._table_address)
+            else:
+                (status,) = self._launch(stream.native, self._table_address, 0)
         if status:
             check(status, "cuLaunchKernel")
 
@@ -82,12 +96,14 @@ class Launcher:
         self._built_in: BoundedCache[str, Function] = BoundedCache(MAX_FUNCTIONS)
         self._users: BoundedCache[tuple[Any, ...], Launch] = BoundedCache(MAX_FUNCTIONS)
 
-    def prepare(self, kernel: Any, count: int, arguments: tuple[Any, ...], room: Room) -> Launch:
-        variant = f"{room} {compiler.variant((kernel, *arguments))}"
+    def prepare(
+        self, kernel: Any, count: int, arguments: tuple[Any, ...], config: Config
+    ) -> Launch:
+        variant = f"{config} {compiler.variant((kernel, *arguments))}"
         if (function := self._built_in.get(variant)) is None:
             with self._gpu.entered():
-                cubin = compiler.item_cubin(kernel, arguments, self._gpu.capability, room.blocks)
-            loaded = Function(self._allocator, cubin, room.shared_bytes)
+                cubin = compiler.item_cubin(kernel, arguments, self._gpu.capability, config)
+            loaded = Function(self._allocator, cubin, config.shared_bytes)
             function = self._built_in.keep(variant, loaded)
         blocks = max(-(-count // BLOCK), 1)
         return Launch(function, [*compiler.words(arguments), count], blocks)

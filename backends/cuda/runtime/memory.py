@@ -121,6 +121,8 @@ class Resident(Protocol):
 class Stream:
     """A CUDA stream, kept alive by `owner`, and the blocks that were freed in its order."""
 
+    is_recording = False
+
     def __init__(self, allocator: Allocator, handle: int, owner: Any = None) -> None:
         self.allocator, self.gpu, self.owner = allocator, allocator.gpu, owner
         self.handle, self.native = handle, cu.CUstream(handle)

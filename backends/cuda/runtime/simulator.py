@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opreg import InvalidArgumentError
-from opreg.backends.cuda.language import Room
+from opreg.backends.cuda.language import Config
 from opreg.backends.cuda.language.simulated import Block, Pointer
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.transforms import KernelDevice
@@ -71,11 +71,16 @@ class SimulatedDevice(KernelDevice):
         return self.borrow(owner)
 
     def prepare_launch(
-        self, kernel: Any, count: int, *arguments: Any, together: int = 1, room: Room | None = None
+        self,
+        kernel: Any,
+        count: int,
+        *arguments: Any,
+        together: int = 1,
+        config: Config | None = None,
     ) -> Callable[..., None]:
         def launch(*arrays: Any) -> None:
             given = _with_pointers(arguments, list(reversed(arrays)))
-            block = Block(together, room.shared_bytes if room else 0)
+            block = Block(together, config.shared_bytes if config else 0)
             self.launch(_entry, 1, together, (block, kernel, count, given))
 
         return launch
