@@ -103,4 +103,5 @@ def defined(signature: str, body: tuple[str, ...]) -> Formula:
     name = f"formula_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
     namespace: dict[str, Any] = dict(_NAMESPACE)
     exec(f"def {name}{text}", namespace)
+    namespace[name].text = signature, body
     return inline(namespace[name])

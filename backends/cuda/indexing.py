@@ -58,9 +58,9 @@ class Pairing(NamedTuple):
 
 @inline
 def _place(
-    item: int, indices: Pointer, walk: Counters, indexed: tuple[Indexed, ...], report: Pointer
+    own: int, indices: Pointer, walk: Counters, indexed: tuple[Indexed, ...], report: Pointer
 ) -> tuple[int, bool]:
-    at, where = offsets(item, walk)
+    at, where = offsets(own, walk)
     is_real = True
     for axis in indexed:
         index = like(0, indices[where])

@@ -44,7 +44,6 @@ from opreg.backends.cuda.striding import offsets
 STEP = 64  # the depth of a slice. Vector `v` of row `r` lies at `v ^ r % 8`, against bank conflicts
 AT_ONCE = THREADS * LANES // STEP  # the rows that a block copies together
 BUSY_BLOCKS = 128
-FENCE = 0
 
 
 class Tile(NamedTuple):
@@ -55,7 +54,6 @@ class Tile(NamedTuple):
     stages: Fixed
     pending: Fixed  # the stages that are on their way while the next is awaited
     is_hopper: Fixed
-    is_fenced: Fixed
 
 
 def suits(ctx: Context, x: Spec, product: Product) -> bool:
@@ -85,7 +83,7 @@ def tile_for(ctx: Context, product: Product, batch: int) -> tuple[Tile, Config]:
     own_columns = rows * columns // (8 * own_rows)
     if WARPS == 1:  # in the simulator
         rows, columns = own_rows, own_columns
-    tile = rows, columns, own_rows, own_columns, stages, stages - 2, is_hopper, FENCE
+    tile = rows, columns, own_rows, own_columns, stages, stages - 2, is_hopper
     return Tile(*map(Fixed, tile)), Config(2 * stages * (rows + columns) * STEP, blocks)
 
 
@@ -123,7 +121,7 @@ def multiply(
     for following in range(ahead * STEP, product.depth + ahead * STEP, STEP):
         lefts, rights = stages(x) + filled, stages(x) + (filled + (tile.rows + own_column) * STEP)
         await_copies(tile.pending)
-        if tile.is_fenced:
+        if tile.is_hopper:
             publish_copies()
         sync_block()
         if tile.is_hopper:

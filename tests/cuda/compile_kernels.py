@@ -4,21 +4,22 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
 import opreg
 from opreg.backends.cuda import CudaBackend
+from opreg.backends.cuda.elementwise import _each_vector
 from opreg.backends.cuda.language import Config
-from opreg.backends.cuda.language.toolchain import cuda
-from opreg.backends.cuda.runtime import compiler
-from opreg.backends.cuda.transforms import KernelDevice, _clear
+from opreg.backends.cuda.language.toolchain import compile_without_gpu
+from opreg.backends.cuda.runtime import compiler, workers
+from opreg.backends.cuda.runtime.compiler import Job
+from opreg.backends.cuda.transforms import KernelDevice, _cast, _clear
 from opreg.backends.cuda.window_rows import prepare_unfolding
-from tests.cuda.cases import FAMILIES, cases
+from tests.cuda.cases import FAMILIES, Case, cases
 
 CAPABILITY = KernelDevice.capability
-compiled = {}
+compiled, jobs = {}, {}
 
 
 class CompilingDevice(KernelDevice):
@@ -26,10 +27,10 @@ class CompilingDevice(KernelDevice):
     copy_in = copy_out = staticmethod(np.copy)
 
     def prepare_launch(self, kernel, count, *arguments, together=1, config=None):
-        variant = compiler.variant((kernel, *arguments))
-        if variant not in compiled:
-            ptx = compiler.item_ptx(kernel, arguments, CAPABILITY, config or Config())
-            compiled[variant] = {
+        job = Job(kernel, arguments, CAPABILITY, config or Config())
+        if job.key not in compiled:
+            ptx, jobs[kernel] = job.ptx(), job
+            compiled[job.key] = {
                 "kernel": kernel.py_func.__name__,
                 # libdevice's sine keeps the digits of a huge angle in memory.
                 "spills": "__local_depot" in ptx and "i2opi" not in ptx,
@@ -43,12 +44,14 @@ class CompilingDevice(KernelDevice):
 device = CompilingDevice("cuda:0")
 CudaBackend.unavailable = lambda *_: None
 CudaBackend.device = lambda *_: device
-cuda.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=CAPABILITY)
+compile_without_gpu(CAPABILITY)
 
 with opreg.options(backends={"cuda": {"options": {"cudnn": False}}}):
     for family in FAMILIES:
         for case in cases(family):
             case.run()
+    cache = np.ones((1, 1, 4096, 16), np.float32)  # long enough to be cut into parts
+    Case("attention", (cache[:, :, :1], cache, cache)).run()
     opreg.tensor(np.ones((1, 3, 2, 2), np.float32), device="cuda", layout="nChw8c")
 half = opreg.Spec((4,), np.dtype(np.float16))
 image, unfolded = (half._replace(shape=(1, channels, 4, 4)) for channels in (3, 16))
@@ -57,16 +60,24 @@ prepare_unfolding(device, image, unfolded, 3)
 
 def check_the_disk_cache():
     """Whatever becomes of an entry, the right machine code comes back."""
-    request = _clear, (np.dtype(np.uint8),), CAPABILITY, Config()
-    cubin = compiler.item_cubin(*request)
+    job = Job(_clear, (np.dtype(np.uint8),), CAPABILITY, Config())
+    cubin = job.cubin()
     (entry,) = filter(Path.is_file, Path(os.environ["XDG_CACHE_HOME"]).rglob("*"))
     whole = entry.read_bytes()
     for damaged in (b"", whole[:-1], whole[:40] + bytes(len(whole) - 40)):
         entry.write_bytes(damaged)
-        assert compiler.item_cubin(*request)[:40] == cubin[:40]
+        assert job.cubin()[:40] == cubin[:40]
         assert entry.read_bytes() != damaged
+
+
+def check_the_workers():
+    """They take a formula that only this process has defined, too."""
+    workers.FEWEST_JOBS, os.sched_getaffinity = 1, lambda _: {0, 1}
+    workers.compile_together(pair := [jobs[_each_vector], jobs[_cast]])
+    assert all(job.cached() for job in pair)
 
 
 with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
     check_the_disk_cache()
+    check_the_workers()
 print(json.dumps(list(compiled.values())))

@@ -161,7 +161,7 @@ def bits(typing: Any, pointer: Any) -> Intrinsic:
 
 @intrinsic
 def registers(typing: Any, example: Any) -> Intrinsic:
-    """Config for values like `example`. It stays in registers if every index is a constant."""
+    """Room for values like `example`. It stays in registers if every index is a constant."""
     near = Pointer(as_dtype(_value_type(example)), is_global=False)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:

@@ -3,6 +3,7 @@
 # ruff: noqa: E402
 
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,11 @@ next_of_iterator = iternext_impl(RefType.UNTRACKED)
 def function_type(function: Any) -> Any:
     """The type of a `@cuda.jit` function that is passed as an argument."""
     return function._numba_type_
+
+
+def compile_without_gpu(capability: tuple[int, int]) -> None:
+    """numba asks the current GPU what to compile an `@inline` function for. This answers for it."""
+    cuda.dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=capability)
 
 
 def machine_code(kernel: Any, signature: tuple[Any, ...], capability: tuple[int, int]) -> bytes:

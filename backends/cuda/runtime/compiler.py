@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from cuda.bindings import nvjitlink, nvvm
@@ -64,28 +64,53 @@ def words(argument: Any) -> Iterator[int]:
         yield argument % 2**64 if isinstance(argument, int) else 0
 
 
-def item_ptx(
-    kernel: Any, arguments: tuple[Any, ...], capability: Capability, config: Config
-) -> str:
-    """An entry point `(*arguments, count)` that gives each of `count` items a thread.
+class Job(NamedTuple):
+    """A built-in kernel, and what it is compiled for."""
 
-    It is written out, since numba forgets which arguments are constants when it unpacks a tuple.
-    """
-    name = kernel.py_func.__name__
-    names = ", ".join(f"argument{at}" for at in range(len(arguments)))
-    namespace = {"__name__": __name__, "cuda": cuda, "kernel": kernel}
-    namespace["take_turn"], overlaps = take_turn, capability >= OVERLAPS_LAUNCHES
-    exec(
-        f"def {name}({names}, count):\n"
-        f"    item = cuda.blockIdx.x * {BLOCK} + cuda.threadIdx.x\n"
-        f"    {'take_turn()' if overlaps else 'pass'}\n"
-        f"    if item < count:\n"
-        f"        kernel(item, {names})",
-        namespace,
-    )
-    signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0))
-    bounds = (BLOCK, config.blocks) if config.blocks else BLOCK
-    return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)[0]
+    kernel: Any
+    arguments: tuple[Any, ...]
+    capability: Capability
+    config: Config
+
+    @property
+    def key(self) -> str:
+        return f"{self.capability} {self.config} {variant((self.kernel, *self.arguments))}"
+
+    def ptx(self) -> str:
+        """An entry point `(*arguments, count)` that gives each of `count` items a thread.
+
+        It is written out, since numba forgets what is constant when it unpacks a tuple.
+        """
+        kernel, arguments, capability, config = self
+        name = kernel.py_func.__name__
+        names = ", ".join(f"argument{at}" for at in range(len(arguments)))
+        namespace = {"__name__": __name__, "cuda": cuda, "kernel": kernel, "take_turn": take_turn}
+        exec(
+            f"def {name}({names}, count):\n"
+            f"    item = cuda.blockIdx.x * {BLOCK} + cuda.threadIdx.x\n"
+            f"    {'take_turn()' if capability >= OVERLAPS_LAUNCHES else 'pass'}\n"
+            f"    if item < count:\n"
+            f"        kernel(item, {names})",
+            namespace,
+        )
+        signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0))
+        bounds = (BLOCK, config.blocks) if config.blocks else BLOCK
+        return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)[0]
+
+    def cached(self) -> bytes | None:
+        """Its machine code, if that was ever compiled from these files."""
+        key = f"{_FINGERPRINT} {self.key}"
+        with suppress(OSError):  # the cache only saves time
+            if (entry := _disk().get(key)) and entry[:32] == _seal(key, entry[32:]):
+                return entry[32:]
+        return None
+
+    def cubin(self) -> bytes:
+        if not (cubin := self.cached()):
+            key, cubin = f"{_FINGERPRINT} {self.key}", assemble(self.ptx(), self.capability)
+            with suppress(OSError):
+                _disk()[key] = _seal(key, cubin) + cubin
+        return cubin
 
 
 def assemble(ptx: str, capability: Capability) -> bytes:
@@ -102,22 +127,6 @@ def assemble(ptx: str, capability: Capability) -> bytes:
     finally:
         nvjitlink.destroy(link)
     return bytes(cubin)
-
-
-def item_cubin(
-    kernel: Any, arguments: tuple[Any, ...], capability: Capability, config: Config
-) -> bytes:
-    """The machine code of a built-in kernel, from disk if it was ever compiled from these files."""
-    key = f"{_FINGERPRINT} {capability} {config} {variant((kernel, *arguments))}"
-    with suppress(OSError):  # the cache only saves time
-        if entry := _disk().get(key):
-            digest, cubin = entry[:32], entry[32:]
-            if digest == _seal(key, cubin):
-                return cubin
-    cubin = assemble(item_ptx(kernel, arguments, capability, config), capability)
-    with suppress(OSError):
-        _disk()[key] = _seal(key, cubin) + cubin
-    return cubin
 
 
 def _seal(key: str, cubin: bytes) -> bytes:

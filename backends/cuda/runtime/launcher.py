@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import prod
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from cuda.bindings import driver as cu
@@ -15,9 +16,11 @@ from opreg.backends.cuda.language import BLOCK, Config
 from opreg.backends.cuda.language.toolchain import from_dtype, machine_code, types
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.runtime.arrays import DeviceArray
+from opreg.backends.cuda.runtime.compiler import Job
 from opreg.backends.cuda.runtime.driver import check
 from opreg.backends.cuda.runtime.memory import Allocator, Stream
-from opreg.cache import BoundedCache
+from opreg.backends.cuda.runtime.workers import compile_together
+from opreg.cache import BoundedCache, cached_property, writing
 from opreg.layouts import Shape
 
 MAX_FUNCTIONS = 512
@@ -25,22 +28,30 @@ _ADDRESS = 4  # where an array's address lies among its parameters
 
 
 class Function:
-    """The one kernel in a cubin, loaded on a GPU."""
+    """A kernel on a GPU. `compile()` gives its machine code, once that is needed."""
 
-    def __init__(self, allocator: Allocator, cubin: bytes, shared_bytes: int = 0) -> None:
-        gpu = allocator.gpu
+    def __init__(
+        self, allocator: Allocator, compile: Callable[[], bytes], shared_bytes: int = 0
+    ) -> None:
+        self.current, self._gpu = allocator.current, allocator.gpu
+        self._compile, self._shared_bytes = compile, shared_bytes
+
+    @cached_property
+    def handle(self) -> Any:
+        gpu = self._gpu
+        with gpu.entered():
+            cubin = self._compile()
         module = gpu.call(cu.cuModuleLoadData, cubin)
         gpu.destroy_with(self, cu.cuModuleUnload, module)
-        (self.handle,) = gpu.call(cu.cuModuleEnumerateFunctions, 1, module)
-        gpu.call(cu.cuFuncLoad, self.handle)
-        if shared_bytes:
+        (handle,) = gpu.call(cu.cuModuleEnumerateFunctions, 1, module)
+        gpu.call(cu.cuFuncLoad, handle)
+        if self._shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            gpu.call(cu.cuFuncSetAttribute, self.handle, limit, shared_bytes)
-        self._shared_bytes = shared_bytes
-        self.current, self._launch = allocator.current, gpu.bound(cu.cuLaunchKernel)
+            gpu.call(cu.cuFuncSetAttribute, handle, limit, self._shared_bytes)
+        return handle
 
     def configured(self, sizes: Sequence[int]) -> Callable[..., Any]:
-        return partial(self._launch, self.handle, *sizes, self._shared_bytes)
+        return partial(self._gpu.bound(cu.cuLaunchKernel), self.handle, *sizes, self._shared_bytes)
 
     def launch_early(self, blocks: int, stream: Stream, parameters: int) -> Any:
         """Launch while the kernel before still runs, which hides a microsecond in a graph."""
@@ -59,12 +70,15 @@ class Launch:
 
     def __init__(self, function: Function, words: Sequence[int], blocks: int = 1) -> None:
         self._function, self._current, self._blocks = function, function.current, blocks
-        self._launch = function.configured((blocks, 1, 1, BLOCK, 1, 1))
         self._words: Any = (ctypes.c_uint64 * len(words))(*words)
         start = ctypes.addressof(self._words)
         self._table = (ctypes.c_uint64 * len(words))(*range(start, start + 8 * len(words), 8))
         self._table_address = ctypes.addressof(self._table)
         self._writing = threading.Lock()
+
+    @cached_property
+    def _launch(self) -> Callable[..., Any]:
+        return self._function.configured((self._blocks, 1, 1, BLOCK, 1, 1))
 
     def __call__(self, *arrays: DeviceArray | None) -> None:
         """Launch a built-in kernel, whose leading parameters are the addresses of `arrays`."""
@@ -89,24 +103,37 @@ class Launch:
 
 
 class Launcher:
-    """Compiles kernels for one GPU, and keeps those in use loaded."""
+    """Compiles kernels for one GPU, and keeps those in use loaded.
+
+    A model prepares all its launches before it makes the first, so they are compiled together.
+    """
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator, self._gpu = allocator, allocator.gpu
         self._built_in: BoundedCache[str, Function] = BoundedCache(MAX_FUNCTIONS)
         self._users: BoundedCache[tuple[Any, ...], Launch] = BoundedCache(MAX_FUNCTIONS)
+        self._waiting = WeakKeyDictionary[Launch, Job]()
 
     def prepare(
         self, kernel: Any, count: int, arguments: tuple[Any, ...], config: Config
     ) -> Launch:
-        variant = f"{config} {compiler.variant((kernel, *arguments))}"
-        if (function := self._built_in.get(variant)) is None:
-            with self._gpu.entered():
-                cubin = compiler.item_cubin(kernel, arguments, self._gpu.capability, config)
-            loaded = Function(self._allocator, cubin, config.shared_bytes)
-            function = self._built_in.keep(variant, loaded)
-        blocks = max(-(-count // BLOCK), 1)
-        return Launch(function, [*compiler.words(arguments), count], blocks)
+        job = Job(kernel, arguments, self._gpu.capability, config)
+        if (function := self._built_in.get(key := job.key)) is None:
+            function = Function(self._allocator, partial(self._cubin, job), config.shared_bytes)
+            self._built_in.keep(key, function)
+        launch = Launch(function, [*compiler.words(arguments), count], max(-(-count // BLOCK), 1))
+        if "handle" not in vars(function):
+            with writing:
+                self._waiting[launch] = job
+        return launch
+
+    def _cubin(self, job: Job) -> bytes:
+        if cubin := job.cached():
+            return cubin
+        with writing:
+            waiting, self._waiting = list(self._waiting.values()), WeakKeyDictionary()
+        compile_together(list({each.key: each for each in waiting}.values()))
+        return job.cubin()
 
     def launch(self, kernel: Any, grid: Any, block: Any, args: Sequence[Any]) -> None:
         """Launch a user's `@cuda.jit` kernel, with its parameters as numba lays them out."""
@@ -137,9 +164,10 @@ class Launcher:
             else from_dtype(kind)
             for kind in kinds
         )
-        with self._gpu.entered():
-            cubin = machine_code(kernel, signature, self._gpu.capability)
-        return self._users.keep(key, Launch(Function(self._allocator, cubin), words))
+        function = Function(
+            self._allocator, partial(machine_code, kernel, signature, self._gpu.capability)
+        )
+        return self._users.keep(key, Launch(function, words))
 
 
 @lru_cache(1024)
