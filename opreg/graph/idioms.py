@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.dtypes import is_inexact
+from opreg.dtypes import is_inexact, sum_dtype
 from opreg.errors import InvalidArgumentError
 from opreg.graph.builder import Builder
 from opreg.graph.core import Value
@@ -106,6 +106,15 @@ def moments(call: Builder, x: Value, axes: Ints, keepdims: bool) -> tuple[Value,
     """The mean and the variance."""
     squares = call("square", call("subtract", x, call("reduce_mean", x, axes, True)))
     return call("reduce_mean", x, axes, keepdims), call("reduce_mean", squares, axes, keepdims)
+
+
+def log_sum_exp(call: Builder, x: Value, axes: Ints, keepdims: bool) -> Value:
+    terms = as_type(call, x, sum_dtype(x.dtype) if is_inexact(x.dtype) else np.float64)
+    largest = call("reduce_max", terms, axes, True)
+    shift = call("where", call("isinf", largest), 0, largest)
+    total = call("reduce_sum", call("exp", call("subtract", terms, shift)), axes, keepdims)
+    out = call("add", call("log", total), call("reshape", shift, total.sizes))
+    return as_type(call, out, x.dtype)
 
 
 def product(call: Builder, x: Value, y: Value) -> Value:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg.dtypes import is_inexact, sum_dtype
 from opreg.graph import Builder, Value
-from opreg.graph.idioms import Ints, Listed, as_type, decided, number
+from opreg.graph.idioms import Ints, Listed, as_type, decided, log_sum_exp, number
 from opreg.onnx.table import register_lowering as lowers
 
 Reduction = Callable[[Builder, Value, Ints, bool], Any]
@@ -42,21 +42,13 @@ def _of_sum(
     return as_type(call, call(outer, total) if outer else total, x.dtype)
 
 
-def _log_sum_exp(call: Builder, x: Value, axes: Ints, keepdims: bool) -> Any:
-    terms = as_type(call, x, sum_dtype(x.dtype) if is_inexact(x.dtype) else np.float64)
-    largest = call("reduce_max", terms, axes, True)
-    shift = call("where", call("isinf", largest), 0, largest)
-    rest = _of_sum("exp", "log", call, call("subtract", terms, shift), axes, keepdims)
-    return as_type(call, call("add", rest, call("reshape", shift, rest.sizes)), x.dtype)
-
-
 for _name in ("Max", "Mean", "Min", "Prod", "Sum"):
     _reduces(f"Reduce{_name}", partial(_plain, f"reduce_{_name.lower()}"))
 _reduces("ReduceL1", partial(_of_sum, "abs", None))
 _reduces("ReduceL2", partial(_of_sum, "square", "sqrt"))
 _reduces("ReduceLogSum", partial(_of_sum, None, "log"))
 _reduces("ReduceSumSquare", partial(_of_sum, "square", None))
-_reduces("ReduceLogSumExp", _log_sum_exp)
+_reduces("ReduceLogSumExp", log_sum_exp)
 
 
 def _locates(op_type: str) -> None:
