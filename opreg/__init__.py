@@ -55,6 +55,7 @@ load = _default.load
 load_config = _default.load_config
 options = _default.options
 profile = _default.profile
+quantize = _default.quantize
 record = _default.record
 register_backend = _default.register_backend
 register_kernel = _default.register_kernel
@@ -109,6 +110,7 @@ __all__ = [
     "load_config",
     "options",
     "profile",
+    "quantize",
     "record",
     "register_backend",
     "register_kernel",
@@ -122,6 +124,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("onnx", "ops", "paddle", "testing", "torch"):  # imported on first use
+    if name in ("onnx", "ops", "paddle", "quantization", "testing", "torch"):  # on first use
         return _import_module(f"opreg.{name}")
     raise AttributeError(f"module 'opreg' has no attribute {name!r}")

@@ -32,6 +32,9 @@ from opreg.tools import tracing
 if TYPE_CHECKING:
     from opreg.dispatching.explanation import Explanation
     from opreg.dispatching.plan import Plan
+    from opreg.quantization.model import QuantizedModel
+    from opreg.quantization.ranges import Method
+    from opreg.quantization.recipe import Mode
     from opreg.runtime.model import Model
     from opreg.tools.bringup import Coverage
     from opreg.tools.closeness import Tolerances
@@ -258,6 +261,36 @@ class Registry:
         from opreg.runtime.model import load
 
         return load(self.dispatcher, path, backend)
+
+    def quantize(
+        self,
+        model: Callable[..., Any],
+        samples: Iterable[Any] | None = None,
+        *,
+        mode: Mode = "static",
+        calibration: Method = "mse",
+        percentile: float = 99.999,
+        symmetric: bool = False,
+        bits: int = 8,
+        block_size: int | None = None,
+        keep_float: Iterable[str] = (),
+        recipe: str | os.PathLike[str] | None = None,
+    ) -> QuantizedModel:
+        """A loaded, captured or compiled model in int8. A sample is the arguments of one call.
+
+        The mode "static" calibrates on the samples, "dynamic" measures the input of each linear
+        layer in every call, and "weights" keeps activations in float, with weights of 8 or 4
+        `bits`. A `recipe` that was saved earlier takes the place of these settings and the samples.
+        """
+        from opreg.quantization.model import quantize
+        from opreg.quantization.recipe import Recipe
+
+        if recipe is None:
+            kept = self.dispatcher.loaded_scope().config.settings.quantization.keep_float
+            settings = Recipe.of(mode, bits, block_size, symmetric, kept)
+        else:
+            settings = Recipe.read(recipe)
+        return quantize(model, samples, settings, keep_float, calibration, percentile)
 
     def compare(
         self,

@@ -21,7 +21,7 @@ ROWS = [
     "dispatching",
     "graph",
     "runtime",
-    "capturing tools",
+    "capturing tools quantization",
     "registry",
     "",
     "ops",
@@ -33,7 +33,7 @@ ROW_OF = {name: at for at, row in enumerate(ROWS) for name in row.split() or [""
 
 # What docs/backends.md offers to anybody's backend.
 FOR_BACKENDS = re.compile(
-    r"opreg(\.(cache|codegen|devices|devices\.dlpack|dtypes|files|layouts|op|tensors))?"
+    r"opreg(\.(cache|codegen|devices|devices\.dlpack|dtypes|files|layouts|op|quantization|tensors))?"
     r"|opreg\.(backends|ops|codegen)(\..*)?"
 )
 

@@ -42,4 +42,5 @@ def source_of(proto: ModelProto, path: Path | None = None) -> OnnxSource:
     }
     check(graph, functions)
     inputs = tuple(port_of(each) for each in proto.graph.input if each.name not in graph.weights)
-    return OnnxSource(inputs, tuple(map(port_of, proto.graph.output)), graph, functions)
+    metadata = tuple((text(each.key), text(each.value)) for each in proto.metadata_props)
+    return OnnxSource(inputs, tuple(map(port_of, proto.graph.output)), graph, functions, metadata)

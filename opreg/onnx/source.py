@@ -22,6 +22,7 @@ class OnnxSource:
     outputs: tuple[Port, ...]
     graph: Body
     functions: Functions
+    metadata: tuple[tuple[str, str], ...] = ()
 
     def build(self, call: Builder, *inputs: Value) -> Sequence[Value]:
         outputs = _Scope(call, self.functions, {}, {}, "").run(self.graph, *inputs)
