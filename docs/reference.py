@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Any
 
 MODULES = [
-    f"opreg{name}" for name in ("", ".graph", ".testing", ".torch", ".onnx", ".paddle", ".codegen")
+    f"opreg{name}"
+    for name in (
+        "",
+        ".graph",
+        ".quantization",
+        ".testing",
+        ".torch",
+        ".onnx",
+        ".paddle",
+        ".codegen",
+    )
 ]
 MADE = "Made from the docstrings by `make docs`."
 

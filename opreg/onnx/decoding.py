@@ -35,7 +35,11 @@ class Decoder:
     def graph(self, proto: GraphProto) -> Body:
         if proto.sparse_initializer:
             raise ModelFileError("sparse tensors are not supported")
-        weights = {tensor.name: self._weights.read(tensor) for tensor in proto.initializer}
+        # DequantizeLinear gives the same whatever the width of its integers; other ops may not.
+        exact = {x for node in proto.node if node.op_type != "DequantizeLinear" for x in node.input}
+        exact |= {each.name for each in proto.output}
+        read = self._weights.read
+        weights = {x.name: read(x, may_widen=x.name not in exact) for x in proto.initializer}
         inputs = tuple(each.name for each in proto.input if each.name not in weights)
         outputs = tuple(each.name for each in proto.output)
         return Body(inputs, weights, tuple(map(self._node, proto.node)), outputs, {})

@@ -16,6 +16,10 @@ from opreg.errors import ModelFileError
 from opreg.runtime.lowerings import Weight, as_weight, check_shape, opened
 
 _DTYPES = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
+_WIDENED: dict[int, np.dtype[Any]] = {
+    TensorProto.INT4: np.dtype(np.int8),
+    TensorProto.UINT4: np.dtype(np.uint8),
+}
 _TYPE_NAMES = {code: name for name, code in TensorProto.DataType.items()}
 
 
@@ -33,25 +37,29 @@ class Weights:
         self._ranges: dict[tuple[Path, int, int], np.ndarray] = {}
         self._bytes_read: Counter[Path] = Counter()
 
-    def read(self, proto: TensorProto) -> Weight:
+    def read(self, proto: TensorProto, *, may_widen: bool = False) -> Weight:
+        """With `may_widen`, integers of 4 bits are read as integers of 8."""
         try:
-            array = self._array(proto)
+            array = self._array(proto, _WIDENED.get(proto.data_type) if may_widen else None)
         except (ValueError, OverflowError) as error:
             raise ModelFileError(f"the tensor {proto.name!r}: {error}") from None
         return as_weight(array)
 
-    def _array(self, proto: TensorProto) -> np.ndarray:
-        dtype, shape = dtype_of(proto.data_type), tuple(proto.dims)
+    def _array(self, proto: TensorProto, widened: np.dtype[Any] | None) -> np.ndarray:
+        dtype, shape = widened or dtype_of(proto.data_type), tuple(proto.dims)
         check_shape(shape)
-        size = prod(shape) * dtype.itemsize
+        size = -(-prod(shape) // 2) if widened else prod(shape) * dtype.itemsize
         if proto.data_location == TensorProto.EXTERNAL:
             data = self._external({entry.key: entry.value for entry in proto.external_data}, size)
         elif proto.HasField("raw_data"):
             data = np.frombuffer(proto.raw_data, np.uint8)
         else:
-            return numpy_helper.to_array(proto)
+            return numpy_helper.to_array(proto).astype(dtype, copy=False)
         if data.size != size:
             raise ModelFileError(f"{dtype}{list(shape)} needs {size} bytes, but has {data.size}")
+        if widened:
+            pairs = data.view(dtype)
+            data = np.stack([pairs << 4 >> 4, pairs >> 4], 1).ravel()[: prod(shape)]
         return (data != 0 if dtype.kind == "b" else data.view(dtype)).reshape(shape)
 
     def _external(self, entries: dict[str, str], size: int) -> np.ndarray:
