@@ -78,6 +78,7 @@ int omp_get_max_threads(void);
 int omp_get_num_threads(void);
 int omp_get_thread_num(void);
 void GOMP_parallel(void *function, void *data, unsigned threads, unsigned flags);
+void GOMP_barrier(void);
 """)
 
 INFERENCE = 96

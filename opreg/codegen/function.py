@@ -45,12 +45,13 @@ class Function:
 class Launch:
     """A function with its numbers. It takes C-contiguous arrays, and trusts their sizes."""
 
-    __slots__ = ("_function", "_numbers", "_run")
+    __slots__ = ("_function", "_numbers", "_run", "_tasks", "_threads", "_work")
 
     def __init__(
         self, function: Function, threads: Threads, tasks: int, work: int, numbers: Any
     ) -> None:
         self._function, self._numbers = function, numbers
+        self._threads, self._tasks, self._work = threads, tasks, work
         self._run = threads.runner(function.entry, numbers, tasks, work)
 
     def __call__(self, *arrays: np.ndarray) -> None:
@@ -60,8 +61,10 @@ class Launch:
     def bound(self, *arrays: np.ndarray) -> Callable[[], Any]:
         """The same call, at the least cost each time: what `for_replay` returns."""
         buffers = self._buffers(arrays)
-        call: Any = partial(self._run, ffi.new(_POINTERS, buffers))
-        call.keeps_alive = self, buffers
+        call: Any = partial(self._run, pointers := ffi.new(_POINTERS, buffers))
+        is_shared = self._threads.shares(self._tasks, self._work)
+        call.job = self._function.entry, self._numbers, pointers, self._tasks, is_shared
+        call.join, call.keeps_alive = getattr(self._threads, "join", None), (self, buffers)
         return call
 
     @contextmanager

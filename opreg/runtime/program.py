@@ -137,7 +137,7 @@ class _Bound(Step):
         steady: Live,
     ) -> None:
         self.reads, self.writes = boundary(steps, frees)
-        self._steps, self._calls = steps, calls
+        self._steps, self._calls = steps, list(_joined(calls))
         self._inputs = [(slot.number, steady[slot.number]._array) for slot in self.reads]
         self._results = {slot.number: steady[slot.number] for slot in self.writes}
         self._frees = last_uses(steps, (*self.reads, *self.writes))
@@ -149,3 +149,10 @@ class _Bound(Step):
         for call in self._calls:
             call()
         return live.update(self._results)
+
+
+def _joined(calls: Sequence[Callable[[], None]]) -> Iterator[Callable[[], None]]:
+    """Calls in a row that have the same `join` become one."""
+    for join, group in groupby(calls, lambda call: getattr(call, "join", None)):
+        members = list(group)
+        yield from [join(members)] if join and len(members) > 1 else members

@@ -49,6 +49,14 @@ def random_calls(rng):
     yield lambda x: ops.conv2d_transpose(x, square, strides=2), images
     yield lambda x: ops.softmax(ops.pool2d(x, 2), axis=1), images
 
+    def launch_list(x):  # shared and unshared launches, each reading all of the one before
+        for _ in range(3):
+            rows = ops.linear(ops.tanh(x), matrix, bias)
+            x = ops.tanh(x) * ops.tanh(ops.reduce_mean(ops.reduce_max(rows, 0), 0, True))
+        return x
+
+    yield launch_list, (8 * m, k)
+
 
 def check(seed, settings):
     """Each call, plain and replayed, under each of `settings`: a function that runs another."""
