@@ -5,16 +5,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from opreg.tables import abridged
+
 Watcher = TypeVar("Watcher")
 
 active: ContextVar[tuple[Any, ...]] = ContextVar("observers", default=())  # each is an `Observer`
 step: ContextVar[Any] = ContextVar("step", default=None)  # of a graph, while observers watch it
 
 
-def layer() -> tuple[str, ...]:
-    """The names, in its source model, of the node that is being watched."""
+def layer() -> str:
+    """What its source model calls the node that is being watched."""
     node = getattr(step.get(), "node", None)
-    return node.names if node else ()
+    return abridged(node.names) if node else ""
 
 
 @contextmanager

@@ -301,33 +301,35 @@ class Registry:
         tolerances: Tolerances | None = None,
         **kwargs: Any,
     ) -> Comparison:
-        """Run each op of a function or torch module on two backends, from the same inputs.
+        """Run each op of a model on two backends, from the same inputs.
 
         `args` and `kwargs` are the model's.
         """
         from opreg.tools.comparing import compare
+        from opreg.tools.models import unpinned
 
-        return compare(self.dispatcher, self._bound(model, args, kwargs), backends, tolerances)
+        return compare(*self._bound(unpinned(model), args, kwargs), backends, tolerances)
 
     def record(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Workload:
         """Run a model, and keep its distinct calls as samples for `check_kernel` and `bench`."""
         from opreg.tools.workload import record
 
-        return record(self._bound(model, args, kwargs))
+        return record(self._bound(model, args, kwargs)[1])
 
     def coverage(
         self, model: Callable[..., Any], /, *args: Any, backend: str, **kwargs: Any
     ) -> Coverage:
         """Rank the kernels that `backend` lacks for a model, by the time that they would save."""
         from opreg.tools.bringup import coverage
+        from opreg.tools.models import unpinned
 
-        return coverage(self.dispatcher, self._bound(model, args, kwargs), backend)
+        return coverage(*self._bound(unpinned(model), args, kwargs), backend)
 
     def profile(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Profile:
         """Time a model's kernels, conversions and transfers, against the machine's peaks."""
         from opreg.tools.profiling.measuring import profile
 
-        return profile(self.dispatcher, self._bound(model, args, kwargs))
+        return profile(*self._bound(model, args, kwargs))
 
     def bench(self, op: str | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Timings:
         """Check and time every kernel that accepts a call; `backend=` and `kernel=` narrow that."""
@@ -336,12 +338,12 @@ class Registry:
 
         def measure(op: Op, inputs: Any, attrs: Any, backend: Any, kernel: Any) -> Timings:
             operands = op.flatten(inputs)
-            usual = Plan(
+            default = Plan(
                 self.dispatcher,
                 self.dispatcher.select(op, inputs, attrs, backend, kernel),
                 operands,
             )
-            return bench(usual, operands, backend, kernel)
+            return bench(default, operands, backend, kernel)
 
         with observers.unobserved():
             return self.dispatcher.op(op).bind(measure)(*inputs, **attrs)
@@ -355,14 +357,14 @@ class Registry:
         progress: Callable[[str], None] | None = None,
         **kwargs: Any,
     ) -> Tuning:
-        """Find the fastest right kernel for every call that a function or torch module makes.
+        """Find the fastest right kernel for every call that a model makes.
 
         `args` and `kwargs` are the model's. Nothing changes until the result is loaded, with
         `load_config(save)`.
         """
         from opreg.tools.tuning.tune import tune
 
-        tuning = tune(self.dispatcher, self._bound(model, args, kwargs), progress)
+        tuning = tune(*self._bound(model, args, kwargs), progress)
         if save is not None:
             tuning.save(save)
         return tuning
@@ -379,10 +381,12 @@ class Registry:
         """Lay keys of registry.yaml over the configuration, for this thread or task."""
         return self.dispatcher.options(**settings)
 
-    def _bound(self, model: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
-        from opreg.tools.models import bound_model
+    def _bound(
+        self, model: Callable[..., Any], args: Any, kwargs: Any
+    ) -> tuple[Dispatcher, Callable[[], Any]]:
+        from opreg.tools.models import bound_model, owner
 
-        return bound_model(self, model, args, kwargs)
+        return owner(self.dispatcher, model), bound_model(self, model, args, kwargs)
 
     def _kernel_backend(self, backend: str, origin: Origin) -> str:
         try:
@@ -414,10 +418,10 @@ def _check_keywords(definition: Definition) -> None:
         raise RegistrationError(unknown("keyword", keyword, Definition.__annotations__))
 
 
-def _searched(usual: Plan, operands: Sequence[Any]) -> Plan:
-    from opreg.tools.tuning.contest import searched
+def _searched(default: Plan, operands: Sequence[Any]) -> Plan:
+    from opreg.tools.tuning.autotuning import searched
 
-    return searched(usual, operands)
+    return searched(default, operands)
 
 
 default_registry = DefaultRegistry()

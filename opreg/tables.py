@@ -1,25 +1,37 @@
 """Plain-text tables."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from io import StringIO
+from itertools import compress
 
 
-def render(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def render(
+    header: Sequence[str], rows: Iterable[Sequence[object]], optional: Container[str] = ()
+) -> str:
+    """An `optional` column is left out if it is empty."""
     import shutil
 
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    table = Table(*(Column(title, overflow="fold") for title in header), box=box.MARKDOWN)
-    for row in rows:
-        table.add_row(*map(str, row))
+    cells = [list(map(_printable, row)) for row in rows]
+    shown = [t not in optional or any(row[at] for row in cells) for at, t in enumerate(header)]
+    columns = (Column(title, overflow="fold") for title in compress(header, shown))
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in cells:
+        table.add_row(*compress(row, shown))
     text, width = StringIO(), shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
     Console(
         file=text, width=width, markup=False, emoji=False, color_system=None, force_jupyter=False
     ).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().strip().splitlines())
+
+
+def _printable(cell: object) -> str:
+    """A name from a model's file must not send a terminal its escape codes."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(cell))
 
 
 def abridged(names: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from opreg.errors import InvalidArgumentError, OpregError
 from opreg.kernel.definition import Kernel
 from opreg.tables import duration
-from opreg.tools.tuning.contest import Timing
+from opreg.tools.tuning.autotuning import Timing
 
 _LONGEST_BAR = 8  # times the fastest
 

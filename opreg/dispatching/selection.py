@@ -226,7 +226,7 @@ class Selection:
             op.name, target.name, PLAIN, tuple(op.dtypes), DECOMPOSITION, op.decompose, op.origin
         )
         try:
-            parts = self._select_parts(backend)
+            parts = self.select_parts(backend)
         except NotImplementedError as error:  # a part has no kernel, or the op declines
             self.rejected.append(Rejection(kernel, str(error).partition("\n")[0]))
             return None
@@ -246,7 +246,7 @@ class Selection:
         chosen = [part.require() for part in parts]
         return Candidate(kernel, site, parts=chosen, parts_backend=backend)
 
-    def _select_parts(self, backend: str | None) -> list[Selection]:
+    def select_parts(self, backend: str | None) -> list[Selection]:
         """Run the decomposition on specs in place of tensors."""
         parts, op = [], self.call.op
 

@@ -37,7 +37,7 @@ class ModelExplanation:
         for step in schedule.steps:
             if isinstance(step, Launch):
                 op, kernel = step.plan.call.op.name, step.plan.kernel
-                self.fallbacks += filter(None, [step.plan.fallback])
+                self.fallbacks += filter(None, [(step.whole or step.plan).fallback])
             elif isinstance(step, Convert) and step.view:
                 op, kernel = step.view, None
             else:

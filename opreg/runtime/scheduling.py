@@ -209,8 +209,11 @@ class Scheduler:
             spec and self._viewed(node, constant(x, dtype=spec.dtype) if is_literal(x) else x, spec)
             for x, spec in zip(operands, whole.inputs, strict=True)
         ]
-        results = []
+        results, first = [], len(self._steps)
         parts = outputs_of(plan.kernel.function(call, *whole.op.regroup(inputs), **whole.attrs))
+        for step in self._steps[first:] if plan.fallback else ():
+            if type(step) is Launch:
+                step.whole = plan
         for at, part in enumerate(parts):
             home = part.spec._replace(device=plan.home or part.device)
             part = self._convert(node, part, Conversion(part.spec, home, whole.op.output_name(at)))

@@ -52,6 +52,7 @@ class Launch(Step):
     """`writes` are filled in by the first run, if the plan cannot tell them."""
 
     overwrites: int | None = None  # the position of the operand whose memory its output takes
+    whole: Plan | None = None  # the decomposition that it is a part of, if that one fell back
 
     def __init__(self, node: Node, plan: Plan, operands: list[Any]) -> None:
         self.node, self.plan, self.operands = node, plan, operands

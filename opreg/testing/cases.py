@@ -221,11 +221,11 @@ class Subject:
         for spec, array in zip(placement.outputs or (), raw, strict=False):
             if self.kernel.layout is ELEMENTWISE or np.shape(array) != spec.physical_shape:
                 continue
-            lanes = spec.layout.spare_lanes(spec.shape)
-            if lanes and any(spec.device.copy_out(array)[index].any() for index in lanes):
+            padding = spec.layout.spare_lanes(spec.shape)
+            if any(spec.device.copy_out(array)[index].any() for index in padding):
                 raise AssertionError(
-                    "the spare lanes of its last channel block are not zero; clear them, or if it "
-                    'works element by element, register it with layout="ELEMENTWISE"'
+                    "the channel padding (the spare lanes of its last block) is not zero; clear "
+                    'it, or if it works element by element, register it with layout="ELEMENTWISE"'
                 )
         return outputs_of(plan.finish(returned, arrays))
 
@@ -258,9 +258,9 @@ class _PoisonedContext(Context):
     def empty(self, shape: Any, dtype: Any) -> Array:
         return self._poisoned(self.device, super().empty(shape, dtype), [])
 
-    def _poisoned(self, device: Device, like: Array, spare_lanes: list[Any]) -> Array:
+    def _poisoned(self, device: Device, like: Array, padding: list[Any]) -> Array:
         host = np.empty(like.shape, like.dtype)
         host.reshape(-1).view(np.uint8)[:] = self.poison if host.dtype != bool else self.poison > 99
-        for index in spare_lanes:
+        for index in padding:
             host[index] = 0
         return device.copy_in(host)

@@ -38,7 +38,7 @@ class Domain:
         if rows and arrays[0].dtype.kind in "iu" and not self.is_signed:
             self.is_structured |= all(map(_is_permutation, rows)) and not self.is_sorted
 
-    def usual(self, array: np.ndarray) -> Draw | None:
+    def typical(self, array: np.ndarray) -> Draw | None:
         """Values like those of `array`."""
         if self.is_structured:
             return None
@@ -80,10 +80,10 @@ class Domain:
             draw = Draw("uniform", (0.5, 4))
         else:
             pool = [0.5, 1.0] + [-2.5, -1.0, -0.0, 0.0, 0.0, 2.5] * self.is_signed
-            unusual = {"ties": [], "non-finite": self.non_finite, "any non-finite": NON_FINITE}
-            if regime != "ties" and not unusual[regime]:
+            special = {"ties": [], "non-finite": self.non_finite, "any non-finite": NON_FINITE}
+            if regime != "ties" and not special[regime]:
                 return None
-            draw = Draw("choice", ([*pool, *unusual[regime]],))
+            draw = Draw("choice", ([*pool, *special[regime]],))
         return self._fitted(draw, len(x.shape))
 
     def _integer_bounds(self, regime: str, dtype: np.dtype[Any]) -> tuple[int, int] | None:
@@ -116,7 +116,7 @@ def domains_of(samples: Sequence[Trial]) -> dict[str, Domain]:
 def with_draws(sample: Trial, domains: dict[str, Domain]) -> Trial:
     """The same sample, now able to make other values."""
     drawing = sample.mapped(
-        lambda at, x: replace(x, draw=domains[sample.names[at]].usual(x.values()), seed=at)
+        lambda at, x: replace(x, draw=domains[sample.names[at]].typical(x.values()), seed=at)
     )
     return replace(drawing, is_sample=True)
 

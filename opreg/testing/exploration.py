@@ -105,8 +105,10 @@ class Exploration:
     def _simplified(self, trial: Trial) -> Trial | None:
         """With most attributes at their defaults."""
         attrs = {
-            name: usual if self._random.random() < 0.85 else self._random.choice([usual, *others])
-            for name, (usual, *others) in self._mutator.values.items()
+            name: default
+            if self._random.random() < 0.85
+            else self._random.choice([default, *others])
+            for name, (default, *others) in self._mutator.values.items()
         }
         return self._mutator.repaired(trial.but(attrs=attrs))
 
@@ -244,7 +246,7 @@ class Exploration:
 
 
 def _features(trial: Trial) -> set[Any]:
-    features: set[Any] = {(name, repr(value)) for name, value in trial.unusual_attrs.items()}
+    features: set[Any] = {(name, repr(value)) for name, value in trial.non_default_attrs.items()}
     for at, x in trial.operands.items():
         name = trial.names[at]
         features |= {(name, len(x.shape)), (name, x.dtype), (name, x.size > 32)}

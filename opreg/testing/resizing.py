@@ -89,7 +89,7 @@ def _guesses(trial: Trial, slot: Slot, size: int) -> Iterator[Sizes]:
         yield dict.fromkeys((slot, *twins), size)
     else:
         yield {slot: size}
-    others |= {s: n for s, n in integers(trial.unusual_attrs).items() if n > 1}
+    others |= {s: n for s, n in integers(trial.non_default_attrs).items() if n > 1}
     equal = sorted((s for s in others if others[s] == old), key=lambda s: s.owner == slot.owner)
     foreign = [s for s in equal if s.owner != slot.owner]
     for tied in chain([foreign, equal] * bool(equal), _subsets(equal)):

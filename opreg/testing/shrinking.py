@@ -44,7 +44,7 @@ def _simpler(trial: Trial, mutator: Mutator) -> Iterator[Trial | None]:
             yield mutator.toggled(trial, trial.names[at])
         if x.draw and x.given is not None and x.size > MOST_SPELLED_OUT:
             yield trial.with_input(at, x.redrawn(at))  # a recipe is shorter to print
-    for name in trial.unusual_attrs:
+    for name in trial.non_default_attrs:
         parameter = trial.op.signature.parameters[name]
         if parameter.default is not parameter.empty:
             yield mutator.with_attr(trial, name, parameter.default)

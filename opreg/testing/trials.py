@@ -106,7 +106,7 @@ class Trial:
     def __str__(self) -> str:
         inputs = self.mapped(lambda _, x: Spec(x.shape, x.dtype)).inputs
         arriving = "" if self.layout is PLAIN else f", arriving in {self.layout}"
-        return f"{Sample(*self.op.regroup(inputs), **self.unusual_attrs)}{arriving}"
+        return f"{Sample(*self.op.regroup(inputs), **self.non_default_attrs)}{arriving}"
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -129,7 +129,7 @@ class Trial:
         return repr((inputs, self.attrs))
 
     @property
-    def unusual_attrs(self) -> Attrs:
+    def non_default_attrs(self) -> Attrs:
         defaults = self.op.signature.parameters
         return {n: v for n, v in self.attrs.items() if repr(v) != repr(defaults[n].default)}
 
@@ -165,7 +165,7 @@ class Trial:
         ):
             yield f"    {as_code(x)},  # {name}"
         yield "]"
-        attrs = (f"{name}={as_code(value)}" for name, value in self.unusual_attrs.items())
+        attrs = (f"{name}={as_code(value)}" for name, value in self.non_default_attrs.items())
         yield f"attrs = dict({', '.join(attrs)})"
 
 

@@ -17,7 +17,7 @@ from opreg.dispatching.plan import Plan
 from opreg.dispatching.selection import Fallback
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, KernelNotFoundError, raised
-from opreg.observers import observing, unobserved
+from opreg.observers import layer, observing, unobserved
 from opreg.tables import render
 from opreg.tensors.core import as_tensor, outputs_of
 from opreg.tools.closeness import Tolerances, mismatch, relative_error
@@ -46,6 +46,7 @@ class ComparedCall:
     error: float
     mismatch: str | None
     verdict: Verdict
+    layer: str = ""  # of the source model
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of version 0.1 have no verdict."""
@@ -75,6 +76,7 @@ class Comparison:
         rows = [
             (
                 call.index,
+                call.layer,
                 call.op,
                 ", ".join(map(outline, call.inputs)),
                 *call.kernels,
@@ -83,12 +85,13 @@ class Comparison:
             )
             for call in self.calls
         ]
-        header = ("call", "op", "inputs", *self.backends, "error", "verdict")
+        header = ("call", "layer", "op", "inputs", *self.backends, "error", "verdict")
         nothing = f"nothing was compared: no op of the model ran on both of {self.backends}"
-        lines = [render(header, rows) if rows else nothing]
+        lines = [render(header, rows, optional=["layer"]) if rows else nothing]
         lines += [f"not compared: {op}: {reason}" for op, reason in dict.fromkeys(self.skipped)]
         if rows and (first := self.first_divergence):
-            lines.append(f"first divergence: call {first.index}, {first.op}: {first.mismatch}")
+            where = f"call {first.index}, {first.op}{f' in {first.layer!r}' * bool(first.layer)}"
+            lines.append(f"first divergence: {where}: {first.mismatch}")
         return "\n".join(lines)
 
 
@@ -155,7 +158,7 @@ class _Comparer(Observer):
         def record(error: float, problem: str | None, verdict: Verdict) -> None:
             names, specs = (kernels[0], kernels[1]), tuple(call.present)
             compared = ComparedCall(
-                self._count, call.op.name, specs, names, error, problem, verdict
+                self._count, call.op.name, specs, names, error, problem, verdict, layer()
             )
             self.comparison.calls.append(compared)
 

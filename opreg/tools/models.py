@@ -1,4 +1,4 @@
-"""What the tools take as a model: a function of ops, or a torch module."""
+"""What the tools take as a model: a function of ops, a loaded model or a torch module."""
 
 import copy
 import sys
@@ -8,8 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from opreg.dispatching.dispatcher import DefaultDispatcher, Dispatcher
+from opreg.errors import InvalidArgumentError
+from opreg.runtime.model import Model
 from opreg.tensors.core import Tensor, as_tensor
 from opreg.tensors.trees import map_leaves
+
+
+def unpinned(model: Callable[..., Any]) -> Callable[..., Any]:
+    """For a tool that chooses the backend: a model that was loaded for one would stay there."""
+    if isinstance(model, Model) and model.backend:
+        return Model(model.dispatcher, model.source)
+    return model
+
+
+def owner(dispatcher: Dispatcher, model: object) -> Dispatcher:
+    """A loaded model runs the kernels of the registry that loaded it."""
+    if not isinstance(model, Model) or model.dispatcher is dispatcher:
+        return dispatcher
+    if not isinstance(dispatcher, DefaultDispatcher):
+        raise InvalidArgumentError("the model was loaded by another registry; use this one's load")
+    return model.dispatcher
 
 
 def bound_model(

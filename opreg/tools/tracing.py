@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from opreg.devices.core import Spec, outline
 from opreg.dispatching.observing import Observer
 from opreg.layouts import Layout
-from opreg.observers import observing
+from opreg.observers import layer, observing
 from opreg.tables import duration, render
 from opreg.tensors.conversions import Transform
 from opreg.tensors.core import Tensor
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 class _Timed:
     start: float  # seconds since the trace began
     time: float
+    layer: str = ""  # of the source model
     thread: int = field(default_factory=threading.get_ident, repr=False)
 
 
@@ -69,16 +70,19 @@ class Trace(Observer):
             inputs=tuple(plan.call.present),
             start=start - self._began,
             time=end - start,
+            layer=layer(),
         )
         self.calls.append(record)
 
     def on_view(self, op: str, source: Spec, moment: float) -> None:
         where = op, str(source.device), "view", source.layout, (source,)
-        self.calls.append(CallRecord(*where, start=moment - self._began, time=0.0))
+        self.calls.append(CallRecord(*where, start=moment - self._began, time=0.0, layer=layer()))
 
     def on_transform(self, transform: Transform, start: float, end: float) -> None:
         self.transforms.append(
-            TransformRecord(**vars(transform), start=start - self._began, time=end - start)
+            TransformRecord(
+                **vars(transform), start=start - self._began, time=end - start, layer=layer()
+            )
         )
 
     def on_fallback(self, fallback: Fallback) -> None:
@@ -100,16 +104,17 @@ class Trace(Observer):
                 "dur": event.time * 1e6,
                 "pid": os.getpid(),
                 "tid": event.thread,
-                "args": {"what": str(event), "data": _data(event)},
+                "args": {"what": str(event), "data": _data(event), "layer": event.layer},
             }
             for event in self._events()
         ]
         Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
 
     def __repr__(self) -> str:
-        rows = [(_kind(e), e, _data(e), duration(e.time)) for e in self._events()]
+        rows = [(_kind(e), e, _data(e), duration(e.time), e.layer) for e in self._events()]
+        table = render(("step", "what", "data", "time", "layer"), rows, optional=["layer"])
         fallbacks = dict.fromkeys(map(str, self.fallbacks))
-        return "\n".join((render(("step", "what", "data", "time"), rows), *fallbacks))
+        return "\n".join((table, *fallbacks))
 
     def _events(self) -> list[CallRecord | TransformRecord]:
         events: list[CallRecord | TransformRecord] = [*self.calls, *self.transforms]

@@ -26,6 +26,8 @@ def record(run: Callable[[], Any]) -> Workload:
 
 
 class _Collector(Observer):
+    only_looks = True
+
     def __init__(self) -> None:
         self.workload = Workload()
         self._seen: set[str] = set()

@@ -118,7 +118,7 @@ def test_doctor_checks_every_name_at_once(apart, tmp_path):
     assert all(backend["detail"] for backend in report["backends"])
 
 
-def test_sweep_times_rivals_at_each_size(here, tmp_path):
+def test_sweep_times_the_kernels_at_each_size(here, tmp_path):
     chart = tmp_path / "chart.svg"
     words = ["sweep", "reshape", "2xNx3x1:NHWC", "shape=N,6", "-n", "8", "-n", "4"]
     code, out, _ = here(*words, "--backend", "reference", "--json", "--plot", str(chart))

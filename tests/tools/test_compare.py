@@ -98,4 +98,4 @@ def test_a_private_registry_runs_a_module_on_its_own_kernels(registry):
     registry.register_kernel("relu", "cpu", priority=9)(lambda ctx, x: -x)
     report = registry.compare(torch.nn.ReLU(), input=torch.ones(1), backends=("reference", "cpu"))
     assert report.first_divergence.op == "relu"
-    assert registry.tune(torch.nn.ReLU(), input=torch.ones(1)).winners[0].usual.problem
+    assert registry.tune(torch.nn.ReLU(), input=torch.ones(1)).winners[0].default.problem

@@ -8,7 +8,7 @@ from opreg.dispatching.plan import Plan
 from opreg.layouts import PLAIN
 from opreg.tables import duration, render
 from opreg.tensors.operands import specs_of
-from opreg.tools.tuning.contest import Contest, Timing
+from opreg.tools.tuning.autotuning import Autotuner, Timing
 
 
 class Timings(list[Timing]):
@@ -29,19 +29,17 @@ def _verdict(timing: Timing) -> str:
     return "failed" if timing.time == float("inf") else "differs"
 
 
-def bench(usual: Plan, operands: Sequence[Any], backend: str | None, name: str | None) -> Timings:
+def bench(default: Plan, operands: Sequence[Any], backend: str | None, name: str | None) -> Timings:
     """Conversions take the inputs to the kernel, and the results to the first input's form."""
-    contest = Contest(usual, operands)
-    first = next(filter(None, specs_of(contest.operands)))
-    _, results = contest.checks[0]
+    tuner = Autotuner(default, operands)
+    first = next(filter(None, specs_of(tuner.operands)))
+    _, results = tuner.checks[0]
     forms = [
         Spec(result.shape, result.dtype, device=first.device).in_layout(
             first.layout if first.layout.fits(result.ndim) else PLAIN
         )
         for result in results
     ]
-    kernels = usual.planner.scope().all_kernels(usual.call.op.key, backend)
-    timings = contest.measure(
-        [k for k in kernels if name in (None, k.name)], forms, also_alone=True
-    )
+    kernels = default.planner.scope().all_kernels(default.call.op.key, backend)
+    timings = tuner.measure([k for k in kernels if name in (None, k.name)], forms, also_alone=True)
     return Timings(sorted(timings, key=lambda t: (bool(t.problem), t.time_with_conversions)))

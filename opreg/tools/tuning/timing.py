@@ -1,4 +1,4 @@
-"""Timing rivals in turn, so that a machine's drift falls on all of them alike."""
+"""Timing candidates in turn, so that a machine's drift falls on all of them alike."""
 
 from collections.abc import Callable, Iterable, Sequence
 from math import ceil
@@ -7,28 +7,28 @@ from time import perf_counter
 from opreg.devices.core import Device
 
 ROUND_SECONDS = 0.003
-WARM_UP_SECONDS = 0.01  # outlasts the spinning of the last rival's OpenMP threads
-HOPELESS = 5  # times the best, after which a rival is not timed again
+WARM_UP_SECONDS = 0.01  # outlasts the spinning of the last candidate's OpenMP threads
+HOPELESS = 5  # times the best, after which a candidate is not timed again
 
 
 def best_times(
-    rivals: Sequence[Callable[[], object]], devices: Iterable[Device], rounds: int = 5
+    candidates: Sequence[Callable[[], object]], devices: Iterable[Device], rounds: int = 5
 ) -> list[float]:
-    """Each rival's seconds per call, in its best round."""
+    """Each candidate's seconds per call, in its best round."""
     devices = set(devices)
 
-    def run(rival: Callable[[], object], calls: int) -> float:
+    def run(candidate: Callable[[], object], calls: int) -> float:
         start = perf_counter()
         for _ in range(calls):
-            rival()
+            candidate()
         for device in devices:
             device.synchronize()
         return (perf_counter() - start) / calls
 
-    times = [min(run(rival, 1), run(rival, 1)) for rival in rivals]
+    times = [min(run(candidate, 1), run(candidate, 1)) for candidate in candidates]
     for _ in range(rounds):
-        for at, rival in enumerate(rivals):
+        for at, candidate in enumerate(candidates):
             if times[at] < max(HOPELESS * min(times), ROUND_SECONDS):
-                run(rival, ceil(WARM_UP_SECONDS / times[at]))
-                times[at] = min(times[at], run(rival, ceil(ROUND_SECONDS / times[at])))
+                run(candidate, ceil(WARM_UP_SECONDS / times[at]))
+                times[at] = min(times[at], run(candidate, ceil(ROUND_SECONDS / times[at])))
     return times

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import ceil, floor
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import yaml
 
+from opreg import observers
 from opreg.devices.core import HOST, Device
 from opreg.dispatching.backend_table import REFERENCE
 from opreg.dispatching.dispatcher import Dispatcher
@@ -22,7 +24,7 @@ from opreg.files import write_atomically
 from opreg.observers import observing, unobserved
 from opreg.op.call import Call
 from opreg.tables import duration, render
-from opreg.tools.tuning.contest import Contest, Timing
+from opreg.tools.tuning.autotuning import Autotuner, Timing
 from opreg.tools.tuning.timing import best_times
 
 _MODEL_ROUNDS = 10
@@ -33,20 +35,27 @@ HEADER = "# Kernels chosen by measured time. Load with opreg.load_config or OPRE
 
 @dataclass
 class Winner:
-    """`usual` is the kernel that would run untuned. The model makes the call `count` times."""
+    """`default` is the kernel that would run untuned. The model makes the call `count` times."""
 
     op: str
     inputs: str
     when: dict[str, Any]
     best: Timing
-    usual: Timing
+    default: Timing
     was_sent: bool  # by its caller, to another device than that of its inputs
     shapes: tuple[str, ...] = ()  # the keys of `when` that hold one
     count: int = 1
+    is_node: bool = False  # of a graph, where a needless pin would only keep it from being fused
+
+    usual = property(attrgetter("default"))  # its name in version 0.1
+
+    @property
+    def needs_rule(self) -> bool:
+        return not (self.best.problem or (self.is_node and self.best is self.default))
 
     @property
     def saving(self) -> float:
-        return self.count * (self.usual.time_with_conversions - self.best.time_with_conversions)
+        return self.count * (self.default.time_with_conversions - self.best.time_with_conversions)
 
     def rule(self, factor: float = 1) -> dict[str, Any]:
         """For its call, or for those whose sizes are all within `factor` of that call's."""
@@ -96,9 +105,9 @@ class Tuning:
             (
                 winner.op,
                 winner.inputs,
-                f"{winner.usual.kernel}{' differs' if winner.usual.problem else ''}",
-                duration(winner.usual.time_with_conversions),
-                "the same" if winner.best is winner.usual else winner.best.kernel,
+                f"{winner.default.kernel}{' differs' if winner.default.problem else ''}",
+                duration(winner.default.time_with_conversions),
+                "the same" if winner.best is winner.default else winner.best.kernel,
                 duration(winner.best.time_with_conversions),
             )
             for winner in self.winners
@@ -111,7 +120,7 @@ class Tuning:
 def tune(
     dispatcher: Dispatcher, run: Callable[[], Any], progress: Callable[[str], None] | None
 ) -> Tuning:
-    tuner = _Tuner(dispatcher, progress)
+    tuner = _CallTuner(dispatcher, progress)
     with observing(tuner):
         run()
     winners = list(tuner.winners.values())
@@ -128,35 +137,38 @@ def tune(
 
     # A winner can slow its neighbours down, so the least gains are given up until the whole gains.
     while True:
-        rivals = [run_tuned([]), run_tuned(_rules(winners))]
-        untuned, tuned = best_times(rivals, tuner.devices, _MODEL_ROUNDS)
-        changed = [w for w in winners if w.best is not w.usual and not w.usual.problem]
+        candidates = [run_tuned([]), run_tuned(_rules(winners))]
+        untuned, tuned = best_times(candidates, tuner.devices, _MODEL_ROUNDS)
+        changed = [w for w in winners if w.best is not w.default and not w.default.problem]
         if tuned * _LEAST_GAIN <= untuned or not changed:
             break
         for winner in sorted(changed, key=lambda w: w.saving)[: (len(changed) + 1) // 2]:
-            winner.best = winner.usual
+            winner.best = winner.default
     hardware = {str(device): device.describe() for device in sorted(tuner.devices)}
     return Tuning(winners, hardware, untuned, tuned)
 
 
 def _rules(winners: Sequence[Winner], factor: float = 1) -> list[dict[str, Any]]:
-    return [winner.rule(factor) for winner in winners if not winner.best.problem]
+    return [winner.rule(factor) for winner in winners if winner.needs_rule]
 
 
-class _Tuner(Observer):
+class _CallTuner(Observer):
     def __init__(self, dispatcher: Dispatcher, progress: Callable[[str], None] | None) -> None:
         self.winners: dict[str, Winner] = {}
         self.devices: set[Device] = {HOST}
         self._dispatcher, self._progress = dispatcher, progress
 
     def on_call(self, plan: Plan, operands: Sequence[Any], proceed: Callable[[], Any]) -> Any:
-        has_rivals = not (plan.is_decomposition or plan.fallback or plan.call.is_empty)
-        if has_rivals and plan.planner is self._dispatcher and plan.kernel.backend != REFERENCE:
+        has_candidates = not (plan.is_decomposition or plan.fallback or plan.call.is_empty)
+        is_node = observers.step.get() is not None
+        if is_node and plan.call.op.view:  # it runs no kernel, unless a rule pins one
+            return proceed()
+        if has_candidates and plan.planner is self._dispatcher and plan.kernel.backend != REFERENCE:
             with unobserved():
-                self._tune(plan, operands)
+                self._tune(plan, operands, is_node)
         return proceed()
 
-    def _tune(self, plan: Plan, operands: Sequence[Any]) -> None:
+    def _tune(self, plan: Plan, operands: Sequence[Any], is_node: bool) -> None:
         op, when = self._dispatcher.catalog.name_of(plan.call.op), dict(_conditions(plan.call))
         if known := self.winners.get(key := repr((op, when))):
             known.count += 1
@@ -166,9 +178,11 @@ class _Tuner(Observer):
             self._progress(f"{op} {inputs}")
         was_sent = plan.names_backend and plan.site.device != plan.call.device
         self.devices.add(plan.site.device)
-        best, usual = Contest(plan, operands).winner()
+        best, default = Autotuner(plan, operands).winner()
         shapes = tuple(name for name in plan.call.op.inputs if when.get(name))
-        self.winners[key] = Winner(op, inputs, when, best, usual, was_sent, shapes)
+        self.winners[key] = Winner(
+            op, inputs, when, best, default, was_sent, shapes, is_node=is_node
+        )
 
 
 def _conditions(call: Call) -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from opreg.tensors.operands import is_literal
 from opreg.tools.closeness import mismatch, relative_error
 from opreg.tools.tuning.timing import best_times
 
-MARGIN = 1.1  # a smaller gain is noise, and not worth leaving the usual choice for
+MARGIN = 1.1  # a smaller gain is noise, and not worth leaving the default choice for
 
 
 @dataclass
@@ -32,55 +33,59 @@ class Timing:
     time: float = np.inf
     time_with_conversions: float = np.inf
     problem: str | None = None
-    is_usual: bool = False  # the one that selection picks
+    is_default: bool = False  # the one that selection picks
+
+    is_usual = property(attrgetter("is_default"))  # its name in version 0.1
 
     @property
     def label(self) -> str:
-        return f"{self.kernel}{' *' if self.is_usual else ''}"
+        return f"{self.kernel}{' *' if self.is_default else ''}"
 
 
-class Contest:
-    """The rivals of `usual`, the plan that selection made for `operands`."""
+class Autotuner:
+    """The candidates to replace `default`, the plan that selection made for `operands`."""
 
-    def __init__(self, usual: Plan, operands: Sequence[Any]) -> None:
-        self.usual = usual
+    def __init__(self, default: Plan, operands: Sequence[Any]) -> None:
+        self.default = default
         self.operands = [o if is_literal(o) else as_tensor(o) for o in operands]
         with np.errstate(all="ignore"):
             self.checks = list(self._expected_results())
 
     def winner(self) -> tuple[Timing, Timing]:
-        """The right kernel that is fastest on the same device, and the usual one.
+        """The right kernel that is fastest on the same device, and the default one.
 
-        Each pays for converting its inputs, and for leaving its results as the usual one does.
+        Each pays for converting its inputs, and for leaving its results as the default one does.
         """
-        usual, scope = self.usual, self.usual.planner.scope()
-        backends = [usual.kernel.backend]
-        if not usual.names_backend:
-            backends += scope.auto_backends(usual.site.device)
+        default, scope = self.default, self.default.planner.scope()
+        backends = [default.kernel.backend]
+        if not default.names_backend:
+            backends += scope.auto_backends(default.site.device)
         backends = scope.available(backends)
-        rivals = [kernel for kernel in scope.kernels(usual.call.op) if kernel.backend in backends]
-        kernels = list(dict.fromkeys([usual.kernel, *rivals]))
-        forms = [result.spec for result in outputs_of(usual.run_on(self.operands))]
-        incumbent, *_ = timings = self.measure(kernels, forms)
+        candidates = [
+            kernel for kernel in scope.kernels(default.call.op) if kernel.backend in backends
+        ]
+        kernels = list(dict.fromkeys([default.kernel, *candidates]))
+        forms = [result.spec for result in outputs_of(default.run_on(self.operands))]
+        baseline, *_ = timings = self.measure(kernels, forms)
         right = [timing for timing in timings if not timing.problem]
-        if not right and not usual.names_backend and usual.site.device == HOST:
-            right = self.measure(scope.all_kernels(usual.call.op.key, REFERENCE), forms)
-        best = min(right, key=lambda timing: timing.time_with_conversions, default=incumbent)
-        # Among many rivals one is often lucky, so it must win a rematch too.
-        wins = incumbent.problem or (
-            _beats(best, incumbent) and _beats(*self.measure([best.kernel, usual.kernel], forms))
+        if not right and not default.names_backend and default.site.device == HOST:
+            right = self.measure(scope.all_kernels(default.call.op.key, REFERENCE), forms)
+        best = min(right, key=lambda timing: timing.time_with_conversions, default=baseline)
+        # Among many candidates one is often lucky, so it must win a second time too.
+        wins = baseline.problem or (
+            _beats(best, baseline) and _beats(*self.measure([best.kernel, default.kernel], forms))
         )
-        return best if wins else incumbent, incumbent
+        return best if wins else baseline, baseline
 
     def measure(
         self, kernels: Sequence[Kernel], forms: Sequence[Spec], *, also_alone: bool = False
     ) -> list[Timing]:
         """Time those of `kernels` that accept the call, with their results converted to `forms`."""
-        timings, timed, rivals, devices = [], [], [], []
+        timings, timed, candidates, devices = [], [], [], []
         for kernel in kernels:
-            timing = Timing(kernel, is_usual=kernel == self.usual.kernel)
+            timing = Timing(kernel, is_default=kernel == self.default.kernel)
             try:
-                plan = self.usual.redone(self.operands, kernel.backend, kernel)
+                plan = self.default.redone(self.operands, kernel.backend, kernel)
                 timing.problem = self._problem(plan)
                 runs: list[Callable[[], object]] = [
                     partial(_run_and_convert, plan, self.operands, forms)
@@ -88,14 +93,14 @@ class Contest:
                 runs += [self._without_conversions(plan)] if also_alone else []
             except (KernelNotFoundError, BackendUnavailableError):
                 continue
-            except Exception as error:  # one broken kernel must not end the contest
+            except Exception as error:  # one broken kernel must not end the search
                 timing.problem = raised(error)
             else:
                 timed.append(timing)
-                rivals += runs
+                candidates += runs
                 devices.append(plan.site.device)
             timings.append(timing)
-        times = iter(best_times(rivals, devices))
+        times = iter(best_times(candidates, devices))
         for timing in timed:
             timing.time_with_conversions = next(times)
             timing.time = next(times) if also_alone else np.inf
@@ -115,9 +120,9 @@ class Contest:
     def _expected_results(self) -> Iterator[tuple[Sequence[Any], list[np.ndarray]]]:
         """For the caller's inputs and for random ones, since on zeros most mistakes look right."""
         try:
-            oracle = self.usual.redone(self.operands, REFERENCE)
+            oracle = self.default.redone(self.operands, REFERENCE)
         except KernelNotFoundError:
-            oracle = self.usual
+            oracle = self.default
         yield self.operands, [t.numpy() for t in outputs_of(oracle.run_on(self.operands))]
         rng = np.random.default_rng(0)
         scrambled = [_scramble(o, rng, signed=not at) for at, o in enumerate(self.operands)]
@@ -136,15 +141,15 @@ class Contest:
         return partial(plan.without_conversions.run_on, placed)
 
 
-def _beats(rival: Timing, incumbent: Timing) -> bool:
-    return rival.time_with_conversions * MARGIN < incumbent.time_with_conversions
+def _beats(candidate: Timing, baseline: Timing) -> bool:
+    return candidate.time_with_conversions * MARGIN < baseline.time_with_conversions
 
 
-def searched(usual: Plan, operands: Sequence[Any]) -> Plan:
-    """The plan that `exhaustive_search` puts in the place of the usual one."""
+def searched(default: Plan, operands: Sequence[Any]) -> Plan:
+    """The plan that `exhaustive_search` puts in the place of the default one."""
     with unobserved():
-        kernel = Contest(usual, operands).winner()[0].kernel
-    return usual if kernel == usual.kernel else usual.redone(operands, kernel.backend, kernel)
+        kernel = Autotuner(default, operands).winner()[0].kernel
+    return default if kernel == default.kernel else default.redone(operands, kernel.backend, kernel)
 
 
 def _run_and_convert(plan: Plan, operands: Sequence[Any], forms: Sequence[Spec]) -> None:
