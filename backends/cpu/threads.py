@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context
 from itertools import pairwise
 from queue import SimpleQueue
 from typing import Any
@@ -18,6 +17,7 @@ import numba
 import numpy as np
 
 from opreg.backends.cpu.numba_internals import numba_threads
+from opreg.backends.host.elementwise import SILENT
 from opreg.codegen import Pool
 
 _IS_SIZED_BY_NUMBA = "NUMBA_NUM_THREADS" in os.environ
@@ -35,10 +35,6 @@ THREADS = _pool_size()
 MIN_WORK_PER_THREAD = 1 << 17
 
 _RANGES_PER_THREAD = 2
-
-# `SILENT.copy().run(ufunc, ...)` does what `np.errstate(all="ignore")` does, but sooner.
-SILENT = Context()
-SILENT.run(np.seterr, all="ignore")
 
 
 class _Job:

@@ -8,21 +8,20 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Declined, Spec
+from opreg.backends.host.elementwise import ARITHMETIC, elementwise
 from opreg.backends.onednn.kernel import MODEL_DTYPES, Run, kernel
 from opreg.backends.onednn.threads import library_threads
 from opreg.codegen import Elementwise
-from opreg.op import Expr, Op, expression_of
+from opreg.op import Expr, Op
 from opreg.ops.fused import ELEMENTWISE_OPS, cast_to
-
-_ARITHMETIC = ("add", "subtract", "multiply", "divide")
 
 
 def _register(op: Op) -> None:
     def prepare(ctx: Context, *inputs: Spec, **attrs: Any) -> Run:
-        return Elementwise(expression_of(op, attrs), inputs, ctx.outputs[0], library_threads())
+        return elementwise(op, attrs, inputs, ctx.outputs[0], library_threads())
 
     dtypes = [dtype for dtype in MODEL_DTYPES if dtype in op.dtypes]
-    if op.name in _ARITHMETIC:
+    if op.name in ARITHMETIC:
         kernel(op.name, ["ELEMENTWISE"], dtypes, name="binary")(prepare)
     if len(op.inputs) > 1:
         kernel(op.name, ["BROADCAST"], dtypes, name="broadcast", priority=-1)(prepare)

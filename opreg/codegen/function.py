@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial, wraps
 from typing import Any
 
+import _cffi_backend
 import numpy as np
 
 from opreg.codegen.code import Code
@@ -14,7 +15,7 @@ from opreg.codegen.threads import Threads
 
 _SIGNATURE = ffi.typeof("void (*)(void *, int64_t, int64_t, void **)")
 _POINTERS, _BYTES, _ADDRESS = map(ffi.typeof, ("void *[]", "char[]", "intptr_t"))
-_from_buffer = ffi.from_buffer
+_from_buffer = _cffi_backend.FFI().from_buffer  # that of compiled modules, with no Python around it
 
 
 def generated(write: Callable[..., None]) -> Callable[..., "Function"]:
@@ -56,7 +57,8 @@ class Launch:
 
     def __call__(self, *arrays: np.ndarray) -> None:
         """Do all tasks, with the GIL released. Several threads may call at once."""
-        self._run(self._buffers(arrays))
+        is_usual = len(arrays) == self._function.array_count
+        self._run([*map(_from_buffer, arrays)] if is_usual else self._buffers(arrays))
 
     def bound(self, *arrays: np.ndarray) -> Callable[[], Any]:
         """The same call, at the least cost each time: what `for_replay` returns."""

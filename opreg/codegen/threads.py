@@ -9,9 +9,7 @@ from opreg.cache import cached_property
 from opreg.codegen.machine import ffi, load
 
 Runner = Callable[[Any], Any]  # takes the array of pointers
-Job = tuple[
-    Any, Any, Any, int, bool
-]  # entry, numbers, pointers, tasks, whether they are shared
+Job = tuple[Any, Any, Any, int, bool]  # entry, numbers, pointers, tasks, whether they are shared
 
 
 class Threads:

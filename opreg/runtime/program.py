@@ -50,10 +50,12 @@ class Program:
                 steady[step.writes[0].number] = live[step.writes[0].number]
             elif type(step) is Mark:
                 calls[step] = step.event.record
-            elif type(step) is _Planned and step.kept_to_its_buffers(live):
-                steady |= {slot.number: live[slot.number] for slot in step.writes}
+            elif type(step) is _Planned:
                 if is_steady and (call := step.bound(live, self._arenas)):
                     calls[step] = call
+                    step.move_to_its_buffers(live)
+                if step.kept_to_its_buffers(live):
+                    steady |= {slot.number: live[slot.number] for slot in step.writes}
             for number in frees:
                 del live[number]
         self._steps = list(self._with_bound_runs(calls, steady))
@@ -111,18 +113,24 @@ class _Planned(Step):
         buffers = self._own_buffers(live)
         return all(live[x.number]._array is buffers.get(at) for at, x in enumerate(self.writes))
 
+    def move_to_its_buffers(self, live: Live) -> None:
+        for at, buffer in self._own_buffers(live).items():
+            if (result := live[number := self.writes[at].number])._array is not buffer:
+                result.device.copy_into(buffer, result._array)
+                live[number] = Tensor(buffer, result.spec)
+
     def _own_buffers(self, live: Live) -> dict[int, Array]:
         at = self._launch.overwrites
         return self._buffers if at is None else {0: live[self._launch.operands[at].number]._array}
 
     def bound(self, live: Live, arenas: Arenas) -> Callable[[], None] | None:
         """What the kernel offers for inputs and outputs that stay where they are."""
-        plan = self._launch.plan
-        offer = getattr(plan.launch, "for_replay", None)
+        plan, buffers = self._launch.plan, self._own_buffers(live)
+        offer = len(buffers) == len(self.writes) and getattr(plan.launch, "for_replay", None)
         if not offer or any(slot.layout.spare_lanes(slot.shape) for slot in self.writes):
             return None
         operands, arrays = self._arguments(live)
-        context = Context(plan.site, operands, arrays, self._own_buffers(live).copy())
+        context = Context(plan.site, operands, arrays, buffers.copy())
         return offer(context, arenas.scratch(), *arrays)
 
 
