@@ -68,8 +68,11 @@ def _softmax_reference(x: np.ndarray, *, axis: int) -> np.ndarray:
 
 
 def log_probabilities(x: np.ndarray, *, axis: int) -> np.ndarray:
+    """The largest power is 1. It stays out of the sum, where it would swallow tiny ones."""
     shifted = x - x.max(axis, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis, np.float64, keepdims=True)).astype(x.dtype)
+    powers, top = np.exp(shifted), x.argmax(axis, keepdims=True)
+    np.put_along_axis(powers, top, np.take_along_axis(powers, top, axis) - 1, axis)
+    shifted -= np.log1p(powers.sum(axis, np.float64, keepdims=True)).astype(x.dtype)
     return shifted
 
 

@@ -1,6 +1,5 @@
 """Softmax and its logarithm, along any axis."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,6 +58,12 @@ def _shares(line: Lines, x: Pointer, out: Pointer, top: Number) -> None:
 
 
 def _logarithms(line: Lines, x: Pointer, out: Pointer, top: Number) -> None:
-    logarithm = np.log(line.sum(partial(_power, x, top), top.dtype).astype(top.dtype))
+    """The largest powers are 1. They are counted apart, since they would swallow tiny ones."""
+
+    def ones(place: Place) -> Number:
+        return (place.load(x) == top).astype(top.dtype)
+
+    rest = line.sum(lambda place: _power(x, top, place) - ones(place), top.dtype)
+    logarithm = np.log1p((rest + (line.sum(ones, top.dtype) - 1)).astype(top.dtype))
     for place in line.places():
         place.store(out, place.load(x) - top - logarithm)

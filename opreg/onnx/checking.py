@@ -10,18 +10,21 @@ from opreg.errors import ModelFileError
 from opreg.onnx.functions import fixed_body, is_standard_function
 from opreg.onnx.ir import Body, Functions, Node
 from opreg.onnx.table import signature_of, table
-from opreg.runtime.lowerings import MAX_DEPTH, MAX_NODES, refuse_order, refuse_unsupported
+from opreg.runtime.lowerings import MAX_DEPTH, MAX_NODES, Lowering, refuse_order, refuse_unsupported
 
 
-def check(graph: Body, functions: Functions) -> None:
+def check(graph: Body, functions: Functions) -> set[Lowering]:
+    """Gives the lowerings that the model needs."""
     checker = _Checker(functions)
     checker.count(graph, {}, ())
     refuse_unsupported(checker.unsupported, "opreg.onnx.register_lowering")
+    return checker.lowerings
 
 
 class _Checker:
     def __init__(self, functions: Functions) -> None:
         self.unsupported: list[tuple[str, str]] = []
+        self.lowerings: set[Lowering] = set()
         self._functions = functions
         self._counts: dict[Hashable, int] = {}
 
@@ -54,6 +57,7 @@ class _Checker:
                 signature_of(lowering).check(len(node.inputs), tuple(node.attrs))
             except TypeError as error:
                 raise ModelFileError(f"{node.op}: {error} (in {node.name})") from None
+            self.lowerings.add(lowering)
             return 0
         if (key := (node.op, node.overload)) in callers:
             raise ModelFileError(f"the function {node.op} calls itself")

@@ -54,7 +54,8 @@ def _type(x: Any) -> bytes:
     if x is None:
         return b""
     code = helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype))
-    return helper.make_tensor_type_proto(code, [None] * x.ndim).SerializeToString()
+    shape = [size if type(size) is int else None for size in x.sizes]
+    return helper.make_tensor_type_proto(code, shape).SerializeToString()
 
 
 def _decoded(data: bytes, schema: defs.OpSchema, node: Node, opset: int) -> Body:
@@ -63,4 +64,4 @@ def _decoded(data: bytes, schema: defs.OpSchema, node: Node, opset: int) -> Body
         raise ModelFileError(f"{node.op} has no function for this node")
     defaults = (each.default_value for each in schema.attributes.values())
     proto.attribute_proto.extend(default for default in defaults if default.type)
-    return Decoder({node.domain: opset}, Weights()).function(proto)
+    return Decoder({"": defs.onnx_opset_version(), node.domain: opset}, Weights()).function(proto)

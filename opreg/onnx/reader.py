@@ -13,6 +13,7 @@ from opreg.onnx.checking import check
 from opreg.onnx.decoding import Decoder, opsets_of, port_of, text
 from opreg.onnx.ir import qualified
 from opreg.onnx.source import OnnxSource
+from opreg.onnx.table import signature_of
 from opreg.onnx.weights import Weights
 from opreg.runtime.lowerings import opened
 
@@ -40,7 +41,8 @@ def source_of(proto: ModelProto, path: Path | None = None) -> OnnxSource:
         (qualified(text(each.domain), text(each.name)), each.overload): decoder.function(each)
         for each in proto.functions
     }
-    check(graph, functions)
+    is_random = any("random_key" in signature_of(each).extras for each in check(graph, functions))
     inputs = tuple(port_of(each) for each in proto.graph.input if each.name not in graph.weights)
     metadata = tuple((text(each.key), text(each.value)) for each in proto.metadata_props)
-    return OnnxSource(inputs, tuple(map(port_of, proto.graph.output)), graph, functions, metadata)
+    outputs = tuple(map(port_of, proto.graph.output))
+    return OnnxSource(inputs, outputs, graph, functions, metadata, is_random)

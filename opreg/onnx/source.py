@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from opreg.graph import Builder, Value
 from opreg.onnx.functions import body_for, is_standard_function
 from opreg.onnx.ir import Body, Functions, Node, Reference
 from opreg.onnx.table import signature_of, table
-from opreg.runtime.lowerings import Lowering, Weight, lowered
+from opreg.runtime.lowerings import MAX_NODES, Lowering, Weight, lowered
 from opreg.runtime.model import Port
 
 
@@ -23,70 +24,99 @@ class OnnxSource:
     graph: Body
     functions: Functions
     metadata: tuple[tuple[str, str], ...] = ()
+    is_random: bool = False
 
     def build(self, call: Builder, *inputs: Value) -> Sequence[Value]:
-        outputs = _Scope(call, self.functions, {}, {}, "").run(self.graph, *inputs)
+        build = _Build(call, self.functions, inputs[-1] if self.is_random else None)
+        outputs = _Scope(build, ChainMap(), {}, "").run(self.graph, *inputs)
         if not all(type(each) is Value for each in outputs):
             raise ModelFileError("a model's outputs must be tensors")
         return outputs
 
 
 @dataclass
-class _Scope:
-    """What the nodes of one body can see."""
+class _Build:
+    """What all bodies share while one graph is written."""
 
     call: Builder
     functions: Functions
-    values: dict[str, Any]
+    seed: Value | None
+    count: int = 0
+
+    def count_nodes(self, body: Body) -> None:
+        self.count += len(body.nodes)
+        if self.count > MAX_NODES:
+            raise ModelFileError(f"with its loops unrolled it has more than {MAX_NODES:,} nodes")
+
+
+@dataclass
+class _Scope:
+    """What the nodes of one body can see."""
+
+    build: _Build
+    values: ChainMap[str, Any]
     caller_attrs: Mapping[str, Any]
     prefix: str
 
     def run(self, body: Body, *inputs: Any) -> tuple[Any, ...]:
-        values = self.values
+        """A standard function leaves undefined the outputs that its node does not ask for."""
+        self.build.count_nodes(body)
+        values, call = self.values, self.build.call
         values |= dict.fromkeys(body.inputs) | dict(zip(body.inputs, inputs, strict=False))
-        values |= {name: self.call.constant(weight) for name, weight in body.weights.items()}
+        values |= {name: call.constant(weight) for name, weight in body.weights.items()}
         for node in body.nodes:
             results = self._results(node, [values[x] if x else None for x in node.inputs])
             if len(results) < len(node.outputs):
                 counts = f"{len(results)} outputs, not {len(node.outputs)}"
                 raise ModelFileError(f"{node.op} gives {counts} (in {node.name})")
             values |= zip(node.outputs, results, strict=False)
-        return tuple(values[name] for name in body.outputs)
+        return tuple(map(values.get, body.outputs))
 
     def _results(self, node: Node, inputs: list[Any]) -> tuple[Any, ...]:
         name, attrs = self.prefix + node.name, self._attributes(node)
-        local = self.functions.get((node.op, node.overload))
-        has_function = local or is_standard_function(node)
+        local = self.build.functions.get((node.op, node.overload))
         if lowering := table.find(node.op, node.opset):
             try:
                 return self._lowered(lowering, name, node, inputs, attrs)
             except Declined as reason:
-                if not has_function:
+                if not (local or is_standard_function(node)):
                     raise ModelFileError(f"{node.op} is not supported: {reason}") from None
-        elif not has_function:
+        elif not (local or is_standard_function(node)):
             raise ModelFileError(f"{node.op} is not supported (in {name})")
         body = local or body_for(node, inputs, attrs)
-        scope = _Scope(self.call, self.functions, {}, {**body.defaults, **attrs}, f"{name}/")
+        scope = _Scope(self.build, ChainMap(), {**body.defaults, **attrs}, f"{name}/")
         return scope.run(body, *inputs)
 
     def _lowered(
         self, lowering: Lowering, name: str, node: Node, inputs: list[Any], attrs: dict[str, Any]
     ) -> tuple[Any, ...]:
-        if signature_of(lowering).counts_outputs:
+        extras = signature_of(lowering).extras
+        if "outputs" in extras:
             attrs = attrs | {"outputs": len(node.outputs)}
-        return lowered(self.call, node.op, name, lowering, *inputs, **attrs)
+        if "random_key" in extras:
+            attrs = attrs | {"random_key": self._random_key(node)}
+        return lowered(self.build.call, node.op, name, lowering, *inputs, **attrs)
+
+    def _random_key(self, node: Node) -> Value:
+        call, seed = self.build.call, self.build.seed
+        if seed is None:
+            raise ModelFileError(f"{node.op} is not supported in a function of ONNX's own")
+        return call("add", seed, len(call.nodes))
 
     def _attributes(self, node: Node) -> dict[str, Any]:
         """A tensor becomes a constant, and a subgraph a function of its inputs."""
-        attrs = {}
+        attrs: dict[str, Any] = {}
         for name, given in node.attrs.items():
             value = self.caller_attrs.get(given.name) if isinstance(given, Reference) else given
             if isinstance(value, Body):
                 attrs[name] = partial(self._branch, value)
+            elif isinstance(value, Weight):
+                attrs[name] = self.build.call.constant(value)
             elif value is not None:
-                attrs[name] = self.call.constant(value) if isinstance(value, Weight) else value
+                attrs[name] = value
         return attrs
 
     def _branch(self, body: Body, *inputs: Any) -> tuple[Any, ...]:
-        scope = _Scope(self.call, self.functions, dict(self.values), self.caller_attrs, self.prefix)
-        return scope.run(body, *inputs)
+        if len(inputs) != len(body.inputs):
+            raise ModelFileError(f"a subgraph takes {len(body.inputs)} inputs, not {len(inputs)}")
+        return replace(self, values=self.values.new_child()).run(body, *inputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -45,7 +46,10 @@ class Port(NamedTuple):
 
 
 class Source(Protocol):
-    """What a reader makes of a path. It pickles with its weights."""
+    """What a reader makes of a path. It pickles with its weights.
+
+    If it has a true `is_random`, `build` gets one more input: a uint64 seed, new in each call.
+    """
 
     @property
     def inputs(self) -> Sequence[Port]: ...
@@ -76,7 +80,10 @@ class Model:
     def _tensors(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Tensor]:
         if named or len(inputs) != len(self.inputs):
             inputs = self._in_order(inputs, named)
-        return list(map(_checked, self.inputs, inputs))
+        tensors = list(map(_checked, self.inputs, inputs))
+        if getattr(self.source, "is_random", False):
+            tensors.append(as_tensor(np.array(random.getrandbits(64), np.uint64)))
+        return tensors
 
     def _in_order(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
         names = [port.name for port in self.inputs]
@@ -118,7 +125,7 @@ def _restored(source: Source, backend: str | None) -> Model:
 
 
 def _graph(source: Source, call: Builder, inputs: Sequence[Tensor]) -> Graph:
-    ports = zip(source.inputs, inputs, strict=True)
+    ports = zip((*source.inputs, Port("seed", shape=())), inputs, strict=False)
     values = [call.input(tensor, is_fixed=port.is_fixed) for port, tensor in ports]
     return call.graph(source.build(call, *values))
 

@@ -99,6 +99,18 @@ def _softmax(call: Builder, x: Value, *, axes: Shape) -> Any:
     return call("softmax", x, axes[0])
 
 
+def _log_softmax_in_pieces(call: Any, x: Any, *, axes: Any) -> Any:
+    shifted = call("subtract", x, call("reduce_max", x, axes, True))
+    total = call("reduce_sum", call("exp", shifted), axes, True)
+    return call("subtract", shifted, call("log", total))
+
+
+@replaces(_log_softmax_in_pieces, priority=SPELLING)
+def _log_softmax(call: Builder, x: Value, *, axes: Shape) -> Any:
+    meant(len(axes) == 1)
+    return call("log_softmax", x, axes[0])
+
+
 @replaces(lambda call, x, *, axes, keepdims: call("reduce_mean", x, axes, keepdims), priority=PART)
 def _global_pooling(call: Builder, x: Value, *, axes: Shape, keepdims: bool) -> Any:
     """The squeeze of a squeeze-excite block, which then stays in its convolutions' layout."""

@@ -11,10 +11,14 @@ from opreg.onnx.lowerings import (
     norms,
     products,
     quantized,
+    random,
     recurrent,
     reductions,
     resizing,
+    sampling,
     shapes,
+    spectra,
+    trigonometry,
     windows,
 )
 
@@ -26,9 +30,13 @@ __all__ = [
     "norms",
     "products",
     "quantized",
+    "random",
     "recurrent",
     "reductions",
     "resizing",
+    "sampling",
     "shapes",
+    "spectra",
+    "trigonometry",
     "windows",
 ]

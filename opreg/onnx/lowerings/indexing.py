@@ -1,11 +1,14 @@
 """Gathers, scatters and searches."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from opreg.dtypes import is_inexact
 from opreg.graph import Builder, Value
-from opreg.graph.idioms import along, as_type, counting, decided, number
+from opreg.graph.idioms import along, as_type, counting, decided, filled, number
 from opreg.onnx.lowerings.shapes import unsqueeze
 from opreg.onnx.table import register_lowering as lowers
 
@@ -35,14 +38,56 @@ def scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Any:
-    return call("scatter_elements", x, indices, updates, axis, reduction)
+    op = partial(call, "scatter_elements", axis=axis)
+    return _scatter(call, op, x, indices, updates, reduction)
 
 
 @lowers("ScatterND")
 def scatter_nd(
     call: Builder, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Any:
-    return call("scatter_nd", x, indices, updates, reduction)
+    return _scatter(call, partial(call, "scatter_nd"), x, indices, updates, reduction)
+
+
+def _scatter(
+    call: Builder, op: Callable[..., Any], x: Value, indices: Value, updates: Value, reduction: str
+) -> Any:
+    if reduction != "mean":
+        return op(x, indices, updates, reduction=reduction)
+    wide = {"i": np.int64, "u": np.uint64}.get(x.dtype.kind, np.float64)
+    terms = as_type(call, x, wide), as_type(call, updates, wide)
+    ones = filled(call, x.sizes, 1, wide), filled(call, updates.sizes, 1, wide)
+    total, count = (op(old, indices, new, reduction="add") for old, new in (terms, ones))
+    mean = call("divide" if is_inexact(x.dtype) else "floor_divide", total, count)
+    return as_type(call, mean, x.dtype)
+
+
+@lowers("TensorScatter")
+def tensor_scatter(
+    call: Builder,
+    cache: Value,
+    update: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Any:
+    places = along(call, counting(call, update.sizes[axis]), axis, cache.ndim)
+    if starts:
+        places = call("add", places, along(call, starts, 0, cache.ndim))
+    if mode == "circular":
+        places = call("remainder", places, cache.sizes[axis])
+    return call("scatter_elements", cache, call("expand", places, update.sizes), update, axis)
+
+
+@lowers("ReverseSequence")
+def reverse_sequence(
+    call: Builder, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+) -> Any:
+    times = along(call, counting(call, x.sizes[time_axis]), time_axis, x.ndim)
+    lasts = along(call, call("subtract", lengths, 1), batch_axis, x.ndim)
+    places = call("where", call("less", lasts, times), times, call("subtract", lasts, times))
+    return call("gather_elements", x, call("expand", places, x.sizes), time_axis)
 
 
 @lowers("OneHot")

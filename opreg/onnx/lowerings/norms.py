@@ -1,31 +1,39 @@
 """Norms and softmax."""
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from opreg.graph import Builder, Value
-from opreg.graph.idioms import along, as_type, from_front, moments
+from opreg.graph.idioms import along, as_type, counting, from_front, moments
 from opreg.onnx.lowerings.shapes import flatten
 from opreg.onnx.table import register_lowering as lowers
 from opreg.onnx.weights import dtype_of
+from opreg.ops.composing import widened
 
 
-def _register(op_type: str, op: str) -> None:
+def _register(op_type: str, along_axis: Callable[[Builder, Value, int], Any]) -> None:
     @lowers(op_type)
     def over_all_later_axes(call: Builder, x: Value, *, axis: int = 1) -> Any:
         if from_front(axis, x.ndim) == x.ndim - 1:
-            return call(op, x, -1)
-        return call("reshape", call(op, flatten(call, x, axis=axis), -1), x.sizes)
+            return along_axis(call, x, -1)
+        return call("reshape", along_axis(call, flatten(call, x, axis=axis), -1), x.sizes)
 
     @lowers(op_type, since=13)
     def over_one_axis(call: Builder, x: Value, *, axis: int = -1) -> Any:
-        return call(op, x, axis)
+        return along_axis(call, x, axis)
 
 
-_register("Softmax", "softmax")
-_register("LogSoftmax", "log_softmax")
+def _hardmax(call: Builder, x: Value, axis: int) -> Any:
+    places = along(call, counting(call, x.sizes[axis]), axis, x.ndim)
+    return call("cast", call("equal", call("argmax", x, axis, True), places), x.dtype)
+
+
+_register("Softmax", lambda call, x, axis: call("softmax", x, axis))
+_register("LogSoftmax", lambda call, x, axis: call("log_softmax", x, axis))
+_register("Hardmax", _hardmax)
 
 
 @lowers("BatchNormalization")
@@ -149,8 +157,9 @@ def lrn(
     beta: float = 0.75,
     bias: float = 1.0,
 ) -> Any:
-    planes = call("reshape", call("square", x), (x.sizes[0], 1, x.sizes[1], prod(x.sizes[2:])))
+    wide = widened(call, x)
+    planes = call("reshape", call("square", wide), (x.sizes[0], 1, x.sizes[1], prod(x.sizes[2:])))
     paddings = (size - 1) // 2, size // 2, 0, 0
     means = call("pool2d", planes, (size, 1), 1, paddings, exclusive=False, pooling_type="avg")
     base = call("add", call("multiply", call("reshape", means, x.sizes), alpha), bias)
-    return call("multiply", x, call("pow", base, -beta))
+    return as_type(call, call("multiply", wide, call("pow", base, -beta)), x.dtype)

@@ -13,6 +13,12 @@ def matmul(call: Builder, x: Value, y: Value) -> Any:
     return product(call, x, y)
 
 
+def transposed(call: Builder, x: Value, is_wanted: int) -> Value:
+    """With its last two axes swapped, if it has two."""
+    perm = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    return call("transpose", x, perm) if is_wanted and x.ndim > 1 else x
+
+
 @lowers("Gemm")
 def gemm(
     call: Builder,
@@ -28,8 +34,7 @@ def gemm(
     def scaled(x: Value, factor: float) -> Value:
         return x if factor == 1 else call("multiply", x, factor)
 
-    left, right = (call("transpose", x, (1, 0)) if t else x for x, t in ((a, transA), (b, transB)))
-    out = scaled(matmul(call, left, right), alpha)
+    out = scaled(matmul(call, transposed(call, a, transA), transposed(call, b, transB)), alpha)
     return as_type(call, call("add", out, scaled(c, beta)) if c and beta else out, a.dtype)
 
 

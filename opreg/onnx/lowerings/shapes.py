@@ -9,7 +9,9 @@ from opreg.graph import Builder, Value
 from opreg.graph.idioms import (
     Ints,
     Listed,
+    along,
     as_scalar,
+    counting,
     decided,
     from_front,
     listed,
@@ -21,6 +23,7 @@ from opreg.graph.idioms import (
 )
 from opreg.onnx.lowerings.common import paired
 from opreg.onnx.table import register_lowering as lowers
+from opreg.onnx.weights import dtype_of
 
 
 @lowers("Shape")
@@ -124,6 +127,13 @@ def range_(call: Builder, start: Value, limit: Value, delta: Value, *, stash_typ
 @lowers("Trilu")
 def trilu(call: Builder, x: Value, k: Value | None = None, *, upper: int = 1) -> Any:
     return call("trilu", x, number(call, k or 0), bool(upper))
+
+
+@lowers("EyeLike")
+def eye_like(call: Builder, x: Value, *, dtype: int = 0, k: int = 0) -> Any:
+    rows, columns = (counting(call, size) for size in x.sizes)
+    is_on = call("equal", along(call, call("add", rows, k), 0, 2), columns)
+    return call("cast", is_on, dtype_of(dtype) if dtype else x.dtype)
 
 
 @lowers("DepthToSpace")

@@ -53,6 +53,13 @@ class Window(NamedTuple):
         axes = zip(sizes, self.strides, self.spans, extras, wanted, strict=True)
         return self.halved([(n - 1) * s + span + extra - out for n, s, span, extra, out in axes])
 
+    def with_overhang(self, sizes: Ints, counts: Ints) -> Ints:
+        """The paddings within which so many windows lie whole."""
+        befores = self.paddings[::2]
+        axes = zip(sizes, counts, self.strides, self.spans, befores, strict=True)
+        afters = [max((c - 1) * s + span - n - before, 0) for n, c, s, span, before in axes]
+        return paired([*befores, *afters])
+
     def halved(self, totals: Ints) -> Ints:
         is_upper = self.auto_pad == "SAME_UPPER"
         befores = [max(total + (not is_upper), 0) // 2 for total in totals]
@@ -132,7 +139,14 @@ def average_pool(
     strides: Ints = (),
 ) -> Any:
     window = Window.of(kernel_shape, strides, dilations, pads, auto_pad)
-    return _pool(call, x, window, ceil_mode, pooling_type="avg", exclusive=not count_include_pad)
+    kind = {"pooling_type": "avg", "exclusive": not count_include_pad}
+    out = _pool(call, x, window, ceil_mode, **kind)
+    if ceil_mode and count_include_pad and max(window.dilations) > 1 and auto_pad == "NOTSET":
+        # Exporters mean torch's rule, which does not count what overhangs the padding. torch has no
+        # dilated average, and for that ONNX's own tests count it.
+        paddings = call.on_host(window.with_overhang, x.sizes[2:], out.sizes[2:])
+        return _pool(call, x, window._replace(paddings=paddings), 0, **kind)
+    return out
 
 
 @lowers("MaxPool")
