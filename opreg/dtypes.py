@@ -1,5 +1,6 @@
 """Element types: NumPy's, plus bfloat16."""
 
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -34,6 +35,34 @@ def as_dtype(value: Any) -> np.dtype[Any]:
 
 def is_inexact(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fc" or dtype == bfloat16
+
+
+@cache
+def stand_in(dtype: np.dtype[Any], offered: tuple[Any, ...]) -> np.dtype[Any] | None:
+    """The narrowest of `offered` that holds every value of `dtype`, or else the widest of its kind.
+
+    Any integer or float holds a bool.
+    """
+    kind = next(kind for kind in (FLOATS, INTEGERS, COMPLEX, REAL) if dtype.name in kind)
+    alike = [each for each in map(as_dtype, offered) if each.name in kind]
+    alike.sort(key=lambda each: (each.itemsize, each.kind != "b", is_inexact(each)))
+    exact = [each for each in alike if np.can_cast(dtype, each)]
+    widest = max(alike, key=lambda each: (each.itemsize, each.kind == dtype.kind), default=None)
+    return dtype if dtype in alike else exact[0] if exact else widest
+
+
+def narrowed(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Cast for a device that lacks the array's dtype. Floats saturate; integers must fit."""
+    if array.dtype.name in FLOATS and dtype.name in FLOATS:
+        exact = array.astype(sum_dtype(array.dtype), copy=False)
+        most = min(float(ml_dtypes.finfo(each).max) for each in (dtype, exact.dtype))
+        array = np.where(np.isinf(exact), exact, np.clip(exact, -most, most))
+    elif array.dtype.kind in "iu" and dtype.kind in "iu" and array.size:
+        limits = np.iinfo(dtype)
+        for value in (int(array.min()), int(array.max())):
+            if not limits.min <= value <= limits.max:
+                raise InvalidArgumentError(f"the device holds this as {dtype}, and got {value}")
+    return np.asarray(array.astype(dtype))
 
 
 def promoted(*dtypes: np.dtype[Any]) -> np.dtype[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from math import prod
 from time import perf_counter
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.devices import dlpack, host_memory
+from opreg.dtypes import stand_in
 from opreg.errors import InvalidTypeError
 from opreg.layouts import PLAIN, Layout, Shape, plain
 
@@ -30,6 +31,9 @@ class Device(str):
     can_record = False
     """Whether it has `record` and `copy_into`, and transforms arrays without the host's help."""
 
+    dtypes: Sequence[Any] = ()
+    """Those that its arrays can have, if not all. Data is converted as it comes and goes."""
+
     def __new__(cls, name: str, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(cls, name)
 
@@ -44,6 +48,13 @@ class Device(str):
     def copy_out(self, array: Array) -> np.ndarray:
         """Copy an array to the host, once the work that writes it is done."""
         raise NotImplementedError(f"{type(self).__name__} must define copy_out()")
+
+    def held_as(self, dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+        """The dtype of the arrays, and of the kernels, for tensors of `dtype`. None if it has none.
+
+        This default is the nearest of `dtypes` of the same kind.
+        """
+        return stand_in(dtype, tuple(self.dtypes)) if self.dtypes else dtype
 
     def describe(self) -> str:
         """The model of the hardware. Tuning made on another is ignored."""
@@ -221,6 +232,15 @@ class Spec(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.physical_shape) * self.dtype.itemsize
+
+    @property
+    def held(self) -> Spec:
+        """With the dtype that its array has, which on a device with `dtypes` may be another."""
+        if not self.device.dtypes or (dtype := self.device.held_as(self.dtype)) is self.dtype:
+            return self
+        if dtype is None:
+            raise InvalidTypeError(f"the device {self.device} has no dtype to hold {self.dtype}")
+        return self._replace(dtype=dtype)
 
     def in_layout(self, layout: Layout) -> Spec:
         shape, dtype, _, device, constant = self

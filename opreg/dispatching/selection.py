@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from opreg.devices.core import HOST
 from opreg.dispatching.backend_table import AUTO, REFERENCE, Target
 from opreg.dispatching.candidates import Candidate, Entrant, Rejection, rank
 from opreg.dispatching.menus import Menu, is_customised
@@ -63,6 +64,8 @@ class Selection:
             if self.is_auto
             else scope.target(self.requested, self.call.device).device
         )
+        if self.home.dtypes and any(self.home.held_as(x.dtype) is None for x in call.outputs or ()):
+            self.home = HOST
         self.chosen = self._search()
 
     @property

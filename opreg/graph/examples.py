@@ -54,6 +54,7 @@ class Examples:
         tensor = self.tensor(value)
         with observers.unobserved():
             array = tensor.layout.unpack(tensor.device.copy_out(tensor._array), tensor.shape)
+            array = array.astype(tensor.dtype, copy=False)
         if array.size <= SMALL:
             value.array = array
         return array

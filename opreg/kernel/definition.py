@@ -114,10 +114,12 @@ class Kernel:
 
     def place(self, call: Call, device: Device) -> Placement:
         """Say what form each argument of `call` must have, or raise `Declined`."""
-        if NAMES[call.dtype] not in self.dtypes:
-            raise Declined(f"takes {', '.join(self.dtypes)}, not {call.dtype}")
+        held = _held_as(device, call.dtype) if device.dtypes else call.dtype
+        if NAMES[held] not in self.dtypes:
+            how = f", which {device} holds as {held}" if held != call.dtype else ""
+            raise Declined(f"takes {', '.join(self.dtypes)}, not {call.dtype}{how}")
         count, given = len(call.inputs), (*call.inputs, *(call.outputs or ()))
-        args = self._args(call, given)
+        args = self._args(call, given, held)
         following = [s for at, s in enumerate(given) if s and not (at in args and args[at].layout)]
         layout, is_broadcasting = self._resolve_layout(following), self.layout is BROADCAST
         specs: list[Any] = []
@@ -132,6 +134,8 @@ class Kernel:
                 placed = Spec(shape, dtype, own, device, constant)
                 if at in args:
                     placed = self._adjusted(placed, spec, args[at], call.all_names[at])
+                if device.dtypes and placed.device == device:
+                    placed = placed._replace(dtype=_held_as(device, placed.dtype))
             specs.append(spec and placed)
         outputs = None if call.outputs is None else tuple(specs[count:])
         return Placement(tuple(specs[:count]), outputs, layout)
@@ -141,11 +145,11 @@ class Kernel:
         arg = self.args.get(call.op.output_name(index)) if isinstance(self.args, Mapping) else None
         return as_layout(arg.layout) if arg and arg.layout else None
 
-    def _args(self, call: Call, given: Sequence[Spec | None]) -> dict[int, Arg]:
+    def _args(self, call: Call, given: Sequence[Spec | None], dtype: Any) -> dict[int, Arg]:
         """By position among the inputs and outputs, those that differ from the key."""
         if not (rule := self.args):
             return {}
-        key, args = Key(self.op, self.backend, self.layout, call.dtype), {}
+        key, args = Key(self.op, self.backend, self.layout, dtype), {}
         for at, (spec, name) in enumerate(zip(given, call.all_names, strict=True)):
             arg = spec and (rule(name, spec, call.attrs, key) if callable(rule) else rule.get(name))
             if arg:
@@ -182,3 +186,9 @@ class Kernel:
         # A layout other than plain was some kernel's choice, so it is the one to keep.
         arranged = [s.layout for s in following if not s.layout.is_plain]
         return arranged[0] if arranged else PLAIN
+
+
+def _held_as(device: Device, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if (held := device.held_as(dtype)) is None:
+        raise Declined(f"is on {device}, which has no dtype to hold {dtype}")
+    return held

@@ -32,9 +32,11 @@ class Arenas:
             placed[device].append((slot, offset))
         buffers = {}
         for device, tenants in placed.items():
-            array_at = self._block(device, max(at + slot.spec.nbytes for slot, at in tenants))
+            array_at = self._block(device, max(at + slot.spec.held.nbytes for slot, at in tenants))
             for slot, offset in tenants:
-                buffers[slot.number] = array_at(offset, slot.spec.physical_shape, slot.dtype)
+                buffers[slot.number] = array_at(
+                    offset, slot.spec.physical_shape, slot.spec.held.dtype
+                )
         return buffers
 
     def _block(self, device: Device, size: int) -> Callable[..., Array]:
@@ -75,7 +77,7 @@ def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
         for slot, device in _planned(step):
             if slot.number not in escaping:
                 spans = taken[device] = [span for span in taken[device] if span[2] >= at]
-                size, offset = -(-max(slot.spec.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
+                size, offset = -(-max(slot.spec.held.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
                 for start, end, _ in spans:
                     if start - offset >= size:
                         break
@@ -88,5 +90,5 @@ def _planned(step: Any) -> Iterator[tuple[Slot, Device]]:
     """The outputs that a kernel leaves as they are returned."""
     if isinstance(step, Launch) and step.plan.outputs and step.overwrites is None:
         for slot, left in zip(step.writes, step.plan.site.placement.outputs or (), strict=True):
-            if (slot.dtype, slot.device) == (left.dtype, left.device):
+            if (slot.spec.held.dtype, slot.device) == (left.dtype, left.device):
                 yield slot, left.device

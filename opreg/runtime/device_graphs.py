@@ -33,7 +33,7 @@ class DeviceGraph(Step):
         self._forms: list[Any] = []
 
     def _empty(self, like: Tensor) -> Tensor:
-        return Tensor(self._device.empty(like.spec.physical_shape, like.dtype), like.spec)
+        return Tensor(self._device.empty(like.spec.physical_shape, like.spec.held.dtype), like.spec)
 
     def __call__(self, live: Live) -> None:
         device = self._device

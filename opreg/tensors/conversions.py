@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Literal
 
 from opreg import observers
 from opreg.devices.core import HOST, Array, Spec, Step
+from opreg.dtypes import narrowed
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class Transform:
         return result
 
 
+class _Narrowing(Transform):
+    def prepare(self) -> Step:
+        return partial(narrowed, dtype=self.target.dtype)
+
+
 class Conversion:
     """The transforms between two specs of one shape. Calling it converts an array.
 
@@ -75,9 +82,10 @@ class Conversion:
 
     def __init__(self, source: Spec, target: Spec, argument: str, copies: bool = False) -> None:
         self.source, self.target = source, target
-        self.transforms = tuple(_transforms(source, target, argument))
+        has_edge = source.device.dtypes or target.device.dtypes
+        self.transforms = tuple((_at_edge if has_edge else _transforms)(source, target, argument))
         if copies and not self.transforms:
-            self.transforms = (Transform("copy", source, target, argument),)
+            self.transforms = (Transform("copy", source.held, target.held, argument),)
         self._shape = target.physical_shape
         self._steps: list[tuple[Transform, Step]] | None = None  # until it first runs
 
@@ -87,6 +95,19 @@ class Conversion:
         for transform, step in self._steps:
             array = transform.apply(step, array)
         return array if array.shape == self._shape else array.reshape(self._shape)
+
+
+def _at_edge(source: Spec, target: Spec, argument: str) -> Iterator[Transform]:
+    """The host casts for a device that declares its dtypes, unless both ends are among them."""
+    source, held = source.held, target.held
+    if source.dtype != held.dtype and (source.device != target.device or held != target):
+        if source.device != HOST:
+            yield Transform("copy", source, source := source._replace(device=HOST), argument)
+        if source.dtype != target.dtype != held.dtype:
+            yield Transform("cast", source, source := source._replace(dtype=target.dtype), argument)
+        cast = _Narrowing if target.device.dtypes else Transform
+        yield cast("cast", source, source := source._replace(dtype=held.dtype), argument)
+    yield from _transforms(source, held, argument)
 
 
 def _transforms(source: Spec, target: Spec, argument: str) -> Iterator[Transform]:

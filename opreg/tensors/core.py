@@ -161,13 +161,19 @@ class Tensor(Methods):
         return getattr(ufunc, method)(*arrays, **options)
 
     def __dlpack__(self, **options: Any) -> Any:
-        is_shared = self.device == HOST or self.device.defines("to_dlpack")
+        device = self._exporter
+        is_shared = self.device == HOST or (device is self.device and device.defines("to_dlpack"))
         if options.get("copy") is False and not (is_shared and self._is_read_in_place):
             raise BufferError(f"exporting {self.spec} needs a copy")
-        return self.device.to_dlpack(self._read(self.device), **options)
+        return device.to_dlpack(self._read(device), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.device.dlpack_device()
+        return self._exporter.dlpack_device()
+
+    @property
+    def _exporter(self) -> Device:
+        """Its device, unless that holds it in another dtype than it shows."""
+        return self.device if self.spec.held == self.spec else HOST
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

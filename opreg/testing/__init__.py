@@ -14,7 +14,7 @@ from opreg.registry import Registry, default_registry
 from opreg.tensors.core import Tensor
 from opreg.testing.cases import Subject
 from opreg.testing.examination import Examination
-from opreg.testing.samples import as_sample
+from opreg.testing.samples import as_held, as_sample
 from opreg.testing.tally import Checked, Tally
 from opreg.testing.trials import Trial
 from opreg.tools.closeness import TOLERANCES, Tolerances, mismatch
@@ -69,18 +69,22 @@ def check_kernel(
         t.name: {"options": {**t.backend.exact_options, **t.backend.check_options}} for t in targets
     }
     tally = Tally()
-    given = None if samples is None else [Trial.of(definition, as_sample(s)) for s in samples]
+    given = None if samples is None else list(map(as_sample, samples))
     with registry.options(backends=chosen), np.errstate(all="ignore"):
         for each in kernels:
             subject = Subject(
                 registry, each, backend or each.backend, tolerances, effort == "quick"
             )
-            names = [dtype for dtype in each.dtypes if not wanted or dtype in wanted]
+            device = registry.dispatcher.scope().target(each.backend).device
+            held = [dtype for dtype in each.dtypes if dtype == str(device.held_as(np.dtype(dtype)))]
+            names = [dtype for dtype in held if not wanted or dtype in wanted]
             examination = Examination(subject, definition, tally, seed)
             if given is None:
                 examination.run(names)
             elif names:
-                examination.run_given(given, names)
+                examination.run_given(
+                    [Trial.of(definition, as_held(s, device)) for s in given], names
+                )
     # A backend may ship a kernel for rare calls; any other was written to be run.
     rare = {
         each.name for each in kernels if registry.dispatcher.backends.ships(each) and not kernel

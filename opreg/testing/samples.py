@@ -7,8 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from opreg.devices.core import Device
+from opreg.dtypes import narrowed
 from opreg.errors import InvalidArgumentError
 from opreg.op.definition import Op, Sample
+from opreg.tensors.core import as_tensor
+from opreg.tensors.trees import is_array, map_leaves
 
 _SHAPES = ((1,), (67,), (5, 5), (3, 17), (2, 3, 5), (2, 16, 3, 3), (2, 17, 3, 5))
 
@@ -31,6 +35,18 @@ def as_sample(call: Any) -> Sample:
         case (*inputs,):
             return Sample(*inputs)
     return Sample(call)
+
+
+def as_held(sample: Sample, device: Device) -> Sample:
+    """With its inputs in the dtypes that the device's kernels would get."""
+
+    def held(given: Any) -> Any:
+        if not is_array(given) or not device.dtypes:
+            return given
+        array = as_tensor(given).numpy()
+        return array if (dtype := device.held_as(array.dtype)) is None else narrowed(array, dtype)
+
+    return Sample(*map_leaves(held, sample.inputs), **sample.attrs)
 
 
 def _guessed(op: Op, rng: np.random.Generator, dtype: np.dtype[Any]) -> Iterator[Sample]:

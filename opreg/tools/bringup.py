@@ -181,7 +181,9 @@ def _lacking_parts(selection: Selection) -> Iterator[Call]:
 
 def _wanted(scope: Scope, call: Call, backend: str) -> tuple[str, str, str]:
     """The op, the dtype and the stub of the kernel that would take a call."""
-    op, name, dtype = call.op, scope.catalog.name_of(call.op), call.dtype.name
+    held = scope.target(backend).device.held_as(call.dtype)
+    op, name = call.op, scope.catalog.name_of(call.op)
+    dtype = (call.dtype if held is None else held).name
     function = re.sub(r"\W|^(?=\d)", "_", op.name)
     stub = (
         f"@opreg.register_kernel({name!r}, {backend!r}, dtypes=[{dtype!r}])\n"

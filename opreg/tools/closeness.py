@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opreg.devices.core import outline
-from opreg.dtypes import as_dtype, is_inexact
+from opreg.devices.core import Device, outline
+from opreg.dtypes import FLOATS, as_dtype, is_inexact
 
 Tolerances = Mapping[Any, tuple[float, float]]
 
@@ -20,7 +20,23 @@ TOLERANCES: Tolerances = {
     "complex64": (1e-5, 1e-5),
     "complex128": (1e-12, 1e-12),
 }
+# As `TOLERANCES`: what rounding a few times more, or summing in another order, can come to.
+ROUNDING: Tolerances = {
+    "float16": (0, 2**-8),
+    "bfloat16": (0, 2**-5),
+    "float32": (0, 1e-4),
+    "float64": (0, 1e-10),
+    "complex64": (0, 1e-4),
+    "complex128": (0, 1e-10),
+}
 _FLOAT16_STEP = float(np.finfo(np.float16).smallest_subnormal)
+
+
+def narrowing(device: Device) -> dict[str, tuple[float, float]]:
+    """For each float that the device holds in a narrower one, the rounding of that."""
+    held = {name: device.held_as(np.dtype(name)) for name in FLOATS}
+    narrower = {name: x for name, x in held.items() if x is not None and not np.can_cast(name, x)}
+    return {name: ROUNDING[x.name] for name, x in narrower.items()}
 
 
 def mismatch(

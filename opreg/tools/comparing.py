@@ -20,19 +20,9 @@ from opreg.errors import InvalidArgumentError, KernelNotFoundError, raised
 from opreg.observers import layer, observing, unobserved
 from opreg.tables import render
 from opreg.tensors.core import as_tensor, outputs_of
-from opreg.tools.closeness import Tolerances, mismatch, relative_error
+from opreg.tools.closeness import ROUNDING, Tolerances, mismatch, narrowing, relative_error
 
 Verdict = Literal["close", "rounding", "lower precision", "fault"]
-
-# As `TOLERANCES`: what rounding a few times more, or summing in another order, can come to.
-_ROUNDING: Tolerances = {
-    "float16": (0, 2**-8),
-    "bfloat16": (0, 2**-5),
-    "float32": (0, 1e-4),
-    "float64": (0, 1e-10),
-    "complex64": (0, 1e-4),
-    "complex128": (0, 1e-10),
-}
 
 
 @dataclass(frozen=True)
@@ -120,7 +110,7 @@ class _Comparer(Observer):
         self._dispatcher, self.comparison, self._tolerances = dispatcher, comparison, tolerances
         # A tolerance that the caller gives is the last word on its dtype.
         self._rounding = {
-            **_ROUNDING,
+            **ROUNDING,
             **{as_dtype(d).name: t for d, t in (tolerances or {}).items()},
         }
         self._count = 0
@@ -146,12 +136,14 @@ class _Comparer(Observer):
         assert isinstance(dispatcher, Dispatcher)
         inputs, attrs = call.op.regroup(operands), tuple(call.given_attrs.values())
         kernels: list[str] = []
+        narrowed: dict[str, tuple[float, float]] = {}
         wants = None
 
         def results(backend: str, **settings: Any) -> list[np.ndarray]:
             with dispatcher.options(fallback="error", **settings):
                 selection = dispatcher.select(call.op, inputs, attrs, backend, None)
                 kernels.append(selection.require().kernel.name)
+                narrowed.update(narrowing(selection.require().site.device))
                 result = Plan(dispatcher, selection, operands).run_on(operands)
             return [as_tensor(output).numpy().copy() for output in outputs_of(result)]
 
@@ -179,7 +171,9 @@ class _Comparer(Observer):
         if problem := _mismatch(gots, wants, self._tolerances):
             verdict = "fault" if _mismatch(gots, wants, self._rounding) else "rounding"
             bounds = self._rounding if verdict == "fault" else self._tolerances
-            if exact := _exact_settings(dispatcher, backends):
+            if narrowed and not _mismatch(gots, wants, narrowed):
+                verdict = "lower precision"
+            elif exact := _exact_settings(dispatcher, backends):
                 with suppress(Exception):
                     exact_wants, exact_gots = (results(name, backends=exact) for name in backends)
                     if not _mismatch(exact_gots, exact_wants, bounds):

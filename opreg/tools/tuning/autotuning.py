@@ -19,7 +19,7 @@ from opreg.kernel.definition import Kernel
 from opreg.observers import unobserved
 from opreg.tensors.core import Tensor, as_tensor, constant, outputs_of, tensor
 from opreg.tensors.operands import is_literal
-from opreg.tools.closeness import mismatch, relative_error
+from opreg.tools.closeness import mismatch, narrowing, relative_error
 from opreg.tools.tuning.timing import best_times
 
 MARGIN = 1.1  # a smaller gain is noise, and not worth leaving the default choice for
@@ -110,7 +110,7 @@ class Autotuner:
     def _problem(self, plan: Plan) -> str | None:
         for operands, wants in self.checks:
             for got, want in zip(outputs_of(plan.run_on(operands)), wants, strict=True):
-                if problem := mismatch(got, want):
+                if problem := mismatch(got, want, narrowing(plan.site.device)):
                     backend = plan.planner.scope().target(plan.kernel.backend).backend
                     if backend.exact_options:
                         return f"lowers the precision, by {relative_error(got, want):.0e} here"
