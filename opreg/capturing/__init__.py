@@ -22,19 +22,12 @@ MAX_SIGNATURES = 16
 
 
 class Captured:
-    """`is_sealed` promises that nothing which the function closes over is ever replaced."""
-
     def __init__(
-        self,
-        dispatcher: Dispatcher,
-        function: Callable[..., Any],
-        *,
-        optimize: bool = False,
-        is_sealed: bool = False,
+        self, dispatcher: Dispatcher, function: Callable[..., Any], *, optimize: bool = False
     ) -> None:
         update_wrapper(self, function, updated=())
         self._dispatcher, self._function = dispatcher, function
-        self._new_recording = partial(Recording, dispatcher, optimize, is_sealed)
+        self._new_recording = partial(Recording, dispatcher, optimize)
         # None for a signature with which the function cannot be replayed.
         self._recordings = PerVariant(
             partial(BoundedCache[Hashable, Recording | None], MAX_SIGNATURES)

@@ -33,8 +33,8 @@ class _Position(int):
 
 
 class Recording:
-    def __init__(self, dispatcher: Dispatcher, optimizes: bool, is_sealed: bool) -> None:
-        self._dispatcher, self._optimizes, self._is_sealed = dispatcher, optimizes, is_sealed
+    def __init__(self, dispatcher: Dispatcher, optimizes: bool) -> None:
+        self._dispatcher, self._optimizes = dispatcher, optimizes
         self.obstacle: str | None = None
         self._outside: list[tuple[Any, Spec]] = []
         self._result: Any = None
@@ -98,7 +98,7 @@ class Recording:
         if any(isinstance(value, np.ndarray) for value in attrs):
             self.obstacle = "it gives an op an array as an attribute, which a plan keeps a copy of."
         outsiders = list(recorder.outside)
-        if self._is_sealed or not (outsiders or recorder.fixed):
+        if not (outsiders or recorder.fixed):
             return
         flatten(arguments, leaves := list[Any]())
         reach = Reach([function, *(leaf for leaf in leaves if not is_array(leaf))])

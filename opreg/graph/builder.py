@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opreg.cache import freeze
-from opreg.devices.core import HOST, Spec
+from opreg.devices.core import HOST, Device, Spec
 from opreg.dispatching.menus import has_users_kernels
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, OpregError
@@ -40,6 +40,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.names: tuple[str, ...] = ()  # for the nodes that are being written
         self.is_built_in = False  # whether opreg's own code writes, to which names mean its own ops
+        self.device: Device = HOST  # for work on data whose inputs are all on the host
 
     def __call__(self, op: str | Op | Callable[..., Any], /, *inputs: Any, **attrs: Any) -> Any:
         definition = self.request.dispatcher.op(op, caller=self)
@@ -139,6 +140,13 @@ class Builder:
             value.elements = elements
         return value
 
+    def moved(self, value: Value, device: Device) -> Value:
+        """`value.to(device)`."""
+        form = {"device": device, "layout": None, "dtype": value.dtype}
+        return self.add(
+            TO, [value], form, self.request, [value.spec._replace(device=device)]
+        ).outputs[0]
+
     def graph(self, outputs: Sequence[Any], updates: Mapping[Value, Value] | None = None) -> Graph:
         """`updates` says what each call leaves in those of its inputs that it overwrites."""
         values = tuple(x if type(x) is Value else self.constant(x) for x in outputs)
@@ -170,6 +178,11 @@ class Builder:
             inferred = (spec._replace(device=call.device) for spec in call.outputs or ())
             results = [call.as_returned(at, spec) for at, spec in enumerate(inferred)]
         stage = _stage(node, results)
+        if stage is Stage.DATA and call.device == HOST != self.device and op is not TO:
+            first = next(iter(node.values), None) or self.tensor(inputs[0], call.present[0].dtype)
+            at = [x is first for x in inputs].index(True) if node.values else 0
+            moved = (*inputs[:at], self.moved(first, self.device), *inputs[at + 1 :])
+            return self.add(op, moved, attrs, request)
         guards = None if node.is_fixed and not node.is_open else self.known.guards
         key = stage is Stage.CONSTANT and (op, node.attrs_key, *map(_key, inputs))
         node.outputs = tuple(

@@ -27,7 +27,15 @@ contiguous_strides = private("torch._prims_common:make_contiguous_strides_for")
 channels_last_strides = private("torch._prims_common:make_channels_last_strides_for")
 is_allowed_in_graph = private("torch._dynamo.trace_rules:is_callable_allowed")
 version_of = private("torch:Tensor._version").__get__
+DispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+decompositions = private("torch._decomp:decomposition_table")
+python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
+is_copy_on_write = private("torch._C:_is_cow_tensor")
+lazy_clone = private("torch:_lazy_clone")
+# Unlike `data_ptr`, these do not count as a write.
+address_of = getattr(torch.Tensor, "const_data_ptr", None) or private("torch._C:_data_address")
 
+_use_count = private("torch._C:_storage_Use_Count")
 _compile_id = private("torch._guards:CompileContext.current_compile_id")
 _convert_frame = private("torch._dynamo.convert_frame")
 _exceeds_limit = private("torch._dynamo.convert_frame:exceeds_recompile_limit")
@@ -43,7 +51,14 @@ def is_in_forward_mode() -> bool:
 
 def is_module_state(node: Node) -> bool:
     """Whether an input of a graph is a parameter or a buffer."""
-    return "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
+    is_static = "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
+    is_parameter = isinstance(node.meta.get("example_value"), torch.nn.Parameter)
+    return is_static and (is_parameter or "_buffers_" in node.name)
+
+
+def holders(storage: torch.UntypedStorage) -> int:
+    """The tensors that share it, and its Python object."""
+    return _use_count(storage._cdata)
 
 
 def is_float_in_tensor(node: Node) -> bool:
@@ -54,6 +69,12 @@ def overload_packet(target: Any) -> Any:
     """A `torch.library` op has three faces: its definition, its overloads and their packet."""
     overload = getattr(target, "_opoverload", target)
     return getattr(overload, "overloadpacket", overload)
+
+
+def is_question(op: Any) -> bool:
+    """Whether an ATen op only tells a size, a device or the like."""
+    schema = op._schema
+    return not schema.is_mutable and not any("Tensor" in str(x.type) for x in schema.returns)
 
 
 def skip_in_dynamo(function: Callable[..., Any]) -> None:

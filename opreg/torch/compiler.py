@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -12,23 +13,22 @@ from typing import Any
 import msgspec
 import torch
 
-import opreg
 from opreg import observers
 from opreg.cache import BoundedCache
-from opreg.dispatching.backend_table import AUTO
-from opreg.dispatching.selection import Fallback
-from opreg.errors import ConfigError, KernelNotFoundError, unknown
+from opreg.errors import CaptureError, ConfigError, unknown
 from opreg.registry import Registry, default_registry
-from opreg.tensors.core import Tensor
 from opreg.torch import compat, table
-from opreg.torch.graph import Graph, Symbols
+from opreg.torch.expansion import expansions
+from opreg.torch.graph import Graph, example_of, is_dense
 from opreg.torch.partition import Partition
 from opreg.torch.program import Env, Program
-from opreg.torch.steps import Source
-from opreg.torch.tensors import from_torch
+from opreg.torch.setting import Setting
+from opreg.torch.tensors import is_capturing, on_current_stream
 from opreg.torch.watching import Watch
 
 MAX_PROGRAMS = 16
+CALLS_TO_PAY_OFF = 8  # weights that change sooner were not worth folding
+LIVE_CALLS = 512  # for which they are then read anew, before folding is tried again
 
 # The latest graph of each function, by dynamo's number for it.
 _graphs: weakref.WeakValueDictionary[int | None, CompiledGraph] = weakref.WeakValueDictionary()
@@ -58,8 +58,7 @@ def compile_graph(
             "most of the model in torch; for inference, call it under torch.no_grad()",
             stacklevel=1,
         )
-    weights = graph.weights if chosen.freeze and not graph.is_training else []
-    _graphs[compat.current_frame()] = compiled = CompiledGraph(graph, chosen, weights)
+    _graphs[compat.current_frame()] = compiled = CompiledGraph(graph, chosen)
     return compiled
 
 
@@ -88,83 +87,99 @@ def _raise(error: Exception, *_: Any) -> None:
 class Snapshot:
     """The constants and the programs for one set of weights. It goes with the first of them."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], forget: Callable[[Any], Any]) -> None:
+    def __init__(self, setting: Setting, watch: Watch) -> None:
+        weights = (setting.graph.inputs[at] for at in setting.graph.weights)
+        constants = {
+            x: it for x, it in zip(weights, watch.constants, strict=False) if it is not None
+        }
+        self.setting, self.watch = replace(setting, constants=constants), watch
         self.programs: BoundedCache[Hashable, Program] = BoundedCache(MAX_PROGRAMS)
-        self.constants: dict[Source, Tensor] = {}
-        this = weakref.ref(self)  # no cycle, so that stale copies are freed at once
-        self.watch = Watch(weights, lambda: forget(this()))
-
-
-def _constant(constants: dict[Source, Tensor], source: Source, env: Env) -> Tensor:
-    if source not in constants:
-        constants[source] = opreg.constant(from_torch(source.fetch(env)))
-    return constants[source]
+        self.calls = 0
 
 
 class CompiledGraph:
     """Dynamo passes in the weights, and uses one graph for every module of the same build."""
 
-    def __init__(self, graph: Graph, options: CompileOptions, weights: Sequence[int]) -> None:
-        self._graph, self._backend = graph, options.backend
-        self._dispatcher = (options.registry or default_registry).dispatcher
-        self._is_weight = [at in weights for at in range(len(graph.inputs))]  # to be frozen
-        self._snapshots: set[Snapshot] = set()
+    def __init__(self, graph: Graph, options: CompileOptions) -> None:
+        dispatcher = (options.registry or default_registry).dispatcher
+        self._setting = Setting(dispatcher, options.backend, graph, expansions(graph))
+        self._graph, self._freezes = graph, options.freeze
+        self._positions = {node: at for at, node in enumerate(graph.inputs)}
+        weights = set(() if graph.is_training else graph.weights)
+        self._is_weight = [at in weights for at in range(len(graph.inputs))]
+        self._is_data = [
+            at not in weights and is_dense(example_of(node)) for at, node in enumerate(graph.inputs)
+        ]
+        self._snapshots: list[Snapshot] = []
+        self._live = Snapshot(self._setting, Watch())  # for which weights are inputs like any other
+        self._hasty_changes = self._live_calls = 0
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._graph.makes_tangents or compat.is_in_forward_mode():
+        graph = self._graph
+        if graph.makes_tangents or compat.is_in_forward_mode():
             self.leave_to_torch("opreg's ops have no forward-mode derivatives")
-            return self._graph.module(*arguments)
-        weights = list(compress(arguments, self._is_weight))
-        snapshot = self._snapshot(weights)
-        key = (
-            self._dispatcher.state(),
-            table.version,
-            *[float(arguments[at]).hex() for at in self._graph.numbers],
-        )
-        program = snapshot.programs.get(key)
-        if program is None:
-            program = snapshot.programs.keep(key, self._program(arguments, snapshot))
-        return program(arguments)
+            return graph.module(*arguments)
+        program = self._program(self._snapshot(arguments), arguments)
+        program(env := Env(self._positions, arguments))
+        return env[graph.nodes[-1]]
 
     def leave_to_torch(self, reason: str) -> None:
         """Report that all of a call runs in torch."""
-        fallback = Fallback("the whole graph", self._asked(), "any dtype", "torch", reason)
-        self._apply_policy([fallback])
+        fallback = self._setting.fallback("the whole graph", "any dtype", reason)
+        self._setting.apply_policy([fallback])
         for watcher in observers.active.get():
             watcher.on_fallback(fallback)
 
-    def _snapshot(self, weights: Sequence[torch.Tensor]) -> Snapshot:
-        for known in self._snapshots.copy():
-            if known.watch.is_of(weights):
-                if not known.watch.has_changed(weights):
-                    return known
-                self._snapshots.discard(known)
-        self._snapshots.add(snapshot := Snapshot(weights, self._snapshots.discard))
+    def _snapshot(self, arguments: Sequence[Any]) -> Snapshot:
+        is_recorded = is_capturing(self._graph.device)
+        if self._live_calls > 0 or (is_recorded and not self._freezes):
+            self._live_calls -= 1
+            return self._live
+        weights = list(compress(arguments, self._is_weight))
+        for known in self._snapshots:
+            if known.watch.holds(weights):
+                known.calls += 1
+                return known
+        if is_recorded and weights:  # they would be copied only when torch's graph runs
+            raise CaptureError(
+                "[torch.compile] call the model once, with these weights, "
+                "before torch.cuda.graph records it"
+            )
+        return self._renewed(weights)
+
+    def _renewed(self, weights: Sequence[torch.Tensor]) -> Snapshot:
+        """Weights that keep changing, as a teacher's do, are not worth folding for a while."""
+        stale = [known for known in self._snapshots if known.watch.is_of(weights)]
+        self._snapshots[:] = [known for known in self._snapshots if known not in stale]
+        is_hasty = any(known.calls < CALLS_TO_PAY_OFF for known in stale)
+        self._hasty_changes = self._hasty_changes + 1 if is_hasty else 0
+        if self._hasty_changes > 1 and not self._freezes:
+            self._live_calls = LIVE_CALLS
+            return self._live
+        with on_current_stream(self._graph.device):
+            watch = Watch(weights, self._freezes, partial(_drop_lost, self._snapshots))
+        self._snapshots.append(snapshot := Snapshot(self._setting, watch))
         return snapshot
 
-    def _program(self, arguments: Sequence[Any], snapshot: Snapshot) -> Program:
-        graph, asked = self._graph, self._asked()
-        weights = dict(compress(zip(graph.inputs, arguments, strict=True), self._is_weight))
-        freeze = partial(_constant, snapshot.constants)
-        symbols = Symbols(graph, arguments)
-        program = Partition(
-            self._dispatcher, graph, symbols, self._backend, asked, weights, freeze
-        ).program
-        self._apply_policy(program.fallbacks)
-        return program
+    def _program(self, snapshot: Snapshot, arguments: Sequence[Any]) -> Program:
+        setting, programs = snapshot.setting, snapshot.programs
+        may_write = not self._graph.written or self._are_apart(arguments)
+        key = setting.dispatcher.state(), table.version, may_write
+        if program := programs.get(key) or programs.get((key, setting.sizes_key(arguments))):
+            return program
+        setting.dispatcher.loaded_scope()
+        partition = Partition(
+            replace(setting, may_write_inputs=may_write), self._graph.nodes, arguments
+        )
+        key = setting.dispatcher.state(), table.version, may_write
+        sized = (key, setting.sizes_key(arguments)) if partition.is_for_these_sizes else key
+        return programs.keep(sized, partition.program)
 
-    def _asked(self) -> str:
-        scope = self._dispatcher.scope()
-        named = self._backend or scope.used_backend or scope.config.settings.default_backend
-        scope.require(named)  # it must be available even if everything stays in torch
-        return scope.resolve(named)[0]
+    def _are_apart(self, arguments: Sequence[Any]) -> bool:
+        """Dynamo does not guard against two inputs that share memory."""
+        storages = list(map(torch.Tensor.untyped_storage, compress(arguments, self._is_data)))
+        return len(set(map(id, storages))) == len(storages)
 
-    def _apply_policy(self, fallbacks: Sequence[Fallback]) -> None:
-        policy = self._dispatcher.scope().config.settings.fallback
-        if fallbacks and policy == "error":
-            reasons = dict.fromkeys(f"  {f.op} ({f.dtype}): {f.reason}" for f in fallbacks)
-            heading = "[torch.compile] `fallback: error` forbids leaving these calls in torch:"
-            raise KernelNotFoundError("\n".join((heading, *reasons)))
-        for fallback in fallbacks:
-            if policy == "warn" and fallback.backend != AUTO:
-                self._dispatcher.warn_once(fallback)
+
+def _drop_lost(snapshots: list[Snapshot]) -> None:
+    snapshots[:] = [known for known in snapshots if not known.watch.is_lost]

@@ -47,7 +47,9 @@ def _wrapped(definition: Op) -> Callable[..., Any]:
     if definition.infer is None:
         return torch.compiler.disable(function)  # a graph needs the shapes ahead of the values
     torch.compiler.allow_in_graph(function)
-    register_lowering(function)(lambda call, /, *inputs, **attrs: call(name, *inputs, **attrs))
+    register_lowering(function)(
+        lambda call, /, *args, **attrs: call(definition.key, *args, **attrs)
+    )
     return function
 
 

@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,9 +22,9 @@ def register_lowering(*targets: Callable[..., Any]) -> Callable[[F], F]:
     """Decorate `lowering(call, *args, **kwargs)` to have compiled models run it for `targets`.
 
     A target is a torch function, a method such as `torch.Tensor.relu`, or a `torch.library` op.
-    The lowering gets its arguments, with a stand-in that has `shape`, `ndim` and `dtype` for each
-    tensor, and returns what `call(op, *inputs, **attrs)` gave it. To leave a call in torch, it
-    raises `NotImplementedError` with the reason. A later registration replaces an earlier one.
+    The lowering gets its arguments, with an `opreg.graph.Value` for each tensor, and returns what
+    `call(op, *inputs, **attrs)` gave it. To leave a call in torch, it raises `NotImplementedError`
+    with the reason. A later registration replaces an earlier one.
     """
     if not targets or not all(map(callable, targets)):
         raise RegistrationError(
@@ -56,7 +57,35 @@ def _check_target(target: Any) -> None:
         )
 
 
+@lru_cache(1024)
+def signature_of(lowering: Lowering) -> inspect.Signature:
+    return inspect.signature(lowering)
+
+
+def is_built_in(lowering: Lowering) -> bool:
+    return str(getattr(lowering, "__module__", "")).startswith("opreg.torch.lowerings")
+
+
+def wants_result(lowering: Lowering) -> bool:
+    """A built-in lowering may ask for `result`, which describes what torch would return."""
+    return is_built_in(lowering) and "result" in signature_of(lowering).parameters
+
+
+def misfit(lowering: Lowering, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Why the lowering cannot take these arguments."""
+    extra = {"result": None} if wants_result(lowering) else {}
+    try:
+        signature_of(lowering).bind(None, *args, **kwargs, **extra)
+    except TypeError as error:
+        return f"its lowering {error}"
+    return None
+
+
+def lowering_of(target: Any) -> Lowering | None:
+    return _lowerings.get(overload_packet(target))
+
+
 def find_lowering(node: torch.fx.Node) -> Lowering | None:
     if node.op == "call_method":
         return _lowerings.get(getattr(torch.Tensor, node.target, None))
-    return _lowerings.get(overload_packet(node.target)) if node.op == "call_function" else None
+    return lowering_of(node.target) if node.op == "call_function" else None

@@ -1,5 +1,6 @@
 """Passing tensors between torch and opreg, without a copy where the memory suits."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -7,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from opreg.devices import dlpack
 from opreg.devices.core import HOST, Device, Spec, known_devices
 from opreg.dtypes import SUPPORTED, bfloat16
 from opreg.layouts import NHWC, PLAIN, Layout, Shape
 from opreg.tensors.core import Tensor, as_tensor, find_device
-from opreg.torch.compat import raw_stream
+from opreg.torch.compat import contiguous_strides, raw_stream
 
 _DEFAULT_STREAM = 1  # DLPack's number for it
 _MAX_COPIED_BYTES = 2**20  # a GPU copies a result of this size sooner than DLPack shares it
@@ -33,6 +35,33 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
         array, layout = device.share(tensor, *place, dtype)
         return Tensor(array, _spec(shape, dtype, layout, device))
     return as_tensor(tensor.detach())
+
+
+def is_shared_whole(tensor: torch.Tensor) -> bool:
+    """Whether a write to `from_torch(tensor)` reaches it, at any size. It may be an example."""
+    strides, dense = tensor.stride(), contiguous_strides(tensor.shape)
+    is_dense = all(map(statically_known_true, map(operator.eq, strides, dense)))
+    return is_dense and not tensor.is_conj() and not tensor.is_neg()
+
+
+class State:
+    """`from_torch` for a tensor that is written in place, such as a cache.
+
+    It gives the same array each time, since launches and CUDA graphs are bound to arrays.
+    """
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Any] = None, None
+
+    def __call__(self, tensor: torch.Tensor) -> Tensor:
+        place, (known, shared) = (tensor.data_ptr(), tensor.shape), self._last
+        if place != known:
+            self._last = place, (shared := from_torch(tensor.detach()))
+        return shared
+
+
+def device_of(device: torch.device) -> Device:
+    return HOST if device.type == "cpu" else _gpu(device.index)
 
 
 def _is_shareable(tensor: torch.Tensor) -> bool:

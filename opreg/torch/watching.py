@@ -1,39 +1,141 @@
-"""Noticing that frozen weights have changed, without reading them."""
+"""Noticing that weights have changed, without reading them.
+
+A version counter misses writes through `.data`, NumPy or a pointer. But torch can mark a storage
+as copy-on-write, and drops the mark whenever it hands out the memory for writing. With no second
+owner it then copies nothing, so the mark is a dirty bit. A checksum tells whether a write followed.
+"""
+
+from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from opreg.torch.compat import version_of
+from opreg.tensors.core import Tensor, as_constant, constant
+from opreg.torch import compat
+from opreg.torch.tensors import DTYPES, from_torch
+
+_marked: weakref.WeakValueDictionary[Hashable, _Marked] = weakref.WeakValueDictionary()
+
+
+class _Marked:
+    """A weight's own memory as a constant. Graphs share it, and so its packed forms."""
+
+    changes = 0  # of any weight: whoever marks one again hides the write from the other graphs
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._storage = weight.untyped_storage()
+        self._memory = from_torch(weight.detach())
+        self._holders = compat.holders(self._storage)
+        self._checksum: int | None = None
+        self.constant: Tensor | None = None
+
+    @classmethod
+    def of(cls, weight: torch.Tensor) -> _Marked | None:
+        key = compat.address_of(weight), weight.shape, weight.stride(), weight.dtype, weight.device
+        if key not in _marked and _is_alone_in_its_memory(weight):
+            return _marked.setdefault(key, cls(weight))
+        return _marked.get(key)
+
+    def current(self, weight: torch.Tensor) -> Tensor | None:
+        """None if a write could go unseen, as through an array that is still around."""
+        if self.constant is not None and compat.is_copy_on_write(weight):
+            return self.constant
+        if compat.holders(self._storage) > self._holders or not _mark(weight):
+            self.constant = None
+            return None
+        array, spec = self._memory._array, self._memory.spec
+        checksum = zlib.crc32(spec.device.copy_out(array).reshape(-1).view(np.uint8))
+        if checksum != self._checksum or self.constant is None:
+            self._checksum, self.constant = checksum, as_constant(Tensor(array, spec))
+            _Marked.changes += 1
+        return self.constant
+
+
+def _is_alone_in_its_memory(weight: torch.Tensor) -> bool:
+    storage = weight.untyped_storage()
+    is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    is_whole = is_dense and 0 < weight.nbytes == storage.nbytes()
+    return is_whole and compat.holders(storage) == 2 and _mark(weight)
+
+
+def _mark(weight: torch.Tensor) -> bool:
+    """False for memory that torch does not own, such as a mapped file's."""
+    try:
+        compat.lazy_clone(weight.detach())
+    except RuntimeError:
+        return False
+    return True
 
 
 class Watch:
-    """Some weights as they are now. `on_loss` is called when one of them is freed."""
+    """`constants` has one for each weight, or None for one that cannot be watched.
 
-    def __init__(self, weights: Sequence[torch.Tensor], on_loss: Callable[[], Any]) -> None:
+    With `copies`, such a one is copied instead, and its version counter must do. `on_loss` is
+    called when a weight is freed.
+    """
+
+    def __init__(
+        self,
+        weights: Sequence[torch.Tensor] = (),
+        copies: bool = False,
+        on_loss: Callable[[], Any] = lambda: None,
+    ) -> None:
         self._weights = [weakref.ref(weight, lambda _: on_loss()) for weight in weights]
         # Held, so that the memory which replaces a weight's cannot have the same address.
         self._storages = [weight.untyped_storage() for weight in weights]
-        self._has_version = [not weight.is_inference() for weight in weights]
-        self._stamp = self._stamp_of(weights)
-        if weights:
-            _watch_optimisers()
+        self._addresses = list(map(compat.address_of, weights))
+        self._marks: list[tuple[_Marked, Tensor]] = []
+        self._is_marked: list[bool] = []
+        self._is_counted: list[bool] = []
+        self.constants = [self._constant(weight, copies) for weight in weights]
+        self._changes = _Marked.changes
+        self._versions = list(map(compat.version_of, compress(weights, self._is_counted)))
+
+    @property
+    def is_lost(self) -> bool:
+        return any(weight() is None for weight in self._weights)
 
     def is_of(self, weights: Sequence[torch.Tensor]) -> bool:
         return all(map(operator.is_, map(operator.call, self._weights), weights))
 
-    def has_changed(self, weights: Sequence[torch.Tensor]) -> bool:
-        return self._stamp != self._stamp_of(weights)
+    def holds(self, weights: Sequence[torch.Tensor]) -> bool:
+        """Whether the constants are these weights, as they are now."""
+        if self._addresses != list(map(compat.address_of, weights)):
+            return False
+        if self._versions and self._versions != [
+            *map(compat.version_of, compress(weights, self._is_counted))
+        ]:
+            return False
+        changes, marked = _Marked.changes, list(compress(weights, self._is_marked))
+        if changes == self._changes and all(map(compat.is_copy_on_write, marked)):
+            return True
+        pairs = zip(self._marks, marked, strict=True)
+        if any(mark.current(weight) is not held for (mark, held), weight in pairs):
+            return False
+        self._changes = changes
+        return True
 
-    def _stamp_of(self, weights: Sequence[torch.Tensor]) -> list[int]:
-        versions = map(version_of, compress(weights, self._has_version))
-        return [*versions, *map(torch.Tensor.data_ptr, weights)]
+    def _constant(self, weight: torch.Tensor, copies: bool) -> Tensor | None:
+        is_ours = weight.dtype in DTYPES and weight.device.type in ("cpu", "cuda")
+        mark = _Marked.of(weight) if is_ours else None
+        found = mark.current(weight) if mark else None
+        is_copied = found is None and copies and is_ours
+        self._is_marked.append(found is not None)
+        self._is_counted.append(is_copied and not weight.is_inference())
+        if mark and found is not None:
+            self._marks.append((mark, found))
+        if is_copied:
+            _watch_optimisers()
+        return constant(from_torch(weight)) if is_copied else found
 
 
 @cache

@@ -48,8 +48,8 @@ def test_networks(name, dtype, share, strict):
 def test_a_transformer():
     model = models.randomised(models.Transformer()).cuda()
     trace = check(compiled(model), model, torch.randint(100, (2, 7), device="cuda"))
-    assert left_in_torch(trace).keys() == {"embedding", "layer_norm"}
-    assert ops_in(trace)["softmax"] == 2
+    assert not left_in_torch(trace)
+    assert ops_in(trace)["attention"] == 2
 
 
 def test_new_weights_sizes_and_layouts(small, strict):

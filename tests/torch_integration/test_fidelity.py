@@ -109,7 +109,7 @@ def test_strides_after_a_batch_norm_of_a_transposed_input():
 
 def test_cat_skips_an_empty_tensor():
     def function(x, empty):
-        return torch.cat([empty, x], 1)
+        return torch.cat([empty, x, x], 1)
 
     trace = check(compiled(function), function, torch.randn(2, 3), torch.empty(0))
     assert ops_in(trace) == {"concat": 1}

@@ -157,7 +157,7 @@ def test_a_compiled_model_trains_as_it_does_in_eager_mode(freeze, device):
         with opreg.trace() as trace, warning:
             assert_same(train(compiled(model, freeze=freeze), x), expected)
     assert ops_in(trace).keys() == {
-        *("fused_conv2d", "unfold", "fold"),
+        *("fused_conv2d", "unfold", "fold", "add"),  # which counts the batch norm's batches
         *("max_pool2d_v2", "max_pool2d_v2_grad", "right_pool", "right_pool_grad"),
     }
     assert "no gradient" in left_in_torch(trace)["conv2d"]

@@ -65,34 +65,21 @@ def test_each_entry_gives_what_torch_gives(dynamic):
 
 def test_what_would_differ_stays_in_torch_with_its_reason():
     def function(x):
-        with torch.autocast("cpu", torch.bfloat16):
-            rounded = F.linear(x, x[0, 0])
         return [
-            rounded,
-            F.gelu(x, approximate="tanh"),
-            F.max_pool2d(x, 2, dilation=2),
             F.avg_pool2d(x, 2, divisor_override=3),
             F.interpolate(x, scale_factor=1.3),
-            torch.add(x, x, alpha=2),
-            torch.div(x, 2, rounding_mode="floor"),
-            (x * 1e-3).half() * 1e5,
-            x - x.sum().double(),
-            x.long().relu(),
+            x.view(torch.int32) + 2**40,
+            F.dropout(x, 1.0),
+            x.lgamma(),
         ]
 
     reasons = left_in_torch(run(function, (2, 4, 7, 9)))
     expected = {
-        "linear": "bfloat16[2, 4, 7, 7] in torch",
-        "gelu": "exact",
-        "max_pool2d": "dilation",
         "avg_pool2d": "divisor_override",
         "interpolate": "no whole size",
-        "add": "alpha",
-        "div": "rounding_mode",
-        "mul": "out of the range of float16",
-        "sub": "float32[2, 4, 7, 9] in torch",
-        "sum": "no op is mapped",
-        "relu": "not defined for int64",
+        "add": "overflows int32",
+        "dropout": "random",
+        "lgamma": "no op is mapped",
     }
     for name, words in expected.items():
         assert words in reasons[name]
@@ -118,8 +105,7 @@ def test_writes_in_place_reach_every_alias():
         return row, a, b, doubled, before, c + 1, d + 1, e.sigmoid()
 
     trace = run(function, (3, 4), (3, 4))
-    assert "in place" in left_in_torch(trace)["iadd"]
-    assert ops_in(trace)["relu"] == 1
+    assert left_in_torch(trace).keys() == {"truediv", "unsqueeze_", "add"}  # all of `d`
 
 
 STATEMENTS = (
@@ -177,28 +163,28 @@ def test_fusion_stops_where_it_would_change_a_result():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.conv, self.norm = nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4)
-            self.up = nn.ConvTranspose2d(4, 4, 2, 2, groups=2)
+            self.convs = nn.ModuleList(nn.Conv2d(4, 4, 3, padding=1) for _ in range(9))
+            self.norm, self.up = nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 4, 2, 2, groups=2)
 
         def forward(self, x):
-            shared, twice = self.conv(x), self.conv(x)
+            shared, twice, *ys = (conv(x) for conv in self.convs)
             return [
                 [shared.relu(), shared],
                 twice + twice,
-                self.norm(self.conv(x).relu()),
-                self.norm(self.conv(x) + x),
-                self.conv(x).relu() + x,
-                self.conv(x) + x + x,
-                self.conv(x) + x[:1],
-                F.leaky_relu(self.conv(x), 0.2),
-                self.norm(self.norm(self.conv(x))),
+                self.norm(ys[0].relu()),
+                self.norm(ys[1] + x),
+                ys[2].relu() + x,
+                ys[3] + x + x,
+                ys[4] + x[:1],
+                F.leaky_relu(ys[5], 0.2),
+                self.norm(self.norm(ys[6])),
                 self.norm(self.up(x)).relu(),
             ]
 
     model = randomised(Model())
     trace = check(compiled(model, backend="reference"), model, torch.randn(2, 4, 5, 5))
-    unfused = {"relu": 2, "add": 4, "batch_norm": 3, "leaky_relu": 1}
-    assert ops_in(trace) == {"fused_conv2d": 9, "conv2d_transpose": 1, **unfused}
+    assert ops_in(trace)["relu"] == 2
+    assert not ops_in(trace).keys() & {"add", "batch_norm", "leaky_relu"}
 
 
 def test_a_foreach_call_does_not_overtake_the_ops_before_it():

@@ -62,13 +62,12 @@ def test_no_convolution_stays_in_torch_on_any_backend(name, lenient):
         assert backend in {call.backend for call in trace.calls}
 
 
-def test_a_transformer_runs_partly_in_torch(lenient):
+def test_a_transformer_runs_whole(strict):
     model = models.randomised(models.Transformer())
     fast = compiled(model, dynamic=True, backend=HOST)
     for shape in ((2, 7), (3, 5)):
         trace = check(fast, model, torch.randint(100, shape))
-        assert left_in_torch(trace).keys() == {"embedding", "layer_norm"}
-        assert ops_in(trace)["linear"] == 9
+        assert ops_in(trace)["attention"] == 2
 
 
 @pytest.mark.parametrize("freeze", [False, True])

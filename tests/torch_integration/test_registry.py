@@ -77,13 +77,15 @@ def test_rules_and_options_apply(model, x):
 
 def test_a_call_left_in_torch_is_a_fallback(x, monkeypatch):
     def function(x):
-        return x.relu().cumsum(0)
+        return x.relu().cumprod(0)
 
     monkeypatch.setattr(opreg._default.dispatcher, "_warned", set())
     fast = compiled(function, backend="reference")
-    with pytest.warns(opreg.FallbackWarning, match="cumsum .* from reference to torch"):
+    with pytest.warns(opreg.FallbackWarning, match="cumprod .* from reference to torch"):
         trace = check(fast, function, x)
-    assert trace.fallbacks == [("cumsum", "reference", "float32", "torch", "no op is mapped to it")]
+    assert trace.fallbacks == [
+        ("cumprod", "reference", "float32", "torch", "no op is mapped to it")
+    ]
     automatic = compiled(function)
     automatic(x)  # auto never warns
     for each in (fast, automatic):
