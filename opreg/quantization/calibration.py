@@ -14,10 +14,11 @@ import numpy as np
 from opreg.errors import InvalidArgumentError
 from opreg.graph.core import Graph
 from opreg.graph.examples import Examples
+from opreg.quantization.equalizing import Equalizer
 from opreg.quantization.layers import Flow, Key, layers_of
 from opreg.quantization.placement import wanted
 from opreg.quantization.ranges import Histogram, Method
-from opreg.quantization.recipe import Calibrated, Recipe
+from opreg.quantization.recipe import Calibrated, Recipe, packed
 from opreg.quantization.samples import Sample
 from opreg.tensors.core import Tensor
 
@@ -27,6 +28,7 @@ class _Seen:
         self.input, self.output = Histogram(), Histogram()
         self.sums: Any = 0.0  # of each input channel
         self.count = 0
+        self.equalizer: Equalizer | None = None
 
     @np.errstate(all="ignore")
     def see_input(self, channel_axis: int, tensor: Tensor) -> None:
@@ -55,7 +57,12 @@ def calibrated(
             for layer in layers
             if layer.kind != "embedding"
         ]
-        outputs = [(x.result, seen[x.key].see_output) for x in Flow(graph, layers).shortcuts()]
+        flow = Flow(graph, layers)
+        outputs = [(x.result, seen[x.key].see_output) for x in flow.shortcuts()]
+        for link in flow.links() if method == "mse" else ():
+            writer = seen[link.writer.key]
+            writer.equalizer = writer.equalizer or Equalizer(link, known)
+            outputs.append((link.readers[0].input, writer.equalizer.see))
         return replace(graph, taps=(*inputs, *outputs))
 
     for sample in samples:
@@ -73,8 +80,11 @@ def calibrated(
     for key, each in seen.items():
         input, output = range_of(each.input), range_of(each.output)
         if any(input):  # zeros say nothing of a range
-            means = (each.sums / each.count).astype("<f4").tobytes()
-            layers.append(Calibrated(*key, input, output if any(output) else None, means))
+            means = packed(each.sums / each.count)
+            equalized = each.equalizer.result(recipe.symmetric) if each.equalizer else None
+            layers.append(
+                Calibrated(*key, input, output if any(output) else None, means, equalized)
+            )
     if seen and not layers:
         raise InvalidArgumentError("[quantize] the samples bring nothing but zeros to every layer")
     return msgspec.structs.replace(recipe, layers=tuple(layers))

@@ -26,6 +26,7 @@ _KINDS: dict[str, Kind] = {
     "opreg::gather": "embedding",
     "opreg::embedding": "embedding",
 }
+_HOMOGENEOUS = ("opreg::relu", "opreg::leaky_relu")  # f(g * x) is g * f(x), for a positive g
 
 
 class Layer(NamedTuple):
@@ -102,12 +103,20 @@ def _can_quantize(node: Node, kind: Kind, mode: Mode) -> bool:
     return weight.dtype == "float32" and (kind == "linear" or mode == "static")
 
 
+class Link(NamedTuple):
+    """Convolutions of which the first can scale each channel up, and its readers down again."""
+
+    writer: Layer
+    readers: list[Layer]
+
+
 class Flow:
     """Where the results of some layers go."""
 
     def __init__(self, graph: Graph, layers: Sequence[Layer]) -> None:
         self._graph = graph
         self._layers = {layer.result: layer for layer in layers if layer.kind != "embedding"}
+        self._convolutions = {x: each for x, each in self._layers.items() if each.kind == "conv2d"}
         self._readers = Counter([*graph.roots, *(x for node in graph.nodes for x in node.values)])
         self._finishing = set(self._layers)  # what a layer's own kernel could write
         for node in graph.nodes:
@@ -118,6 +127,9 @@ class Flow:
     def _is_passed_on(self, value: Value) -> bool:
         return value in self._finishing and self._readers[value] == 1
 
+    def _producer(self, value: Value) -> Node:
+        return self._graph.nodes[self._graph.positions[value]]
+
     def stored_as(self, value: Value) -> Iterator[Value]:
         """The values that need never exist in float, if this input of a layer is quantised.
 
@@ -125,14 +137,29 @@ class Flow:
         """
         while value in self._finishing and value not in self._graph.roots:
             yield value
-            producer = self._graph.nodes[self._graph.positions[value]]
-            if not _is_max_pool(producer):
+            if not _is_max_pool(producer := self._producer(value)):
                 return
             value = producer.inputs[0]
 
+    def links(self) -> Iterator[Link]:
+        reading: dict[Value, list[Layer]] = {}
+        for layer in self._convolutions.values():
+            reading.setdefault(layer.input, []).append(layer)
+        for value, readers in reading.items():
+            if value not in self._finishing or len(readers) != self._readers[value]:
+                continue
+            path = [self._producer(value)]
+            while _is_max_pool(path[-1]) or path[-1].op.key in _HOMOGENEOUS:
+                path.append(self._producer(path[-1].inputs[0]))
+            nodes = *path, *(each.node for each in readers)
+            formats = {x.attrs.get("data_format", "NCHW") for x in nodes if not x.op.formula}
+            writer = self._convolutions.get(path[-1].outputs[0])
+            if writer and len(formats) == 1 and _scales_with_its_weights(writer):
+                yield Link(writer, readers)
+
     def shortcuts(self) -> Iterator[Layer]:
         """The earlier of two convolutions whose results are only added to each other."""
-        convolutions = {x: each for x, each in self._layers.items() if each.kind == "conv2d"}
+        convolutions = self._convolutions
         for node in self._graph.nodes:
             if node.op.key == "opreg::add":
                 terms = node.values
@@ -144,6 +171,12 @@ class Flow:
                 earlier = min(terms, key=self._graph.positions.__getitem__)
                 if self._readers[earlier] == 1:
                     yield convolutions[earlier]
+
+
+def _scales_with_its_weights(layer: Layer) -> bool:
+    activation, residual = layer.node.attrs.get("activation"), layer.node.inputs[3:]
+    is_homogeneous = activation is None or f"opreg::{activation}" in _HOMOGENEOUS
+    return is_homogeneous and not any(residual) and (not layer.bias or layer.bias.is_constant)
 
 
 def _is_max_pool(node: Node) -> bool:

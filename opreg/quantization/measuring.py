@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,13 +16,15 @@ from opreg.graph.builder import Builder
 from opreg.graph.core import Graph, Value
 from opreg.graph.examples import Examples
 from opreg.quantization.insertion import inserted, rounded, written
-from opreg.quantization.layers import Key
+from opreg.quantization.layers import Key, Layer
 from opreg.quantization.placement import QuantizedLayer, placed
 from opreg.quantization.recipe import Recipe
 from opreg.quantization.report import LayerLoss, Noise, Report
 from opreg.quantization.samples import Sample
 from opreg.tensors.core import Tensor, constant
 from opreg.tensors.trees import flatten, is_array
+
+Tap = tuple[Value, Callable[[Tensor], None]]
 
 
 def float_outputs(result: Any) -> list[np.ndarray]:
@@ -38,7 +40,7 @@ def add_outputs(noise: Noise, got: list[np.ndarray], want: list[np.ndarray]) -> 
         noise.add(*pair)
 
 
-class _Pairs:
+class _Meter:
     """Exact values wait here for their inexact twins. A layer may run often for one sample."""
 
     def __init__(self) -> None:
@@ -47,61 +49,77 @@ class _Pairs:
     def expect(self, exact: Tensor) -> None:
         self.waiting.append(exact.numpy().copy())
 
-    def meet(self, inexact: Tensor) -> None:
+    def meet(self, gains: np.ndarray | None, inexact: Tensor) -> None:
         if self.waiting:
-            self.noise.add(inexact.numpy(), self.waiting.popleft())
+            got = inexact.numpy()
+            self.noise.add(got if gains is None else got / gains, self.waiting.popleft())
+
+
+class _Meters:
+    """Those of one layer."""
+
+    def __init__(self) -> None:
+        self.alone, self.accumulated, self.weights = _Meter(), _Meter(), Noise()
+        self.input: _Meter | None = None
+
+    def beside_exact(self, call: Builder, quantized: QuantizedLayer) -> Iterator[Tap]:
+        """Writes the layer's quantised twin, whose result goes no further."""
+        layer, node = quantized.layer, quantized.layer.node
+        self.weights = _rounding_of_weights(quantized, call.known)
+        if quantized.input:
+            self.input, gains = self.input or _Meter(), _by_channel(quantized.gains.input, layer)
+            x = layer.input if gains is None else call("multiply", layer.input, gains)
+            node = replace(node, inputs=(rounded(call, x, quantized.input), *node.inputs[1:]))
+            yield layer.input, self.input.expect
+            yield node.inputs[0], partial(self.input.meet, gains)
+        yield from ((layer.result, each.expect) for each in (self.alone, self.accumulated))
+        twin = written(call, quantized, node, is_rounded=True)
+        yield twin, partial(self.alone.meet, _by_channel(quantized.gains.output, layer))
+
+    def within_model(self, quantized: QuantizedLayer) -> Tap:
+        gains = _by_channel(quantized.gains.output, quantized.layer)
+        return quantized.layer.result, partial(self.accumulated.meet, gains)
+
+    def loss(self, name: str) -> LayerLoss:
+        of_input = self.input.noise if self.input else None
+        return LayerLoss(name, self.alone.noise, self.accumulated.noise, self.weights, of_input)
 
 
 def measured(model: Callable[..., Any], samples: Iterable[Sample], recipe: Recipe) -> Report:
-    pairs: defaultdict[tuple[Key, str], _Pairs] = defaultdict(_Pairs)
-    weights: dict[Key, Noise] = {}
+    meters: defaultdict[Key, _Meters] = defaultdict(_Meters)
 
     def exact(graph: Graph, known: Examples) -> Graph:
-        """Beside each layer runs its quantised twin, whose result goes no further."""
-        placement, taps = placed(graph, known, recipe), list[Any]()
-        twins: dict[Value, Builder] = {}
-        for quantized in placement.layers:
+        twins, taps = {}, list[Tap]()
+        for quantized in placed(graph, known, recipe).layers:
             layer = quantized.layer
-            call = twins[layer.result] = Builder(layer.node.request, known)
-            weights[layer.key] = _rounding_of_weights(quantized, known)
-            inexact = {"alone": (layer.result, written(call, quantized, layer.node, False))}
-            if quantized.input:
-                inexact["input"] = layer.input, rounded(call, layer.input, quantized.input)
-            for column, (want, got) in inexact.items():
-                each = pairs[layer.key, column]
-                taps += [(want, each.expect), (got, each.meet)]
-            taps.append((layer.result, pairs[layer.key, "accumulated"].expect))
-        nodes = []
-        for node in graph.nodes:
-            nodes += [node, *(twins[node.outputs[0]].nodes if node.outputs[0] in twins else ())]
+            twins[layer.result] = (call := Builder(layer.node.request, known)).nodes
+            taps += meters[layer.key].beside_exact(call, quantized)
+        nodes = [each for node in graph.nodes for each in (node, *twins.get(node.outputs[0], ()))]
         return replace(graph, nodes=tuple(nodes), taps=tuple(taps))
 
-    def quantized(graph: Graph, known: Examples) -> Graph:
+    def inexact(graph: Graph, known: Examples) -> Graph:
         placement = placed(graph, known, recipe)
-        layers = [each.layer for each in placement.layers]
-        taps = tuple((layer.result, pairs[layer.key, "accumulated"].meet) for layer in layers)
-        return inserted(replace(graph, taps=taps), known, placement)
+        taps = [meters[each.layer.key].within_model(each) for each in placement.layers]
+        return inserted(replace(graph, taps=tuple(taps)), known, placement)
 
     output = Noise()
     for sample in samples:
-        want, got = (float_outputs(sample.given_to(model, each)) for each in (exact, quantized))
+        want, got = (float_outputs(sample.given_to(model, each)) for each in (exact, inexact))
         add_outputs(output, got, want)
-        for each in pairs.values():
-            each.waiting.clear()
+        for each in meters.values():
+            each.accumulated.waiting.clear()
+    return Report([each.loss(name) for (name, _), each in meters.items()], output)
 
-    def noise(key: Key, column: str) -> Any:
-        return pairs[key, column].noise if (key, column) in pairs else None
 
-    layers = []
-    for key, of_weights in weights.items():
-        alone, accumulated, input = map(partial(noise, key), ("alone", "accumulated", "input"))
-        layers.append(LayerLoss(key[0], alone, accumulated, of_weights, input))
-    return Report(layers, output)
+def _by_channel(gains: np.ndarray | None, layer: Layer) -> np.ndarray | None:
+    return gains[:, None, None] if gains is not None and layer.channel_axis == 1 else gains
 
 
 def _rounding_of_weights(quantized: QuantizedLayer, known: Examples) -> Noise:
-    form = quantized.axis, quantized.block_size
-    call = Builder(quantized.layer.node.request, known)
+    call, form = (
+        Builder(quantized.layer.node.request, known),
+        (quantized.axis, quantized.block_size),
+    )
     restored = call("dequantize_linear", quantized.integers, quantized.scales, None, *form)
-    (noise := Noise()).add(known.array(restored), known.array(quantized.layer.weight))
+    (noise := Noise()).add(known.array(restored), known.array(quantized.weight))
     return noise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ from opreg.graph.builder import Builder
 from opreg.graph.core import Graph, Value
 from opreg.graph.examples import Examples
 from opreg.quantization import weights
-from opreg.quantization.layers import Flow, Layer, layers_of, matches
+from opreg.quantization.layers import Flow, Key, Layer, layers_of, matches
 from opreg.quantization.ranges import Range
-from opreg.quantization.recipe import Calibrated, Recipe
+from opreg.quantization.recipe import Calibrated, Recipe, floats
 
 
 class Affine(NamedTuple):
@@ -32,11 +33,20 @@ class Affine(NamedTuple):
         return cls(scale, np.array(zero, np.int8 if symmetric else np.uint8))
 
 
+@dataclass
+class Gains:
+    """What the channels of a convolution's input and output are multiplied by, if anything."""
+
+    input: np.ndarray | None = None
+    output: np.ndarray | None = None
+
+
 @dataclass(frozen=True)
 class QuantizedLayer:
     """`scales` lie along `axis`. With `bias_scales`, the bias is an int32."""
 
     layer: Layer
+    weight: Value  # which the integers stand for
     integers: Value
     scales: Value
     axis: int
@@ -44,6 +54,7 @@ class QuantizedLayer:
     bias: Value | None = None
     bias_scales: Value | None = None
     input: Affine | None = None  # if it was calibrated
+    gains: Gains = field(default_factory=Gains)
     is_dynamic: bool = False
 
 
@@ -61,26 +72,40 @@ def wanted(layers: list[Layer], recipe: Recipe) -> list[Layer]:
 
 def placed(graph: Graph, known: Examples, recipe: Recipe) -> Placement:
     placement = Placement(layers_of(graph, known, recipe.mode))
-    ranges = {(each.name, each.checksum): each for each in recipe.layers}
-    for layer in wanted(placement.found, recipe):
-        call = Builder(layer.node.request, known)
+    layers, seen = wanted(placement.found, recipe), {(x.name, x.checksum): x for x in recipe.layers}
+    flow = Flow(graph, [layer for layer in layers if layer.key in seen])
+    ranges, gains = _inputs(flow, seen)
+    for layer in layers:
+        call, key = Builder(layer.node.request, known), layer.key
         try:
             if recipe.mode != "static" or layer.kind == "embedding":
                 placement.layers.append(_weights_only(call, layer, recipe))
-            elif layer.key in ranges:
-                placement.layers.append(_static(call, layer, recipe, ranges[layer.key]))
+            elif key in seen:
+                affine = Affine.covering(ranges[key], recipe.symmetric)
+                placement.layers.append(_static(call, layer, affine, gains[key], seen[key].means))
+                placement.stored |= dict.fromkeys(flow.stored_as(layer.input), affine)
             else:
                 placement.uncalibrated.append(layer)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"[quantize] {layer.name}: {error}") from None
-    static = [(each.layer, each.input) for each in placement.layers if each.input]
-    flow = Flow(graph, [layer for layer, _ in static])
-    for layer, affine in static:
-        placement.stored |= dict.fromkeys(flow.stored_as(layer.input), affine)
     for layer in flow.shortcuts():
-        if extent := ranges[layer.key].output:
+        if extent := seen[layer.key].output:
             placement.stored[layer.result] = Affine.covering(extent, recipe.symmetric)
     return placement
+
+
+def _inputs(flow: Flow, seen: dict[Key, Calibrated]) -> tuple[dict[Key, Range], dict[Key, Gains]]:
+    """Gains apply only while the layers on both sides of them are quantised."""
+    ranges, gains = {key: each.input for key, each in seen.items()}, defaultdict[Key, Gains](Gains)
+    for writer, readers in flow.links():
+        if equalized := seen[writer.key].equalized:
+            gains[writer.key].output = floats(equalized.gains)
+            for reader in readers:
+                ranges[reader.key], gains[reader.key].input = (
+                    equalized.range,
+                    floats(equalized.gains),
+                )
+    return ranges, gains
 
 
 def _weights_only(call: Builder, layer: Layer, recipe: Recipe) -> QuantizedLayer:
@@ -94,23 +119,28 @@ def _weights_only(call: Builder, layer: Layer, recipe: Recipe) -> QuantizedLayer
     integers = call.folded(weights.integers, layer.weight, scales, axis, block_size, bits)
     is_dynamic = is_linear and recipe.mode == "dynamic"
     return QuantizedLayer(
-        layer, integers, scales, axis, block_size, layer.bias, is_dynamic=is_dynamic
+        layer, layer.weight, integers, scales, axis, block_size, layer.bias, is_dynamic=is_dynamic
     )
 
 
-def _static(call: Builder, layer: Layer, recipe: Recipe, seen: Calibrated) -> QuantizedLayer:
-    affine, weight, bias = Affine.covering(seen.input, recipe.symmetric), layer.weight, layer.bias
-    is_convolution, is_fixed = layer.kind == "conv2d", bias is None or bias.is_constant
-    axis = int(not is_convolution)
+def _static(
+    call: Builder, layer: Layer, input: Affine, gains: Gains, means: bytes
+) -> QuantizedLayer:
+    weight, bias, is_convolution = layer.weight, layer.bias, layer.kind == "conv2d"
+    axis, has_fixed_bias = int(not is_convolution), bias.is_constant if bias else is_convolution
+    if gains.input is not None or gains.output is not None:
+        weight = call.folded(weights.equalized, weight, gains.input, gains.output)
+    if bias and gains.output is not None:
+        bias = call.folded(np.multiply, bias, gains.output)
     scales = call.folded(weights.channel_scales, weight, axis, 8)
-    if is_convolution and bias and is_fixed:
-        scales = call.folded(weights.with_room_for_bias, scales, bias, affine.scale)
+    if is_convolution and bias and has_fixed_bias:
+        scales = call.folded(weights.with_room_for_bias, scales, bias, input.scale)
     integers = call.folded(weights.integers, weight, scales, axis, 0, 8)
-    if seen.means and is_fixed and (bias or is_convolution):
-        means = np.frombuffer(seen.means, "<f4")
-        bias = call.folded(weights.corrected_bias, bias, weight, integers, scales, axis, means)
+    if means and has_fixed_bias:
+        terms = weight, integers, scales, axis, floats(means), gains.input
+        bias = call.folded(weights.corrected_bias, bias, *terms)
     bias_scales = None
-    if is_convolution and bias and is_fixed:
-        bias_scales = call.folded(np.multiply, scales, affine.scale)
+    if is_convolution and bias and has_fixed_bias:
+        bias_scales = call.folded(np.multiply, scales, input.scale)
         bias = call.folded(weights.bias_integers, bias, bias_scales)
-    return QuantizedLayer(layer, integers, scales, axis, 0, bias, bias_scales, affine)
+    return QuantizedLayer(layer, weight, integers, scales, axis, 0, bias, bias_scales, input, gains)

@@ -24,6 +24,25 @@ _Range = tuple[
 ]
 
 
+def floats(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, "<f4")
+
+
+def packed(values: np.ndarray) -> bytes:
+    return values.astype("<f4").tobytes()
+
+
+class Equalized(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A gain for each output channel of a layer, and the range that its readers then see."""
+
+    gains: bytes
+    range: _Range
+
+    def __post_init__(self) -> None:
+        if len(self.gains) % 4 or not all(2**-10 <= gain <= 2**10 for gain in floats(self.gains)):
+            raise ValueError("Expected positive float32 as `gains`")
+
+
 class Calibrated(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """One layer. The checksum is of its weights, since two graphs may use one name."""
 
@@ -32,9 +51,10 @@ class Calibrated(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_d
     input: _Range
     output: _Range | None = None  # of a shortcut, which waits in 8 bits for the other branch
     means: bytes = b""  # of each input channel, in float32
+    equalized: Equalized | None = None
 
     def __post_init__(self) -> None:
-        if len(self.means) % 4 or not np.isfinite(np.frombuffer(self.means, "<f4")).all():
+        if len(self.means) % 4 or not np.isfinite(floats(self.means)).all():
             raise ValueError("Expected finite float32 as `means`")
 
 

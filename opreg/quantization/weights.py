@@ -37,6 +37,18 @@ def block_scales(weight: Array, block_size: int, bits: int) -> Array:
     return floored(fitted, weight.dtype)
 
 
+def equalized(filter: Array, input_gains: Array | None, output_gains: Array | None) -> Array:
+    """The filter for inputs and outputs whose channels are multiplied by gains."""
+    if output_gains is not None:
+        if len(output_gains) != len(filter):
+            raise InvalidArgumentError("its gains are not those of its channels")
+        filter = filter * output_gains[:, None, None, None]
+    if input_gains is not None:
+        gains = input_gains.reshape(-1, 1, filter.shape[1], 1, 1)
+        filter = (filter.reshape(len(gains), -1, *filter.shape[1:]) / gains).reshape(filter.shape)
+    return filter
+
+
 def with_room_for_bias(scales: Array, bias: Array, input_scale: Array) -> Array:
     """The bias is an int32 in units of both scales, which tiny weights would make overflow."""
     needed = _finite(np.abs(bias)) / (_LARGEST_BIAS * float(input_scale))
@@ -54,14 +66,21 @@ def integers(weight: Array, scales: Array, axis: int, block_size: int, bits: int
 
 
 def corrected_bias(
-    bias: Array | None, weight: Array, rounded: Array, scales: Array, axis: int, means: Array
+    bias: Array | None,
+    weight: Array,
+    rounded: Array,
+    scales: Array,
+    axis: int,
+    means: Array,
+    gains: Array | None,
 ) -> Array:
     """Rounded weights shift each output's mean by their errors times the inputs' means."""
     errors = weight - rounded * _along(scales, axis, weight.ndim)
     by_input = errors.T if axis else errors.sum((2, 3))
     groups, rest = divmod(len(means), by_input.shape[1])
-    if rest or len(scales) % groups:
+    if rest or len(scales) % groups or (gains is not None and len(gains) != len(means)):
         raise InvalidArgumentError("its means are not those of its input's channels")
+    means = means if gains is None else means * gains
     grouped = by_input.reshape(groups, -1, by_input.shape[1])
     shift = np.einsum("goc,gc->go", grouped, means.reshape(groups, -1)).ravel()
     return shift if bias is None else bias + shift
