@@ -19,6 +19,7 @@ HOST_SUITES = [
     "zoo",
     "serving",
     "tuning",
+    "profiling",
     "xpu",
     "checking",
 ]

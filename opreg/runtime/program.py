@@ -160,7 +160,13 @@ class _Bound(Step):
 
 
 def _joined(calls: Sequence[Callable[[], None]]) -> Iterator[Callable[[], None]]:
-    """Calls in a row that have the same `join` become one."""
-    for join, group in groupby(calls, lambda call: getattr(call, "join", None)):
+    """Calls in a row that have the same `join` become one. A mark goes along with any."""
+    latest = None
+
+    def join_of(call: Any) -> Any:
+        nonlocal latest
+        return (latest := getattr(call, "join", latest if hasattr(call, "job") else None))
+
+    for join, group in groupby(calls, join_of):
         members = list(group)
         yield from [join(members)] if join and len(members) > 1 else members

@@ -16,6 +16,7 @@ from opreg.dispatching.plan import Plan
 from opreg.runtime.scheduling import Schedule
 from opreg.runtime.steps import Convert, Launch, Mark, Step
 from opreg.tensors.conversions import Transform
+from opreg.tools.profiling.host_events import HostEvent
 
 Work = Plan | tuple[Transform, ...]
 
@@ -86,9 +87,10 @@ class _Marked:
     def __init__(self, schedule: Schedule, clock: Device) -> None:
         self._events: list[tuple[Event, Step | None]] = []  # each with the step that it ends
         steps: list[Step] = []
+        new_event = HostEvent if clock == HOST else clock.event
 
         def mark(ended: Step | None, device: Device | None) -> None:
-            self._events.append((event := clock.event(), ended))
+            self._events.append((event := new_event(), ended))
             steps.append(Mark(event, device))
 
         for device, group in groupby(schedule.steps, lambda step: step.device):
