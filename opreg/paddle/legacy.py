@@ -165,7 +165,7 @@ def _renamed(attrs: dict[str, Any], form: Form) -> dict[str, Any]:
     for name in filter(attrs.__contains__, DTYPE_ATTRIBUTES):
         attrs[name] = None if attrs[name] == -1 else dtype_of(attrs[name])
     renames = {**RENAMES, **form.renames}
-    return {renames.get(name, name): value for name, value in attrs.items()}
+    return {renames.get(name, name): value for name, value in attrs.items()} | dict(form.added)
 
 
 def _as_operand(variables: tuple[str, ...]) -> Operand:

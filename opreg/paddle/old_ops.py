@@ -13,6 +13,7 @@ class Form(NamedTuple):
     inputs: str = "X"
     outputs: str = "Out"
     renames: Mapping[str, str] = {}
+    added: Mapping[str, object] = {}  # attributes for what Paddle 3 does otherwise
 
 
 RENAMES = {"data_layout": "data_format", "keep_dim": "keepdim"}  # in any op
@@ -70,6 +71,7 @@ FORMS = {
     "argsort": Form("argsort", "X", "Out Indices"),
     "batch_norm": Form("batch_norm", "X Mean Variance Scale Bias", "Y"),
     "brelu": Form("hardtanh"),
+    "broadcast_tensors": Form("broadcast_tensors", "X*", "Out*"),
     "cast": Form("cast", renames={"out_dtype": "dtype"}),
     "clip": Form("clip", "X Min|min Max|max"),
     "concat": Form("concat", "X* AxisTensor|axis"),
@@ -89,6 +91,7 @@ FORMS = {
     "flatten2": Form("flatten2"),
     "flatten_contiguous_range": Form("flatten"),
     "fold": Form("fold", "X", "Y"),
+    "frobenius_norm": Form("frobenius_norm", "X dim"),
     "gather": Form("gather", "X Index Axis|axis"),
     "gather_nd": Form("gather_nd", "X Index"),
     "grid_sampler": Form("grid_sample", "X Grid", "Output"),
@@ -106,6 +109,7 @@ FORMS = {
     "leaky_relu": Form("leaky_relu", renames={"alpha": "negative_slope"}),
     "linspace": Form("linspace", "Start Stop Num"),
     "lod_array_length": Form("array_length"),
+    "lookup_table": Form("embedding", "Ids W", added={"drops_last_axis": True}),
     "lookup_table_v2": Form("embedding", "Ids W"),
     "masked_select": Form("masked_select", "X Mask", "Y"),
     "matmul": Form(
@@ -117,9 +121,10 @@ FORMS = {
     "max_pool2d_with_index": Form("max_pool2d_with_index", "X ksize", "Out Mask"),
     "mean": Form("mean_all"),
     "meshgrid": Form("meshgrid", "X*", "Out*"),
-    "norm": Form("norm"),
+    "mv": Form("mv", "X Vec"),
     "one_hot_v2": Form("one_hot", "X depth_tensor|depth"),
     "pad": Form("pad", "X pad_value"),
+    "pad2d": Form("pad3d", "X Paddings|paddings", added={"is_top_first": True}),
     "pad3d": Form("pad3d", "X Paddings|paddings", renames={"value": "pad_value"}),
     "pool2d": Form("pool2d", "X ksize"),
     "pool3d": Form("pool3d", "X ksize"),
@@ -137,6 +142,7 @@ FORMS = {
         "repeat_interleave", "X RepeatsTensor|Repeats", renames={"dim": "axis"}
     ),
     "reshape2": Form("reshape", "X ShapeTensor*|Shape|shape"),
+    "reverse": Form("flip"),
     "rnn": Form("rnn", "Input PreState* WeightList* SequenceLength", "Out DropoutState State*"),
     "roll": Form("roll", "X ShiftsTensor|shifts"),
     "scale": Form("scale", "X ScaleTensor|scale BiasTensor|bias"),
@@ -154,7 +160,11 @@ FORMS = {
     "split": Form("split", "X SectionsTensorList*|sections AxisTensor|axis", "Out*"),
     "squeeze2": Form("squeeze", "X axes"),
     "stack": Form("stack", "X*", "Y"),
-    "strided_slice": Form("strided_slice", f"{_BOUNDS} StridesTensor|StridesTensorList*|strides"),
+    "strided_slice": Form(
+        "strided_slice",
+        f"{_BOUNDS} StridesTensor|StridesTensorList*|strides",
+        added={"minus_one_is_before": True},
+    ),
     "sum": Form("add_n", "X*"),
     "sync_batch_norm": Form("batch_norm", "X Mean Variance Scale Bias", "Y"),
     "take_along_axis": Form("take_along_axis", "Input Index", "Result", {"Axis": "axis"}),

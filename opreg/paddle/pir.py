@@ -119,10 +119,11 @@ class _Decoder:
 
     def _parameter(self, op: _Op) -> None:
         name, variable = convert(op.attrs, tuple[int, int, int, str])[3], _only(op)
-        if op.output_attrs[:1] == [0] or "__non_persistable" in name:  # an RNN's dropout state
-            self._variables[variable.number] = ""
-        else:
+        is_stored = op.output_attrs[0] if op.output_attrs else "__non_persistable" not in name
+        if is_stored:
             self.program.parameters[self._variable(variable)] = _port(name, op)
+        else:  # an RNN's dropout state, which inference does not read
+            self._variables[variable.number] = ""
 
     def _input(self, op: _Op, name: str) -> None:
         is_stored = _attributes(op.output_attrs).get("persistable") == (True,)

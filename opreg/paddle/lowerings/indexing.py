@@ -22,7 +22,7 @@ from opreg.graph.idioms import (
 )
 from opreg.paddle.lowerings.common import Number, chosen
 from opreg.paddle.lowerings.filling import assign_value
-from opreg.paddle.lowerings.shapes import flatten, stack
+from opreg.paddle.lowerings.shapes import broadcast_tensors, flatten, stack
 from opreg.paddle.table import register_lowering as lowers
 
 _REDUCTIONS = {"assign": "none", "multiply": "mul", "amax": "max", "amin": "min"}
@@ -38,14 +38,23 @@ def slice_(
     *,
     axes: Ints,
     decrease_axis: Ints = (),
+    minus_one_is_before: bool = False,
 ) -> Any:
     first, last, steps = (listed(call, each) for each in (starts, ends, strides))
     if isinstance(x, list):  # a tensor array
         return x[first[0]] if decrease_axis else x[first[0] : last[0]]
+    if minus_one_is_before:
+        last = call.on_host(_before_the_first, last, steps)
     if decrease_axis:
         last = call.on_host(_past_the_last, first, last, [axis in decrease_axis for axis in axes])
     out = call("slice", x, first, last, steps, axes)
     return squeezed(call, out, decrease_axis) if decrease_axis else out
+
+
+def _before_the_first(ends: Ints, steps: Ints) -> tuple[int | None, ...]:
+    """In Paddle 2, a slice that runs backwards to -1 takes the first element too."""
+    bounds = zip(ends, steps, strict=True)
+    return tuple(None if end == -1 and step < 0 else end for end, step in bounds)
 
 
 def _past_the_last(starts: Ints, ends: Ints, is_single: list[bool]) -> tuple[int | None, ...]:
@@ -86,8 +95,7 @@ def index_put(
     call: Builder, x: Value, indices: list[Value], value: Value, *, accumulate: bool = False
 ) -> Any:
     columns = [column for index in indices for column in _as_integers(call, index)]
-    shape = call.on_host(np.broadcast_shapes, *(each.whole_shape for each in columns))
-    rows = stack(call, [call("expand", each, shape) for each in columns], axis=-1)
+    rows = stack(call, broadcast_tensors(call, columns), axis=-1)
     positions = call("reshape", counting(call, prod(x.sizes)), x.sizes)
     return _put(call, x, call("gather_nd", positions, rows), value, "add" if accumulate else "none")
 
@@ -100,11 +108,13 @@ def _as_integers(call: Builder, index: Value) -> list[Value]:
 
 
 @lowers("embedding")
-def embedding(call: Builder, x: Value, weight: Value, *, padding_idx: int = -1) -> Any:
+def embedding(
+    call: Builder, x: Value, weight: Value, *, padding_idx: int = -1, drops_last_axis: bool = False
+) -> Any:
     if padding_idx != -1:
         is_padding = call("equal", counting(call, weight.sizes[0]), padding_idx)
         weight = call("where", along(call, is_padding, 0, 2), 0, weight)
-    return call("embedding", x, weight)
+    return call("embedding", squeezed(call, x, [-1]) if drops_last_axis else x, weight)
 
 
 @lowers("gather", "index_select")
@@ -178,7 +188,7 @@ def nonzero(call: Builder, x: Value) -> Any:
 
 @lowers("masked_select")
 def masked_select(call: Builder, x: Value, mask: Value) -> Any:
-    x, mask = call("expand", x, mask.sizes), call("expand", mask, x.sizes)
+    x, mask = broadcast_tensors(call, [x, mask])
     return call("gather_nd", x, call("nonzero", mask))
 
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+
 from opreg.dtypes import is_inexact
 from opreg.graph import Builder, Value
 from opreg.graph.einsum import einsum
-from opreg.graph.idioms import Ints, along, moments, product
+from opreg.graph.idioms import Ints, along, filled, moments, product
 from opreg.paddle.lowerings.common import channels_first, is_channels_last
 from opreg.paddle.lowerings.elementwise import scale
 from opreg.paddle.lowerings.shapes import flatten, to_matrix
@@ -75,6 +77,12 @@ def softmax(call: Builder, x: Value, *, axis: int = -1) -> Any:
 @lowers("log_softmax")
 def log_softmax(call: Builder, x: Value, *, axis: int = -1) -> Any:
     return call("log_softmax", x, axis)
+
+
+@lowers("fused_softmax_mask_upper_triangle")
+def causal_softmax(call: Builder, x: Value) -> Any:
+    mask = call("trilu", filled(call, x.sizes[-2:], -np.inf, x.dtype), 1)
+    return call("softmax", call("add", x, mask), -1)
 
 
 @lowers("flash_attn")

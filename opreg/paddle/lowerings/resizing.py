@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import product
+from operator import contains
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,8 @@ def interpolate(
         scales = None if old_scale or align_corners else factors
         is_by_sizes = not scales or (not out_size and all(each % 1 == 0 for each in scales))
         is_centred = mode == "cubic" or (mode == "linear" and align_mode == 0)
+        if is_centred and not align_corners and call.decide(contains, sizes, 1):
+            x, scales = _for_lone_pixels(call, x, sizes, scales)
         if rank == 2 and is_by_sizes and mode == "nearest" and not align_corners:
             return call("nearest_interp", x, sizes)
         if rank == 2 and is_by_sizes and mode == "linear" and (align_corners or is_centred):
@@ -65,6 +68,14 @@ def interpolate(
 
 def _scaled(old: Ints, scales: Sequence[float]) -> Ints:
     return tuple(int(np.float32(n) * np.float32(s)) for n, s in zip(old, scales, strict=True))
+
+
+def _for_lone_pixels(call: Builder, x: Value, sizes: Any, scales: Any) -> tuple[Value, Any]:
+    """Paddle reads a lone pixel at the edge. So that axis becomes the four pixels around it."""
+    for axis, size in enumerate(sizes, 2):
+        if size == 1:
+            x = call("gather", x, call.tensor((0, 0, 0, 1 if x.sizes[axis] > 1 else 0)), axis)
+    return x, scales and [1 / 4 if n == 1 else s for n, s in zip(sizes, scales, strict=True)]
 
 
 @lowers("affine_grid")
@@ -93,14 +104,17 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = True,
 ) -> Any:
-    if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border"):
+    if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border", "reflection"):
         raise Declined(f"it has the mode {mode!r} and the padding {padding_mode!r}")
 
     def taps(coordinate: Value, size: Any) -> list[tuple[Value, Value]]:
         """The pixels along one axis that a point reads, and their weights."""
+        if padding_mode == "reflection":  # a triangle wave between -1 and 1
+            phase = call("remainder", call("subtract", coordinate, 1), 4)
+            coordinate = call("subtract", call("abs", call("subtract", phase, 2)), 1)
         place = call("multiply", coordinate, (size - align_corners) / 2)
         place = call("add", place, (size - 1) / 2)
-        if padding_mode == "border":
+        if padding_mode != "zeros":
             place = call("clip", place, 0, size - 1)
         if mode == "nearest":
             found = [(call("round", place), 1)]

@@ -3,6 +3,8 @@
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from opreg.graph import Builder, Value
 from opreg.graph.idioms import (
     Ints,
@@ -97,6 +99,12 @@ def expand_as(call: Builder, x: Value, y: Value | None = None, *, target_shape: 
     return call("expand", x, y.sizes if y else target_shape)
 
 
+@lowers("broadcast_tensors")
+def broadcast_tensors(call: Builder, parts: list[Value]) -> Any:
+    shape = call.on_host(np.broadcast_shapes, *(each.whole_shape for each in parts))
+    return [call("expand", each, shape) for each in parts]
+
+
 @lowers("tile")
 def tile(call: Builder, x: Value, repeat_times: Listed) -> Any:
     return call("tile", x, listed(call, repeat_times))
@@ -144,8 +152,10 @@ def pad3d(
     mode: str = "constant",
     pad_value: float = 0,
     data_format: str = "NCDHW",
+    is_top_first: bool = False,
 ) -> Any:
-    axes = (3, 2, 1) if is_channels_last(data_format) else (4, 3, 2)
+    image = range(1, x.ndim - 1) if is_channels_last(data_format) else range(2, x.ndim)
+    axes = tuple(image if is_top_first else reversed(image))
     return call("pad", x, listed(call, paddings), _PAD_MODES.get(mode, mode), pad_value, axes)
 
 
