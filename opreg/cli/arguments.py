@@ -77,10 +77,6 @@ def load_member(target: str, kind: Literal["function", "registry"]) -> Any:
     return members[name]
 
 
-def load_model(target: str, inputs: Sequence[str] | None) -> tuple[Callable[..., Any], list[Any]]:
-    return load_member(target, "function"), [random_tensor(parse_spec(w)) for w in inputs or ()]
-
-
 def parse_spec(word: str) -> Spec | None:
     """`1x3x224x224`, then any of `:float16`, `:nChw16c` and `:const`; or `none`."""
     if word.lower() == "none":

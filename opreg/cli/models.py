@@ -9,9 +9,9 @@ import typer
 
 import opreg
 from opreg.cli.arguments import (
-    load_model,
     users_code,
 )
+from opreg.cli.model_inputs import load_model
 from opreg.cli.options import (
     Config,
     Imports,

@@ -61,8 +61,13 @@ Imports = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Backend = Annotated[str | None, typer.Option(help="Only this backend.")]
 KernelName = Annotated[str | None, typer.Option(help="Only the kernel of this name.")]
-Model = Annotated[str, typer.Argument(help="FILE.py:NAME of a function or a torch module.")]
-Inputs = Annotated[list[str] | None, typer.Argument(help="Such as 1x3x224x224.")]
+Model = Annotated[
+    str, typer.Argument(help="A model's file, or FILE.py:NAME of a function or a torch module.")
+]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(help="Each a .npy, a .npz, or sizes such as 1x3x224x224; NAME= may come first."),
+]
 Words = Annotated[
     list[str],
     typer.Argument(

@@ -23,6 +23,11 @@ def show(as_json: bool, data: Any, text: object) -> None:
     print(json.dumps(data, indent=2) if as_json else text)
 
 
+def finite(number: float) -> float | None:
+    """JSON has no infinity and no NaN."""
+    return number if math.isfinite(number) else None
+
+
 def progress_bar() -> Progress:
     """On standard error, and only on a terminal."""
     console = Console(stderr=True)
@@ -37,7 +42,7 @@ def kernel_data(kernel: Kernel) -> dict[str, Any]:
 
 def timing_data(timing: Timing) -> dict[str, Any]:
     seconds = {"time": timing.time, "time_with_conversions": timing.time_with_conversions}
-    measured = {name: value if math.isfinite(value) else None for name, value in seconds.items()}
+    measured = {name: finite(value) for name, value in seconds.items()}
     return {**kernel_data(timing.kernel), **measured, "problem": timing.problem}
 
 

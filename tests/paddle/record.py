@@ -5,6 +5,8 @@ Paddle 3 writes inference.json, and Paddle 2 a .pdmodel. The cases of a family a
 one program, which is run at two sizes. A case that a version cannot export is left out.
 """
 
+# ruff: noqa: E501
+
 import sys
 import tempfile
 import zipfile

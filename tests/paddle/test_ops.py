@@ -9,7 +9,7 @@ import pytest
 import opreg
 
 ARCHIVES = sorted((Path(__file__).parent / "recorded").glob("*.zip"))
-FAMILIES = ["control", "elementwise", "indexing", "layers", "reductions", "resizing", "shapes", "windows"]
+FAMILIES = sorted({Path(name).parent.name for name in zipfile.ZipFile(ARCHIVES[0]).namelist()})
 
 
 @pytest.mark.parametrize("family", FAMILIES)

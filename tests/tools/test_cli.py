@@ -6,8 +6,6 @@ import sys
 
 import pytest
 
-from opreg.cli import main
-
 KERNELS = """
 import numpy as np, opreg
 
@@ -18,19 +16,6 @@ def too_keen(ctx, x):
 def model(x):
     return opreg.ops.relu(x)
 """
-
-
-@pytest.fixture
-def here(monkeypatch, capsys):
-    """Runs a command that registers and configures nothing, in this process."""
-
-    def command(*words):
-        monkeypatch.setattr(sys, "argv", ["opreg", *words])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return command
 
 
 @pytest.fixture
