@@ -21,6 +21,7 @@ from opreg.ops.activation import ACTIVATIONS
 
 CONVOLUTIONS = ("conv2d", "fused_conv2d", "conv2d_with_epilogue")
 SUMS, _OTHER = Expr.input(0), Expr.input(1)
+RELU = Expr.apply(ops.relu, SUMS)
 _WITH_RESIDUAL = Expr.apply(ops.add, SUMS, _OTHER), Expr.apply(ops.add, _OTHER, SUMS)
 
 

@@ -38,6 +38,9 @@ _OPERATORS = {
     "invert": "~{}",
     "maximum": "choose(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "choose(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    # These two are for a bound that is no NaN.
+    "at_least": "choose({0} <= {1}, {1}, {0})",
+    "at_most": "choose({0} >= {1}, {1}, {0})",
     "where": "choose({}, {}, {})",
 }
 _SHORT_FLOATS = ("float16", "bfloat16")
@@ -70,6 +73,10 @@ _NAMESPACE = {
 }
 
 
+def _is_number(step: Step) -> bool:
+    return step.primitive == "constant" and not math.isnan(step.value)
+
+
 def statements(steps: Sequence[Step], inputs: Sequence[str], parameters: str) -> Iterator[str]:
     """`v0 = ...` for each step, given the code of each input and of the tuple of parameters."""
     approximate = set[int]()  # the steps that come of an exponential
@@ -77,10 +84,13 @@ def statements(steps: Sequence[Step], inputs: Sequence[str], parameters: str) ->
         names, kind = [f"v{operand}" for operand in operands], dtype.name
         if primitive == "exp" or approximate.intersection(operands):
             approximate.add(at)
+        is_rough = kind == "float32" and steps[-1].dtype.name in _SHORT_FLOATS
         if primitive == "divide" and operands[1] in approximate:
-            primitive = "quick_divide"
-        elif primitive == "erfc" and kind == "float32" and steps[-1].dtype.name in _SHORT_FLOATS:
-            primitive = "quick_erfc"
+            primitive = "rough_divide" if is_rough else "quick_divide"
+        elif primitive in ("exp", "erfc") and is_rough:
+            primitive = f"quick_{primitive}"
+        elif primitive in ("maximum", "minimum") and _is_number(steps[operands[1]]):
+            primitive = "at_least" if primitive == "maximum" else "at_most"
         elif primitive == "power" and not is_inexact(dtype):
             primitive = "integer_power"
         if primitive == "input":

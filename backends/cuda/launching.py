@@ -11,7 +11,7 @@ from opreg import Arg, Context, Declined, Key, Spec
 from opreg.backends.cuda.faults import REPORT
 from opreg.backends.cuda.language import Config
 from opreg.backends.cuda.language.arguments import NARROW
-from opreg.layouts import NHWC, PLAIN
+from opreg.layouts import PLAIN
 from opreg.op import F
 
 Run = Callable[..., Any]
@@ -19,6 +19,7 @@ Run = Callable[..., Any]
 IMAGE_LAYOUTS = ("NCHW", "NHWC")
 PLAIN_OR_NHWC = ("PLAIN", "NHWC")
 ANY_ORDER = ("ELEMENTWISE", "PLAIN")  # the second is for what `refuse_blocks` turns away
+AS_THE_INPUT = ("BROADCAST", "PLAIN")  # the same, for a result of another shape
 
 BUSY_THREADS = 1 << 17  # about what it takes to keep a large GPU's memory busy
 
@@ -65,13 +66,6 @@ def as_they_lie(*names: str) -> Callable[..., Arg | None]:
         return Arg(layout=PLAIN if spec.layout.blocks else spec.layout) if name in names else None
 
     return rule
-
-
-def x_as_it_lies(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
-    """The `args` beside the keys `PLAIN_OR_NHWC`: only channels last is kept in the result."""
-    if name != "x" or key.layout == NHWC or spec.layout == NHWC or spec.layout.blocks:
-        return None
-    return Arg(layout=spec.layout)
 
 
 def in_memory(spec: Spec) -> list[int]:

@@ -8,8 +8,9 @@ from opreg.backends.cuda.epilogues import Epilogue
 from opreg.backends.cuda.language import Fixed
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.product_form import matrix_element
-from opreg.backends.cuda.products import Product, prepare_product, product_runner
+from opreg.backends.cuda.products import Product, libraries_lead, prepare_product
 from opreg.backends.cuda.striding import Dimension, broadcast_strides, merged
+from opreg.backends.cuda.vendor import PRIORITY
 from opreg.layouts import PLAIN
 
 PRODUCTS = ("matmul", "linear", "linear_with_epilogue")
@@ -64,17 +65,21 @@ def _dense_along_depth(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | Non
     return Arg(layout=_swapped(spec.ndim)) if is_turned else None
 
 
+def _form(ctx: Context, attrs: Any) -> tuple[tuple[Any, Any], Product, list[Dimension]]:
+    rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(ctx, attrs)
+    left, run = ((1, rows), 1) if transpose_x else ((depth, Fixed(1)), depth)
+    right = (1, depth) if transpose_y else (columns, 1)
+    product = Product(rows, columns, depth, *right, columns, rows * columns, run)
+    return (matrix_element, left), product, batches
+
+
+def _leads(ctx: Context, x: Spec, *others: Any, **attrs: Any) -> str | None:
+    _, product, batches = _form(ctx, attrs)
+    batch = prod(each.size for each in batches)
+    return libraries_lead(ctx, x, product, batch, Epilogue.of(ctx, attrs))
+
+
+@kernel(*PRODUCTS, name="light", args=_dense_along_depth, priority=PRIORITY, supports=_leads)
 @kernel(*PRODUCTS, args=_dense_along_depth)
 def tiled(ctx: Context, x: Spec, y: Spec, *others: Any, **attrs: Any) -> Run:
-    rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(ctx, attrs)
-    left, right = (
-        (1, rows) if transpose_x else (depth, Fixed(1)),
-        (1, depth) if transpose_y else (columns, 1),
-    )
-    product = Product(
-        rows, columns, depth, *right, columns, rows * columns, 1 if transpose_x else depth
-    )
-    epilogue = Epilogue.of(ctx, attrs)
-    launch = prepare_product(ctx, x, (matrix_element, left), product, batches, epilogue)
-
-    return product_runner(launch)
+    return prepare_product(ctx, x, *_form(ctx, attrs), Epilogue.of(ctx, attrs))

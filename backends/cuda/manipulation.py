@@ -25,14 +25,15 @@ from opreg.backends.cuda.language import (
     unrolled,
 )
 from opreg.backends.cuda.launching import (
+    AS_THE_INPUT,
     PLAIN_OR_NHWC,
     Run,
     as_they_lie,
     kernel,
     prepare,
     raw,
+    refuse_blocks,
     runner,
-    x_as_it_lies,
 )
 from opreg.backends.cuda.striding import broadcast_strides
 from opreg.layouts import Shape, strides_of
@@ -102,8 +103,9 @@ def concat(ctx: Context, x: list[Spec], *, axis: int) -> Run:
     return run
 
 
-@kernel("split", name="split", layout=PLAIN_OR_NHWC)
+@kernel("split", name="split", layout=AS_THE_INPUT)
 def cut_up(ctx: Context, x: Spec, *, sections: Shape, axis: int) -> Run:
+    refuse_blocks(x)
     cut = _prepare_parts(ctx, x, ctx.outputs, axis, joins=False)
 
     def run(ctx: Context, x: Any) -> Any:
@@ -137,8 +139,9 @@ def transpose(ctx: Context, x: Spec, *, perm: Shape) -> Run:
     return _copying(ctx, x, Walk(tuple(strides[axis] for axis in perm)))
 
 
-@kernel("slice", name="slice", layout=PLAIN_OR_NHWC, args=x_as_it_lies)
+@kernel("slice", name="slice", layout=AS_THE_INPUT)
 def sliced(ctx: Context, x: Spec, *, starts: Shape, steps: Shape, **attrs: Any) -> Run:
+    refuse_blocks(x)
     strides = strides_of(x.shape, x.layout)
     start = sum(at * stride for at, stride in zip(starts, strides, strict=True))
     hops = tuple(step * stride for step, stride in zip(steps, strides, strict=True))

@@ -7,8 +7,19 @@ unrounded to an epilogue.
 
 from typing import Any, NamedTuple
 
-from opreg.backends.cuda.language import ZEROS, Divisor, Pointer, fetch, fill, inline
+from opreg.backends.cuda.language import (
+    ZEROS,
+    Divisor,
+    Pointer,
+    fetch,
+    fill,
+    inline,
+    registers,
+    unrolled,
+)
 from opreg.backends.cuda.striding import Counters
+
+PROCESSORS = 132  # of a large GPU
 
 
 class Product(NamedTuple):
@@ -22,6 +33,9 @@ class Product(NamedTuple):
     out_by_row: int
     out_by_batch: int
     run: int  # how many steps along the depth lie side by side in the left factor
+
+    def tiles(self, rows: int, columns: int) -> int:
+        return -(-self.rows // rows) * -(-self.columns // columns)
 
 
 class Work(NamedTuple):
@@ -40,11 +54,23 @@ def matrix_element(strides: tuple[int, int], row: int, k: int) -> tuple[int, boo
 
 
 @inline
-def read_bias(
-    totals: Pointer, bias: Pointer, batch: int, column: int, lanes: int, product: Product
+def read_addends(
+    totals: Pointer,
+    bias: Pointer,
+    residual: Pointer,
+    place: tuple[int, int, int],
+    lanes: int,
+    product: Product,
 ) -> None:
-    """What sums start from. Read this early, it costs no time."""
+    """What the sums at a batch, row and column start from. Read this early, it costs no time."""
+    batch, row, column = place
     fill(totals, lanes, 0)
     if bias is not None:
         source = bias + (batch * product.columns + column)
         fetch(totals, source, lanes, column < product.columns, ZEROS)
+    if residual is not None:
+        values, at = registers(totals), batch * product.out_by_batch + row * product.out_by_row
+        is_real = (column < product.columns) & (row < product.rows)
+        fetch(values, residual + (at + column), lanes, is_real, ZEROS)
+        for lane in unrolled(lanes):
+            totals[lane] += values[lane]

@@ -4,8 +4,8 @@ from math import isqrt, prod
 from typing import Any, NamedTuple
 
 from opreg import Context, Spec
-from opreg.backends.cuda import tensor_cores
-from opreg.backends.cuda.epilogues import Ending, Epilogue, prepare_epilogue
+from opreg.backends.cuda import split_products, tensor_cores
+from opreg.backends.cuda.epilogues import RELU, SUMS, Ending, Epilogue, prepare_epilogue
 from opreg.backends.cuda.language import (
     BLOCK,
     WARP,
@@ -36,7 +36,7 @@ from opreg.backends.cuda.launching import (
     prepare,
     present,
 )
-from opreg.backends.cuda.product_form import Product, Work, read_bias
+from opreg.backends.cuda.product_form import PROCESSORS, Product, Work, read_addends
 from opreg.backends.cuda.striding import (
     Dimension,
     counters,
@@ -52,6 +52,8 @@ BOTH_STAGES = 2 * STAGE
 FEWEST_TILED_COLUMNS = 8
 LOADS = 4  # of each factor, that a thread of `_direct` has in flight
 SMALL = 8192 * BLOCK  # multiplications
+SHALLOW = 128  # a depth at which memory is the limit, whatever the kernel
+MOST_SPLIT_LOADS = 8 << 20  # in elements; past it, the cache is too slow for small tiles
 
 
 @inline
@@ -60,6 +62,7 @@ def _tiled(
     x: Pointer,
     y: Pointer,
     bias: Pointer,
+    residual: Pointer,
     ending: Ending,
     finish: Formula,
     work: Work,
@@ -75,7 +78,9 @@ def _tiled(
     own_left, own_right, totals = registers(x), registers(x), registers(x)
     next_left, next_right = registers(x), registers(x)
     for own in unrolled(OWN * OWN):
-        read_bias(totals + own, bias, batch, across * TILE + minor * OWN + own % OWN, 1, product)
+        row, column = major * OWN + own // OWN, minor * OWN + own % OWN
+        place = batch, down * TILE + row, across * TILE + column
+        read_addends(totals + own, bias, residual, place, 1, product)
     # Each round loads the next slice of the depth while it multiplies the one before.
     for first in range(0, product.depth + SIDE, SIDE):
         k = first + minor
@@ -122,6 +127,7 @@ def _direct(
     x: Pointer,
     y: Pointer,
     bias: Pointer,
+    residual: Pointer,
     ending: Ending,
     finish: Formula,
     work: Work,
@@ -136,7 +142,8 @@ def _direct(
     product, lanes, hop = work.product, dots.lanes, dots.team * dots.lanes
     weights = y + (y_start + column * product.right_by_column)
     lefts, rights, total = registers(x), registers(x), registers(x)
-    read_bias(total, bias, batch, column if rank == 0 else product.columns, 1, product)
+    place = batch, row, column if rank == 0 else product.columns
+    read_addends(total, bias, residual, place, 1, product)
     for first in range(rank * lanes, product.depth, LOADS * hop):
         for load in unrolled(LOADS):
             k = first + load * hop
@@ -162,11 +169,40 @@ def _dots(x: Spec, product: Product, results: int) -> Dots:
     return Dots(Fixed(team_for(min(rounds, wanted), BLOCK)), lanes)
 
 
-def is_small(ctx: Context, x: Spec, product: Product, batch: int) -> bool:
+def _is_direct(ctx: Context, x: Spec, product: Product, batch: int) -> bool:
     """Whether sharing loads among results would gain nothing."""
     results = batch * product.rows * product.columns
     is_brief = results * product.depth <= SMALL and not tensor_cores.suits(ctx, x, product)
     return product.right_by_depth == 1 and (product.rows == 1 or is_brief)
+
+
+def _is_split(ctx: Context, x: Spec, product: Product, batch: int) -> bool:
+    is_few = product.rows <= 32 or batch * product.tiles(32, 32) <= 2 * PROCESSORS
+    is_deep = product.depth > SHALLOW and product.run % LANES == 0
+    return is_few and is_deep and tensor_cores.suits(ctx, x, product)
+
+
+def libraries_lead(
+    ctx: Context, x: Spec, product: Product, batch: int, epilogue: Epilogue
+) -> str | None:
+    """Why cuDNN or cuBLAS is the quicker, if so.
+
+    They are on deep products. Ours start sooner, take odd sizes as they are, and fuse any epilogue.
+    """
+    if _is_direct(ctx, x, product, batch):
+        return None
+    if not tensor_cores.suits(ctx, x, product):
+        return "is for small products, and for 16-bit floats on tensor cores"
+    is_odd = product.run % LANES or product.columns % LANES
+    if is_odd or epilogue.expression not in (SUMS, RELU):
+        deepest = 8 * SHALLOW
+    else:
+        deepest = 2 * SHALLOW if product.columns <= 128 else SHALLOW
+    if _is_split(ctx, x, product, batch):
+        tile, _ = split_products.tile_for(product, batch)
+        lines = batch * product.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns)
+        deepest = max(deepest, MOST_SPLIT_LOADS // lines)
+    return f"is for a depth of up to {deepest} here" if product.depth > deepest else None
 
 
 def prepare_product(
@@ -177,40 +213,37 @@ def prepare_product(
     batches: list[Dimension],
     epilogue: Epilogue,
 ) -> Run:
-    """A launch on the factors, the bias or None, the epilogue's other arrays and `out`.
+    """A `run` of the factors, the bias or None, and the epilogue's other arrays.
 
     `left` comes with its `source`.
     """
-    batch, lanes = prod(each.size for each in batches), 1
-    rest, config = tuple[Any, ...](), None
-    if product.columns < FEWEST_TILED_COLUMNS or is_small(ctx, x, product, batch):
+    batch, lanes, config = prod(each.size for each in batches), 1, None
+    form: tuple[Any, ...]
+    if product.columns < FEWEST_TILED_COLUMNS or _is_direct(ctx, x, product, batch):
         across, down = product.columns, batch * product.columns
         dots = _dots(x, product, product.rows * down)
-        body, together, rest, count = (
-            _direct,
-            int(dots.team),
-            (dots,),
-            product.rows * down * dots.team,
-        )
+        body, together, form = _direct, int(dots.team), (dots,)
+        count = product.rows * down * together
     else:
-        body, together, rows, columns = _tiled, BLOCK, TILE, TILE
-        if tensor_cores.suits(ctx, x, product):
+        body, together, form = _tiled, BLOCK, ()
+        if _is_split(ctx, x, product, batch):
+            part, config = split_products.tile_for(product, batch)
+            body, together, form = split_products.multiply_in_parts, THREADS, (part,)
+        elif tensor_cores.suits(ctx, x, product):
             tile, config = tensor_cores.tile_for(ctx, product, batch)
-            body, together, lanes, rest = tensor_cores.multiply, THREADS, LANES, (tile,)
-            rows, columns = tile.rows, tile.columns
+            body, together, form, lanes = tensor_cores.multiply, THREADS, (tile,), tile.lanes
+        rows, columns = form[0][:2] if form else (TILE, TILE)
         across, down = -(-product.columns // columns), -(-product.rows // rows)
         count = batch * across * down * together
-    (reader, source), ending = left, prepare_epilogue(epilogue._replace(bias=None), lanes)
-    work = Work(product, counters(batches), divisor(across), divisor(down), source)
-    arguments = *dtypes_of(x, x, epilogue.bias), *ending, work, reader, *rest
-    return prepare(
-        ctx, body, count, *arguments, together=together, config=narrowed(ctx, count, config)
-    )
+    ending = prepare_epilogue(epilogue._replace(bias=None, residual=None), lanes)
+    work = Work(product, counters(batches), divisor(across), divisor(down), left[1])
+    arguments = *dtypes_of(x, x, epilogue.bias, epilogue.residual), *ending, work, left[0], *form
+    config = narrowed(ctx, count, config)
+    launch = prepare(ctx, body, count, *arguments, together=together, config=config)
+    absent = () if epilogue.residual else (None,)
 
-
-def product_runner(launch: Run) -> Run:
     def run(ctx: Context, x: Any, y: Any, bias: Any = None, *others: Any) -> Any:
-        launch(x, y, bias, *present(others), out := ctx.output())
+        launch(x, y, bias, *absent, *present(others), out := ctx.output())
         return out
 
     return run

@@ -4,6 +4,7 @@ A block copies slices of the depth to shared memory some steps ahead of the one 
 Hopper's tensor cores read them there, and on other GPUs each warp first loads its fragments.
 """
 
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -38,12 +39,13 @@ from opreg.backends.cuda.language.matrices import (
     start_copy,
     start_tile_product,
 )
-from opreg.backends.cuda.product_form import Product, Work, read_bias
+from opreg.backends.cuda.product_form import PROCESSORS, Product, Work, read_addends
 from opreg.backends.cuda.striding import offsets
 
 STEP = 64  # the depth of a slice. Vector `v` of row `r` lies at `v ^ r % 8`, against bank conflicts
-AT_ONCE = THREADS * LANES // STEP  # the rows that a block copies together
-BUSY_BLOCKS = 128
+# By the columns of a tile of 128 rows: the blocks that share a multiprocessor's registers.
+BLOCKS = {128: 2, 96: 2, 64: 3, 32: 4}
+ROW_COST = 48  # what a tile's rows cost to load, in columns
 
 
 class Tile(NamedTuple):
@@ -53,6 +55,8 @@ class Tile(NamedTuple):
     own_columns: Fixed
     stages: Fixed
     pending: Fixed  # the stages that are on their way while the next is awaited
+    copied: Fixed  # the elements in one access to a factor
+    lanes: Fixed  # and in one to the result
     is_hopper: Fixed
 
 
@@ -62,29 +66,30 @@ def suits(ctx: Context, x: Spec, product: Product) -> bool:
         and x.dtype.itemsize == ctx.outputs[0].dtype.itemsize == 2
         and product.depth > 0
         and product.right_by_depth == 1
-        and product.run % LANES == product.columns % LANES == 0
+        and product.run % 2 == 0
     )
 
 
 def _shape(product: Product, batch: int) -> tuple[int, int, int, int]:
     """The rows, columns and stages of a tile, and the blocks that share a multiprocessor."""
-    for shape in ((128, 128, 3, 2), (128, 64, 3, 3), (64, 64, 6, 2)):
-        rows, columns, *_ = shape
-        blocks = batch * -(-product.rows // rows) * -(-product.columns // columns)
-        if blocks >= BUSY_BLOCKS and 2 * product.rows > rows and 2 * product.columns > columns:
-            break
-    return shape
+    best = min(BLOCKS, key=lambda columns: -(-product.columns // columns) * (columns + ROW_COST))
+    for columns in (best, min(best, 64)):
+        if batch * product.tiles(128, columns) >= PROCESSORS * 2 // 3 and product.rows > 64:
+            return 128, columns, 3, BLOCKS[columns]
+    return 64, 64, 6, 2
 
 
 def tile_for(ctx: Context, product: Product, batch: int) -> tuple[Tile, Config]:
     rows, columns, stages, blocks = _shape(product, batch)
     is_hopper = has_tile_products(ctx)
-    own_rows = 16 if is_hopper else rows // 4
+    own_rows = 16 if is_hopper or columns % 64 else rows // 4
     own_columns = rows * columns // (8 * own_rows)
     if WARPS == 1:  # in the simulator
         rows, columns = own_rows, own_columns
-    tile = rows, columns, own_rows, own_columns, stages, stages - 2, is_hopper
-    return Tile(*map(Fixed, tile)), Config(2 * stages * (rows + columns) * STEP, blocks)
+    accesses = gcd(LANES, product.run), gcd(LANES, product.columns)
+    tile = rows, columns, own_rows, own_columns, stages, stages - 2, *accesses, is_hopper
+    filled = min(stages, -(-product.depth // STEP))
+    return Tile(*map(Fixed, tile)), Config(2 * filled * (rows + columns) * STEP, blocks)
 
 
 @inline
@@ -93,6 +98,7 @@ def multiply(
     x: Pointer,
     y: Pointer,
     bias: Pointer,
+    residual: Pointer,
     ending: Ending,
     finish: Formula,
     work: Work,
@@ -112,10 +118,14 @@ def multiply(
             stages(x) + early * size, factors, corner, early * STEP, thread, work, left, tile
         )
     totals, values, filling, filled = registers(x), registers(x), ahead * size, 0
-    first_column = corner[1] + own_column + lane % 4 * LANES
+    first_row, first_column = corner[0] + own_row + lane // 4, corner[1] + own_column
+    own = first_column + lane % 4 * LANES
     for part in unrolled(tile.own_columns // 32):
-        read_bias(values, bias, batch, first_column + part * 32, LANES, product)
         for r in unrolled(tile.own_rows // 8):
+            for vector in unrolled(LANES // tile.lanes):
+                at = vector * tile.lanes
+                place = batch, first_row + 8 * r, own + part * 32 + at
+                read_addends(values + at, bias, residual, place, tile.lanes, product)
             for at in unrolled(LANES):
                 totals[_total(r, part, at, tile)] = values[at]
     for following in range(ahead * STEP, product.depth + ahead * STEP, STEP):
@@ -133,13 +143,15 @@ def multiply(
             _multiply_fragments(totals, lefts + own_row * STEP, rights, lane, tile)
         filling, filled = filled, filled + size if filled < ahead * size else 0
     for part in unrolled(tile.own_columns // 32):
-        column = first_column + part * 32
-        for r in unrolled(tile.own_rows // 8):
-            for at in unrolled(LANES):
-                values[at] = totals[_total(r, part, at, tile)]
-            row = corner[0] + own_row + 8 * r + lane // 4
-            place = batch * product.out_by_batch + row * product.out_by_row + column
-            finish(values, place, (column < product.columns) & (row < product.rows), ending)
+        if first_column + part * 32 < product.columns:
+            for r in unrolled(tile.own_rows // 8):
+                for at in unrolled(LANES):
+                    values[at] = totals[_total(r, part, at, tile)]
+                for vector in unrolled(LANES // tile.lanes):
+                    row, column = first_row + 8 * r, own + part * 32 + vector * tile.lanes
+                    at = batch * product.out_by_batch + row * product.out_by_row + column
+                    is_real = (column < product.columns) & (row < product.rows)
+                    finish(values + vector * tile.lanes, at, is_real, ending)
 
 
 @inline
@@ -159,20 +171,23 @@ def _start_slice(
     left: Formula,
     tile: Tile,
 ) -> None:
-    product, (own, vector) = work.product, divmod(thread, STEP // LANES)
+    product, (own, piece) = work.product, divmod(thread, STEP // tile.copied)
     if first < product.depth:
-        k = first + vector * LANES
-        for turn in unrolled(tile.rows // AT_ONCE):
-            line = turn * AT_ONCE + own
+        k, at_once = first + piece * tile.copied, THREADS * tile.copied // STEP
+        vector, within = divmod(piece * tile.copied, LANES)
+        for turn in unrolled(tile.rows // at_once):
+            line = turn * at_once + own
             at, is_real = left(work.source, corner[0] + line, k)
             is_real &= (corner[0] + line < product.rows) & (k < product.depth)
-            start_copy(stage + _swizzled(line, vector), factors[0] + at, is_real)
-        for turn in unrolled(tile.columns // AT_ONCE):
-            line = turn * AT_ONCE + own
+            target = stage + (_swizzled(line, vector) + within)
+            start_copy(target, factors[0] + at, tile.copied, is_real)
+        for turn in unrolled(tile.columns // at_once):
+            line = turn * at_once + own
             column = corner[1] + shuffled(line)
             is_real = (column < product.columns) & (k < product.depth)
             source = factors[1] + (column * product.right_by_column + k)
-            start_copy(stage + (tile.rows * STEP + _swizzled(line, vector)), source, is_real)
+            target = stage + (tile.rows * STEP + _swizzled(line, vector) + within)
+            start_copy(target, source, tile.copied, is_real)
     commit_copies()
 
 

@@ -10,16 +10,21 @@ from opreg import Device, Layout, Spec
 from opreg.backends.cuda import faults
 from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.language import (
+    VECTOR_BYTES,
     ZEROS,
     Config,
+    Fixed,
     Pointer,
     fetch,
     inline,
     put,
     registers,
+    unrolled,
     vector_lanes,
 )
+from opreg.backends.cuda.language.arguments import NARROW
 from opreg.backends.cuda.launching import raw
+from opreg.backends.cuda.striding import Counters, Dimension, counters, offsets
 from opreg.devices import Array, Step
 from opreg.layouts import PLAIN, Shape, strides_of
 
@@ -36,6 +41,16 @@ def _cast(item: int, x: Pointer, out: Pointer, lanes: int) -> None:
 @inline
 def _clear(item: int, out: Pointer) -> None:
     out[item] = 0
+
+
+@inline
+def _pad_channels(
+    item: int, x: Pointer, out: Pointer, walk: Counters, channels: int, step: int, lanes: int
+) -> None:
+    values, pixel = registers(x), x + offsets(item, walk)[0]
+    for lane in unrolled(lanes):
+        fetch(values + lane, pixel + lane * step, 1, lane < channels, ZEROS)
+    put(out + item * lanes, values, lanes)
 
 
 class KernelDevice(Device):
@@ -89,6 +104,8 @@ class KernelDevice(Device):
             unpack = self.prepare_reorder(spec, PLAIN)
             pack = self.prepare_reorder(spec.in_layout(PLAIN), layout)
             return lambda array: pack(unpack(array))
+        if _is_vector_per_pixel(target):
+            return self._prepare_padding(spec, target)
         if layout.blocks:
             return self._prepare_step(target, _regions(target, spec.layout), spec)
         regions = [(shape, own, other) for shape, other, own in _regions(spec, layout)]
@@ -96,6 +113,21 @@ class KernelDevice(Device):
 
     def prepare_lane_clearing(self, spec: Spec) -> Step:
         return self.prepare_reorder(spec, spec.layout)
+
+    def _prepare_padding(self, spec: Spec, out: Spec) -> Step:
+        strides = strides_of(spec.shape, spec.layout)
+        (batch, channels, *size), (image, step, *steps) = spec.shape, strides
+        walk = counters(list(map(Dimension, (batch, *size), (image, *steps), (0, 0, 0))))
+        form = walk, channels, step, Fixed(out.physical_shape[-1])
+        pointer, config = raw(spec.dtype), Config(is_narrow=out.nbytes < NARROW)
+        count = batch * prod(size)
+        launch = self.prepare_launch(_pad_channels, count, pointer, pointer, *form, config=config)
+
+        def pad(array: Array) -> Array:
+            launch(array, result := self.empty(out.physical_shape, out.dtype))
+            return result
+
+        return pad
 
     def _prepare_step(self, out: Spec, regions: list[Region], source: Spec | None = None) -> Step:
         """Copy regions into a new array of `out`, whose spare lanes are cleared first."""
@@ -114,6 +146,14 @@ class KernelDevice(Device):
             return result
 
         return step
+
+
+def _is_vector_per_pixel(image: Spec) -> bool:
+    """Whether its channels make one block, which one store can write."""
+    if image.layout.order != (0, 1, 2, 3) or [axis for axis, _ in image.layout.blocks] != [1]:
+        return False
+    _, blocks, *_, lanes = image.physical_shape
+    return blocks == 1 and VECTOR_BYTES % (lanes * image.dtype.itemsize) == 0
 
 
 def _regions(spec: Spec, unblocked: Layout) -> list[Region]:

@@ -3,9 +3,11 @@
 from typing import Any
 
 from opreg import Arg, Context, Key, Layout, Spec
-from opreg.backends.cuda.convolution import Patches, patch_coordinates, prepare_convolution
+from opreg.backends.cuda.convolution import Patches, form_of, patch_coordinates
+from opreg.backends.cuda.epilogues import Epilogue
 from opreg.backends.cuda.language import inline, inside, split
 from opreg.backends.cuda.launching import Run, kernel
+from opreg.backends.cuda.products import prepare_product
 
 
 @inline
@@ -28,14 +30,9 @@ def rounded_inputs(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
 
 @kernel("conv2d_transpose", layout="NHWC", args=rounded_inputs)
 def implicit_gemm(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
-    launch = prepare_convolution(ctx, x, filter, _source_element, attrs)
+    form = form_of(ctx, _source_element, attrs)
+    convolve = prepare_product(ctx, x, *form, Epilogue.of(ctx, attrs, pixel_axes=2))
     groups, (channels, outputs, height, width) = attrs["groups"], filter.shape
     given = Spec((groups, channels // groups, height * width, outputs), filter.dtype)
     turn = ctx.device.prepare_reorder(given, Layout("adcb", (0, 3, 2, 1)))
-
-    def run(ctx: Context, x: Any, filter: Any, bias: Any) -> Any:
-        out = ctx.output()
-        launch(x, turn(filter), bias, out)
-        return out
-
-    return run
+    return lambda ctx, x, filter, bias: convolve(ctx, x, turn(filter), bias)

@@ -87,7 +87,7 @@ def _start_tile(
             row = shuffled(line)
             is_real = (row < count) & (at * LANES < depth)
             source = rows + (row * step + at * LANES if is_real else 0)
-            start_copy(stage + (line * (tiling.depth + LANES) + at * LANES), source, is_real)
+            start_copy(stage + (line * (tiling.depth + LANES) + at * LANES), source, LANES, is_real)
 
 
 @inline

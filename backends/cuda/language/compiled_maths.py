@@ -74,6 +74,11 @@ def _quick_divide(builder: ir.IRBuilder, kind: Any, x: Any, y: Any) -> Any:
     return ptx(builder, x.type, "div.full.f32 $0, $1, $2;", "=f,f,f", x, y)
 
 
+def _rough_divide(builder: ir.IRBuilder, kind: Any, x: Any, y: Any) -> Any:
+    """Of float32, in two instructions. A divisor past 2**126 counts as infinite."""
+    return ptx(builder, x.type, "div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", x, y)
+
+
 def _quick_exp(builder: ir.IRBuilder, kind: Any, x: Any) -> Any:
     """For shares of a sum: an error that grows with `-x` is no matter, nor a flush to zero."""
     if kind != types.float32:
@@ -121,6 +126,7 @@ MATHS = {name: _unary(partial(_libdevice, theirs)) for name, theirs in _LIBDEVIC
     "quotient": _binary(_quotient),
     "fmod": _binary(_fmod),
     "quick_divide": _binary(_quick_divide),
+    "rough_divide": _binary(_rough_divide),
     "quick_exp": _unary(_quick_exp),
     "fmax": _binary(partial(_libdevice, "fmax")),
     "quick_erfc": _unary(_quick_erfc),

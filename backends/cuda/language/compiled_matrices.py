@@ -66,15 +66,17 @@ def stages(typing: Any, example: Any) -> Intrinsic:
 
 
 @intrinsic
-def start_copy(typing: Any, stage: Any, source: Any, wanted: Any) -> Intrinsic:
-    """Begin to copy 16 bytes of an input to shared memory, or zeros unless they are `wanted`."""
+def start_copy(typing: Any, stage: Any, source: Any, count: Any, wanted: Any) -> Intrinsic:
+    """Begin to copy 2, 4 or 8 elements of an input to shared memory, or zeros unless `wanted`."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        size = builder.select(args[2], _I32(16), _I32(0))
-        operands = _in_shared(builder, args[0]), builder.ptrtoint(args[1], _I64), size
-        _ordered(builder, "cp.async.cg.shared.global [$0], [$1], 16, $2;", "rlr", *operands)
+        size = count.literal_value * source.element.itemsize
+        read = builder.select(args[3], _I32(size), _I32(0))
+        operands = _in_shared(builder, args[0]), builder.ptrtoint(args[1], _I64), read
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+        _ordered(builder, text, "rlr", *operands)
 
-    return types.void(stage, source, types.boolean), emit
+    return if_fixed(count, types.void(stage, source, count, types.boolean), emit)
 
 
 @intrinsic

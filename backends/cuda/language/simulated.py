@@ -172,6 +172,7 @@ MATHS: dict[str, Any] = {name: getattr(np, name) for name in _IN_NUMPY} | {
     "quick_exp": np.exp,
     "quick_erfc": erfc,
     "quick_divide": np.divide,
+    "rough_divide": np.divide,
     "float16": lambda x: np.float32(x.astype(np.float16)),
     "bfloat16": lambda x: np.float32(x.astype(bfloat16)),
 }

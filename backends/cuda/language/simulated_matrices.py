@@ -17,8 +17,7 @@ def stages(example: Pointer) -> Pointer:
     return Pointer(this.block.stages.view(example.elements.dtype))
 
 
-def start_copy(stage: Pointer, source: Pointer, wanted: bool) -> None:
-    count = 16 // source.elements.itemsize
+def start_copy(stage: Pointer, source: Pointer, count: int, wanted: bool) -> None:
     stage.vector(count)[:] = np.nan
     this.copies[-1].append((stage.vector(count), source.vector(count) if wanted else 0))
 

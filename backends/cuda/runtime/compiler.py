@@ -74,7 +74,9 @@ class Job(NamedTuple):
 
     @property
     def key(self) -> str:
-        return f"{self.capability} {self.config} {variant((self.kernel, *self.arguments))}"
+        """What the machine code depends on."""
+        config = self.config._replace(shared_bytes=0)
+        return f"{self.capability} {config} {variant((self.kernel, *self.arguments))}"
 
     def ptx(self) -> str:
         """An entry point `(*arguments, count)` that gives each of `count` items a thread.

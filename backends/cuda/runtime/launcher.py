@@ -110,7 +110,7 @@ class Launcher:
 
     def __init__(self, allocator: Allocator) -> None:
         self._allocator, self._gpu = allocator, allocator.gpu
-        self._built_in: BoundedCache[str, Function] = BoundedCache(MAX_FUNCTIONS)
+        self._built_in: BoundedCache[tuple[str, int], Function] = BoundedCache(MAX_FUNCTIONS)
         self._users: BoundedCache[tuple[Any, ...], Launch] = BoundedCache(MAX_FUNCTIONS)
         self._waiting = WeakKeyDictionary[Launch, Job]()
 
@@ -118,7 +118,7 @@ class Launcher:
         self, kernel: Any, count: int, arguments: tuple[Any, ...], config: Config
     ) -> Launch:
         job = Job(kernel, arguments, self._gpu.capability, config)
-        if (function := self._built_in.get(key := job.key)) is None:
+        if (function := self._built_in.get(key := (job.key, config.shared_bytes))) is None:
             function = Function(self._allocator, partial(self._cubin, job), config.shared_bytes)
             self._built_in.keep(key, function)
         launch = Launch(function, [*compiler.words(arguments), count], max(-(-count // BLOCK), 1))
