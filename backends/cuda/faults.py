@@ -14,6 +14,7 @@ _CHECKED = {
     **dict.fromkeys(("scatter_elements", "scatter_nd"), "indices"),
     "update_slice": "start",
     "attention": "length",
+    **dict.fromkeys(("lstm", "gru"), "lengths"),
 }
 
 

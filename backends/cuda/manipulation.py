@@ -38,7 +38,7 @@ from opreg.backends.cuda.launching import (
 from opreg.backends.cuda.striding import broadcast_strides
 from opreg.layouts import Shape, strides_of
 
-MOST_PARTS = 8  # that one launch joins or cuts
+MOST_PARTS = 16  # that one launch joins or cuts
 
 
 class Part(NamedTuple):

@@ -238,12 +238,13 @@ def prepare_product(
     ending = prepare_epilogue(epilogue._replace(bias=None, residual=None), lanes)
     work = Work(product, counters(batches), divisor(across), divisor(down), left[1])
     arguments = *dtypes_of(x, x, epilogue.bias, epilogue.residual), *ending, work, left[0], *form
-    config = narrowed(ctx, count, config)
+    config = narrowed(ctx, max(count, epilogue.out.size), config)
     launch = prepare(ctx, body, count, *arguments, together=together, config=config)
     absent = () if epilogue.residual else (None,)
 
-    def run(ctx: Context, x: Any, y: Any, bias: Any = None, *others: Any) -> Any:
-        launch(x, y, bias, *absent, *present(others), out := ctx.output())
+    def run(ctx: Context, x: Any, y: Any, bias: Any = None, *others: Any, out: Any = None) -> Any:
+        out = ctx.output() if out is None else out
+        launch(x, y, bias, *absent, *present(others), out)
         return out
 
     return run

@@ -16,12 +16,8 @@ from opreg.testing import assert_close
 
 HALF, BFLOAT, SINGLE, DOUBLE = "float16", "bfloat16", "float32", "float64"
 EXACT = {"cuda": {"options": {"round_attention": False}}}
-# Those whose results have sizes that depend on the data, and those that have no kernel yet.
-ON_THE_HOST = {
-    *("nonzero", "non_max_suppression", "conv2d_xpu", "conv3d", "max_pool_with_indices"),
-    *("lstm", "gru", "quantize_linear", "dequantize_linear"),
-}
-DECOMPOSED = {"conv1d", "conv_transpose", "pool", "trilu", "matmul_integer", "conv2d_integer"}
+ON_THE_HOST = {"nonzero", "non_max_suppression", "conv2d_xpu"}  # data decides the first two's sizes
+DECOMPOSED = {"conv1d", "trilu", "matmul_integer", "conv2d_integer"}
 X, Y, Z = map(Expr.input, range(3))
 ELEMENTWISE = [op for n in ops.__all__ if (op := getattr(ops, n).op).formula and n != "cast"]
 
@@ -113,8 +109,13 @@ def products(rng, scale):
         "fused_conv2d", inputs, {"activation": "relu", "data_format": "NHWC"}, "implicit_gemm"
     )
     yield Case("conv2d", (x[..., 1:], filter[:, 1:]), {"data_format": "NHWC"}, "implicit_gemm")
+    photograph, filter = values(rng, HALF, scale, 3, 9, 11 * scale), values(rng, HALF, 10, 3, 3, 3)
+    yield Case("conv2d", (photograph, filter), {"strides": 2, "paddings": 1}, "implicit_gemm")
+    x, filter = values(rng, HALF, 1, 24, 5, 2 * scale), values(rng, HALF, 24, 24, 3, 3)
+    yield Case("fused_conv2d", (x, filter, filter[0, :, 0, 0], x), {"paddings": 1}, "implicit_gemm")
     x, y = values(rng, BFLOAT, 19 * scale, 400), values(rng, BFLOAT, 400, 40 * scale)
     yield Case("matmul", (x.T, y), {"transpose_x": True}, "tiled")
+    yield Case("matmul", (x[:3, :200].copy(), y[:200, :21].copy()), {}, "tiled")
     yield Case("matmul", (x[:1], y[:, :5]), {}, "tiled")
     x, filter = values(rng, SINGLE, 1, 4, 2 * scale, 3), values(rng, SINGLE, 4, 2, 3, 2)
     attrs = {"strides": 2, "groups": 2, "mkldnn_data_type": "bfloat16"}
@@ -206,7 +207,7 @@ def movements(rng, scale):
     yield Case("slice", (lying(x, 2, 0, 1),), {"starts": (2, 1), "stops": (0, 5), "steps": (-1, 1)})
     yield Case("pad", (x,), {"paddings": (-1, 2, 8, 0), "value": 3})
     yield Case("split", (x,), {"sections": (2, 0, 4, 2, -1), "axis": 2})
-    yield Case("concat", ([x[:, : 1 + at % 3] for at in range(11)],), {"axis": 1})
+    yield Case("concat", ([x[:, : 1 + at % 3] for at in range(19)],), {"axis": 1})
     yield Case("arange", (np.float16(0.5), np.float16(3)), {"count": 9 * scale})
     yield Case("resize", (x,), {"sizes": (2, 7), "axes": (0, 1), "mode": "cubic"})
     tables = values(rng, HALF, 2, 5 * scale, 8 * scale)
@@ -230,11 +231,32 @@ def attention(rng, scale):
     yield Case("attention", (*inputs, values(rng, SINGLE, 5 * scale)), {"softcap": 2.0})
 
 
+def sequences(rng, scale):
+    def layer(gates, dtype):
+        size = 5 * scale
+        shapes = (3, 2, 8 * scale), (2, gates * size, 8 * scale), (2, gates * size, size)
+        shapes += ((2, 2 * gates * size),)
+        return *((values(rng, dtype, *shape) / size).astype(dtype) for shape in shapes), [3, 1]
+
+    both = {"direction": "bidirectional"}
+    yield Case("lstm", layer(4, SINGLE), both)
+    yield Case("gru", layer(3, HALF), both)
+
+
+def volumes(rng, scale):
+    x = values(rng, HALF, 1, 8, 3, 2 * scale, 4)
+    yield Case("conv3d", (x, values(rng, HALF, 8, 8, 2, 2, 3)), {"paddings": (0, 0, 1)})
+    yield Case("max_pool_with_indices", (x,), {"kernel_size": 2, "dilations": (2, 1, 1)})
+    steps, zeros = np.full(8, 0.125, HALF), np.arange(8, dtype=np.int8)
+    yield Case("quantize_linear", (x, steps, zeros))
+    yield Case("dequantize_linear", (values(rng, "int8", *x.shape), steps, zeros))
+
+
 FAMILIES = {
     family.__name__: family
     for family in (
         *(pooling, corners, patches, products, pointwise, expressions, epilogues),
-        *(norms, reductions, movements, attention),
+        *(norms, reductions, movements, attention, sequences, volumes),
     )
 }
 

@@ -114,8 +114,8 @@ def test_an_index_out_of_range_is_an_error(index):
 
 def test_the_libraries_decline_with_a_reason():
     x = np.ones((2, 2), np.float32)
-    (rejection,) = opreg.explain("matmul", x, x, backend="cuda").rejected
-    assert (rejection.kernel.name, rejection.reason) == ("cublas", "cannot be simulated")
+    rejected = opreg.explain("matmul", x, x, backend="cuda").rejected
+    assert {each.kernel.name: each.reason for each in rejected}["cublas"] == "cannot be simulated"
 
 
 def test_numbas_own_launch_takes_a_constant():

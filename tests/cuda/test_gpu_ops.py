@@ -137,8 +137,8 @@ def test_an_old_gpu_is_declined_with_a_reason(device, monkeypatch):
     pytest.importorskip("cudnn")
     monkeypatch.setattr(device, "capability", (7, 5))
     x = np.ones((2, 2), opreg.bfloat16)
-    (rejection,) = opreg.explain("matmul", x, x).rejected
-    assert "needs compute capability 8.0" in rejection.reason
+    reasons = {each.kernel.name: each.reason for each in opreg.explain("matmul", x, x).rejected}
+    assert "needs compute capability 8.0" in reasons["cublas"]
 
 
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])

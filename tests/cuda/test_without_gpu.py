@@ -17,7 +17,7 @@ def python(*arguments, **environment):
 def test_every_kernel_compiles_and_stays_in_registers():
     compiled = json.loads(python("-m", "tests.cuda.compile_kernels"))
     sources = "".join(path.read_text() for path in (ROOT / "backends/cuda").rglob("*.py"))
-    launched = r"@inline\ndef (\w+)\(\s*item: int,\s*\w+: (?:Pointer|Ending)"
+    launched = r"@inline\ndef (\w+)\(\s*item: int,\s*\w+: (?:Pointer|Ending|Arrays)"
     kernels = set(re.findall(launched, sources))
     assert {each["kernel"] for each in compiled} == kernels
     assert [each["kernel"] for each in compiled if each["spills"]] == []
