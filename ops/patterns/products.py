@@ -4,7 +4,7 @@ from typing import Any
 
 from opreg.graph import Builder, Value
 from opreg.layouts import Shape
-from opreg.ops.patterns.common import PART, SPELLING, meant, replaces
+from opreg.ops.patterns.common import LAST_RESORT, PART, SPELLING, meant, replaces
 
 
 def _with_rows_last(call: Builder, x: Value, perm: Shape) -> Value:
@@ -53,3 +53,18 @@ def _linear(call: Builder, x: Value, weight: Value, *, flag: bool) -> Any:
 def _linear_with_bias(call: Builder, x: Value, weight: Value, bias: Value) -> Any:
     meant(bias.is_constant and bias.ndim and weight.sizes[1] == bias.size == bias.shape[-1])
     return call("linear", x, weight, call("reshape", bias, -1))
+
+
+@replaces(
+    lambda call, x, weight, bias=None, *, shape: call(
+        "reshape", call("linear", x, weight, bias), shape
+    ),
+    priority=LAST_RESORT,
+)
+def _rows_reshaped_first(
+    call: Builder, x: Value, weight: Value, bias: Any = None, *, shape: Any
+) -> Any:
+    """Then nothing stands between the product and its epilogue."""
+    sizes = call("reshape", call("linear", x, weight, bias), shape).sizes
+    meant(x.ndim == 2 and len(sizes) > 2 and sizes[-1] == weight.sizes[1])
+    return call("linear", call("reshape", x, (*sizes[:-1], x.sizes[1])), weight, bias)

@@ -161,10 +161,9 @@ def _batch_norm_as_arithmetic(
 ) -> Any:
     """Which fuses with its neighbours. The mean comes off first, so that nothing cancels."""
     meant(all(each is None or each.is_constant for each in (mean, variance, scale, shift)))
-    meant(x.dtype.itemsize > 2 and not call.has_users_kernels)
-    gain = call.folded(_gain, variance, scale, epsilon)
-    mean, gain, shift = (
-        v and call.folded(_spread, v, x.ndim, x.dtype) for v in (mean, gain, shift)
-    )
+    meant(not call.has_users_kernels)
+    gain, wide = call.folded(_gain, variance, scale, epsilon), sum_dtype(x.dtype)
+    mean, gain, shift = (v and call.folded(_spread, v, x.ndim, wide) for v in (mean, gain, shift))
     scaled = call("multiply", call("subtract", x, mean), gain)
-    return call("add", scaled, shift) if shift else scaled
+    shifted = call("add", scaled, shift) if shift else scaled
+    return shifted if wide == x.dtype else call("cast", shifted, x.dtype)

@@ -121,6 +121,27 @@ def dense(call, x):
     return call("add", gelu(call, call("add", normal(rng, 8), product)), x)
 
 
+def dense_on_a_matrix(call, x):
+    product = call("linear", call("reshape", x, (-1, 8)), normal(np.random.default_rng(0), 8, 8))
+    return call("add", call("reshape", product, (2, 3, 5, 8)), x)
+
+
+def test_a_batch_norm_of_16_bits_is_fused_and_rounded_once(registry, rng):
+    statistics = rng.uniform(90, 110, (4, 3)).astype(opreg.bfloat16)
+
+    def program(call, x):
+        return call("relu", call("batch_norm", x, *statistics))
+
+    model, x = (
+        model_of(program, 1, registry),
+        (normal(rng, 2, 3, 5, 8) + 100).astype(statistics.dtype),
+    )
+    assert ops_run(model, x) == ["fused_elementwise"]
+    with opreg.use("reference"):
+        want = program(opreg.dispatch, x)
+    assert_close(model(x)[0], want)
+
+
 @pytest.mark.parametrize(
     ("program", "expected"),
     [
@@ -141,6 +162,7 @@ def dense(call, x):
             ["conv2d_transpose", "fused_elementwise"],
         ),
         (dense, ["linear_with_epilogue"]),
+        (dense_on_a_matrix, ["linear_with_epilogue"]),
     ],
 )
 def test_built_in_patterns(registry, program, expected, rng):
