@@ -18,16 +18,18 @@ REAL = ("bool", *NUMBERS)
 ALL = (*REAL, *COMPLEX)
 NAMES = {np.dtype(name): name for name in ALL}  # `dtype.name` takes microseconds
 SUPPORTED = frozenset(NAMES)
+_PADDLES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
 def as_dtype(value: Any) -> np.dtype[Any]:
-    """Read a NumPy or torch dtype, a scalar type, or a name in any letter case."""
+    """Read a NumPy, torch or Paddle dtype, a scalar type, or a name in any letter case."""
     if isinstance(value, np.dtype) and value in NAMES:
         return value
     try:
         name = np.dtype(value).name if value is not None else "None"
     except (TypeError, ValueError, SyntaxError):
-        name = str(value).lower().removeprefix("torch.")
+        name = str(value).lower().rpartition(".")[2]
+        name = _PADDLES.get(name, name)
     if name not in ALL:
         raise InvalidArgumentError(unknown("dtype", value, ALL))
     return np.dtype(name)

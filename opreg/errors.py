@@ -77,12 +77,13 @@ class FallbackWarning(OpregError, UserWarning):
     """A call ran on another backend than the one named."""
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that `name` is unknown, with the nearest known name or else all of them."""
+def unknown(kind: str, name: object, known: Iterable[str], likely: Iterable[str] = ()) -> str:
+    """Say that `name` is unknown, with a `likely` or the nearest known name, or else all."""
     from difflib import get_close_matches
 
     spellings = {option.lower(): str(option) for option in known}
-    if close := get_close_matches(str(name).lower(), spellings, n=1):
+    meant = [each for each in likely if each in spellings]
+    if close := meant or get_close_matches(str(name).lower(), spellings, n=1):
         return f"unknown {kind} {name!r}; did you mean {spellings[close[0]]!r}?"
     return f"unknown {kind} {name!r}; known: {', '.join(sorted(spellings.values())) or 'none'}"
 

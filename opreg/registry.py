@@ -22,7 +22,7 @@ from opreg.kernel.backend import Backend
 from opreg.kernel.definition import ArgRule, Kernel
 from opreg.kernel.variants import Params
 from opreg.layouts import register_layout
-from opreg.op.definition import Definition, F, Op
+from opreg.op.definition import Definition, F, Op, OpFunction, P
 from opreg.op.elementwise import elementwise_op
 from opreg.op.origins import Origin
 from opreg.op.pattern import Pattern
@@ -57,7 +57,7 @@ class Registry:
         self.dispatcher = Dispatcher(_searched)
 
     @overload
-    def define_op(self, name: Callable[..., Any], /) -> Callable[..., Any]: ...
+    def define_op(self, name: Callable[P, Any], /) -> OpFunction[P]: ...
     @overload
     def define_op(
         self, name: str | None = None, *, reference: Callable[..., Any], **_: Unpack[Definition]
@@ -65,7 +65,7 @@ class Registry:
     @overload
     def define_op(
         self, name: str | None = None, **_: Unpack[Definition]
-    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+    ) -> Callable[[Callable[P, Any]], OpFunction[P]]: ...
 
     def define_op(
         self, name: Any = None, *, reference: Any = None, **definition: Unpack[Definition]
@@ -86,7 +86,7 @@ class Registry:
         return define
 
     @overload
-    def define_elementwise(self, name: Callable[..., Any], /) -> Callable[..., Any]: ...
+    def define_elementwise(self, name: Callable[P, Any], /) -> OpFunction[P]: ...
     @overload
     def define_elementwise(
         self,
@@ -99,7 +99,7 @@ class Registry:
     @overload
     def define_elementwise(
         self, name: str | None = None, *, edges: Sequence[float] = (), **_: Unpack[Definition]
-    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+    ) -> Callable[[Callable[P, Any]], OpFunction[P]]: ...
 
     def define_elementwise(
         self,

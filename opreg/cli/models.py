@@ -1,6 +1,6 @@
 """The subcommands that run a model."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +21,10 @@ from opreg.cli.options import (
     session,
 )
 from opreg.cli.output import progress_bar, show
+from opreg.tools.profiling.rows import Grouping
 from opreg.tools.tuning.tune import HEADER
+
+RunOn = Annotated[str | None, typer.Option(help="Run it on this backend.")]
 
 
 def coverage(
@@ -43,7 +46,8 @@ def coverage(
 def profile(
     model: Model,
     inputs: Inputs = None,
-    backend: Annotated[str | None, typer.Option(help="Run it on this backend.")] = None,
+    backend: RunOn = None,
+    by: Annotated[Grouping, typer.Option(help="What to sum the time by.")] = "kernel",
     save: Annotated[Path | None, typer.Option(help="Also write a report, as HTML.")] = None,
     config: Config = None,
     imports: Imports = None,
@@ -53,10 +57,10 @@ def profile(
     if save and save.suffix not in (".html", ".htm"):
         raise opreg.InvalidArgumentError(f"expected a report's name to end in .html, got {save}")
     function, tensors = load_model(model, inputs)
-    with users_code(model), session.registry.use(backend) if backend else nullcontext():
+    with users_code(model), _using(backend):
         found = session.registry.profile(function, *tensors)
     times = {"time": found.time, "unprofiled_time": found.unprofiled_time}
-    show(as_json, times | {"steps": list(map(asdict, found.steps))}, found)
+    show(as_json, times | {"steps": list(map(asdict, found.steps))}, found.text(by))
     if save:
         found.save(save)
 
@@ -65,6 +69,7 @@ def tune(
     model: Model,
     save: Annotated[Path, typer.Option(help="Where to write the winners.")],
     inputs: Inputs = None,
+    backend: RunOn = None,
     widen: Annotated[
         float, typer.Option(min=1, max=1024, help="Also cover sizes within this factor.")
     ] = 1,
@@ -79,7 +84,7 @@ def tune(
             f"{save} was not written by tune; remove it or name another"
         )
     function, tensors = load_model(model, inputs)
-    with progress_bar() as bar, users_code(model):
+    with progress_bar() as bar, users_code(model), _using(backend):
         task = bar.add_task("running the model", total=None)
         tuning = session.registry.tune(
             function, *tensors, progress=lambda call: bar.update(task, description=call)
@@ -88,3 +93,7 @@ def tune(
     tuning.save(save)
     times = {"untuned_time": tuning.untuned_time, "tuned_time": tuning.tuned_time}
     show(as_json, tuning.overlay | times, f"{tuning}\nSaved. Use it with OPREG_CONFIG={save}")
+
+
+def _using(backend: str | None) -> AbstractContextManager[None]:
+    return session.registry.use(backend) if backend else nullcontext()

@@ -19,6 +19,7 @@ from opreg.layouts import as_layout
 from opreg.op.definition import Op
 from opreg.op.origins import Origin
 from opreg.op.pattern import Pattern
+from opreg.op.spellings import our_ops
 
 # True while ops or a backend load on first use. No plan can have seen them, so plans stay valid.
 loading: ContextVar[bool] = ContextVar("loading", default=False)
@@ -58,7 +59,7 @@ class Catalog:
     def op(self, name: str | Op, caller: Caller | None = None) -> Op:
         op = name if isinstance(name, Op) else self.find(name, caller)
         if op is None:
-            raise UnknownNameError(unknown("op", name, self.ops))
+            raise UnknownNameError(unknown("op", name, self.ops, our_ops(str(name))))
         return op
 
     def name_of(self, op: Op) -> str:

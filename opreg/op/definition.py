@@ -8,7 +8,7 @@ import keyword
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
-from typing import Any, Literal, Protocol, TypedDict, TypeVar
+from typing import Any, Literal, ParamSpec, Protocol, TypedDict, TypeVar, overload
 
 from opreg import dtypes as element_types
 from opreg.cache import cached_property
@@ -20,9 +20,11 @@ from opreg.errors import (
     unknown,
 )
 from opreg.op.origins import Origin
+from opreg.op.spellings import our_arguments
 
 RESERVED = ("backend", "kernel", "out")
 Attrs = dict[str, Any]
+P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -37,6 +39,20 @@ class Choice(TypedDict, total=False):
     backend: str | None
     kernel: str | NamedKernel | Callable[..., Any] | None
     out: Any
+
+
+class OpFunction(Protocol[P]):
+    """To a type checker, what `define_op` returns: it takes its function's parameters."""
+
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Any: ...
+    # Typing cannot add keywords to a `ParamSpec`, so a call with one of ours goes unchecked.
+    @overload
+    def __call__(self, *args: Any, backend: str | None, **kwargs: Any) -> Any: ...
+    @overload
+    def __call__(self, *args: Any, kernel: object, **kwargs: Any) -> Any: ...
+    @overload
+    def __call__(self, *args: Any, out: object, **kwargs: Any) -> Any: ...
 
 
 class Sample:
@@ -203,13 +219,16 @@ class Op:
         name = getattr(self.function, "__name__", "op")
         name = name if name.isidentifier() and not keyword.iskeyword(name) else "op"
         inputs, attrs = ("".join(f"{n}, " for n in names) for names in (self.inputs, self.attrs))
+        bare.append(inspect.Parameter("__others", inspect.Parameter.VAR_KEYWORD))
         call = f"__call(__op, ({inputs}), ({attrs}), backend, kernel"
         body = (
             f"{call}) if out is None else {call}, out=out)"
             if "out" in self._keywords
             else f"{call})"
         )
-        exec(f"def {name}{inspect.Signature(bare)}: return {body}", namespace := dict[str, Any]())
+        refusal = "__op.check_arguments((), __others)"  # Python's own error would suggest nothing
+        source = f"def {name}{inspect.Signature(bare)}: return {refusal} if __others else {body}"
+        exec(source, namespace := dict[str, Any]())
         return self.signature.replace(parameters=parameters), namespace[name].__code__
 
     @property
@@ -220,7 +239,8 @@ class Op:
         """Raise our own error for a call that does not fit the signature."""
         names = (*self.signature.parameters, *self._keywords)
         for name in kwargs.keys() - names:
-            raise InvalidTypeError(f"[{self.name}] {unknown('argument', name, names)}")
+            problem = unknown("argument", name, names, our_arguments(name))
+            raise InvalidTypeError(f"[{self.name}] {problem}")
         try:
             self.signature.bind(*args, **{n: kwargs[n] for n in kwargs.keys() - self._keywords})
         except TypeError as error:

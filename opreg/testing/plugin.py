@@ -1,17 +1,20 @@
 """A pytest plug-in: `pytest -p opreg.testing.plugin --opreg-backend npu` checks its kernels."""
 
 from functools import partial
+from pkgutil import resolve_name
 from typing import get_args
 
 import pytest
 
 import opreg
+from opreg.registry import default_registry
 from opreg.testing import Effort, check_kernel
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     option = parser.getgroup("opreg").addoption
     option("--opreg-backend", action="append", default=[], help="check this backend's kernels")
+    option("--opreg-registry", metavar="MODULE:NAME", help="a private registry that has them")
     option("--opreg-effort", choices=get_args(Effort), default="thorough")
     option("--opreg-seed", type=int, default=0)
 
@@ -19,10 +22,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(tryfirst=True)  # before -k picks among them
 def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
     option = session.config.option
-    check = partial(check_kernel, effort=option.opreg_effort, seed=option.opreg_seed)
+    registry = _registry(option.opreg_registry) if option.opreg_registry else default_registry
+    settings = {"effort": option.opreg_effort, "seed": option.opreg_seed, "registry": registry}
+    check = partial(check_kernel, **settings)
     for backend in option.opreg_backend:
         try:
-            ops = dict.fromkeys(kernel.op for kernel in opreg.kernels(backend=backend))
+            ops = dict.fromkeys(kernel.op for kernel in registry.kernels(backend=backend))
         except opreg.OpregError as error:
             raise pytest.UsageError(str(error)) from None
         if not ops:
@@ -30,6 +35,16 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
         for op in ops:
             name = f"check[{backend}-{op}]"
             items.append(_Check.from_parent(session, name=name, run=partial(check, op, backend)))
+
+
+def _registry(name: str) -> opreg.Registry:
+    try:
+        found = resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise pytest.UsageError(f"--opreg-registry {name}: {error}") from None
+    if not isinstance(found, opreg.Registry):
+        raise pytest.UsageError(f"--opreg-registry {name} is no opreg.Registry")
+    return found
 
 
 class _Check(pytest.Item):

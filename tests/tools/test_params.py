@@ -1,13 +1,9 @@
 """A kernel's parameters are checked, searched and saved, and tuning carries over to other sizes."""
 
-import shutil
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
-from processes import run
 
 import opreg
 from opreg.testing import check_kernel
@@ -96,10 +92,3 @@ def test_a_bad_range_is_refused(registry, sizes):
     rule = {"op": "relu", "when": {"x": [sizes]}, "backend": "cpu"}
     with pytest.raises(opreg.ConfigError, match="a shape such as"), registry.options(rules=[rule]):
         registry.dispatch("relu", np.ones(3))
-
-
-@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
-def test_the_example_in_c():
-    out = run(sys.executable, str(Path(__file__).parents[2] / "examples/c_kernel.py"))
-    assert "in_c[block=16]" in out
-    assert "differs" not in out

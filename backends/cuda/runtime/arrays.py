@@ -37,6 +37,10 @@ class DeviceArray:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def data_ptr(self) -> int:
+        """Its address, for a kernel that is launched on `ctx.stream`. Triton asks for it."""
+        return self.memory.home.allocator.current.stream.claim(DeviceArray, (self,))[0]
+
     def reshape(self, *shape: Any) -> DeviceArray:
         return DeviceArray(self.memory, self._hollow().reshape(*shape).shape, self.dtype)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from opreg.errors import InvalidArgumentError, unknown
 from opreg.tables import duration, quantity
@@ -18,6 +18,7 @@ _LABELS = {
 _KINDS = ("kernel", "conversion", "transfer", "other")
 _SUMMED = ("calls", "time", "flops", "bytes", "least_time")
 
+Grouping = Literal["op", "kernel", "call", "layer"]
 Table = tuple[Sequence[str], list[Sequence[object]]]  # a header and its rows
 
 

@@ -188,7 +188,7 @@ class _CallTuner(Observer):
 def _conditions(call: Call) -> Iterator[tuple[str, Any]]:
     """The `when` of a rule that matches this call alone."""
     for name in call.op.inputs:
-        spec = call.inputs[call.names.index(name)]
+        spec = call.inputs[call.names.index(name)] if name in call.names else None
         yield name, spec and list(spec.shape)
     yield "dtype", call.dtype.name
     yield "device", str(call.device)
