@@ -20,6 +20,7 @@ HOST_SUITES = [
     "serving",
     "tuning",
     "profiling",
+    "quantization_error",
     "xpu",
     "checking",
 ]

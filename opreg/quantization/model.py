@@ -31,8 +31,8 @@ from opreg.runtime.variants import rewritten_by
 
 _NO_LAYERS = (
     "[quantize] found no layer to quantise. Expected a loaded, captured or compiled model with "
-    "linear layers, or in the mode 'static' convolutions. Their weights must be constants, and "
-    "float32 unless the mode is 'weights'."
+    "linear layers, or in the mode 'static' convolutions. Their weights must be constants (for "
+    "torch.compile, see its option `freeze`), and float32 unless the mode is 'weights'."
 )
 
 
@@ -70,6 +70,7 @@ class QuantizedModel:
         self._model, self._recipe, self._example = model, recipe, example
         self._pass = _Quantizing(recipe)
         self._unchecked: tuple[str, ...] | None = ()  # names that a first call must find
+        self.__wrapped__ = model  # for `inspect.signature`
         if isinstance(model, Model):
             self.inputs, self.outputs = model.inputs, model.outputs
 

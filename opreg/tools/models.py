@@ -31,6 +31,18 @@ def owner(dispatcher: Dispatcher, model: object) -> Dispatcher:
     return model.dispatcher
 
 
+def for_inference(registry: object, model: Callable[..., Any]) -> Callable[..., Any]:
+    """A torch module is compiled on `registry`, unless it is already, and computes no gradients."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        return model
+    if not hasattr(model, "_orig_mod"):
+        model = torch.compile(
+            model, backend="opreg", options={"freeze": True, "registry": registry}
+        )
+    return torch.no_grad()(partial(model))
+
+
 def bound_model(
     registry: object, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Callable[[], Any]:
