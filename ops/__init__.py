@@ -76,6 +76,7 @@ from opreg.ops.indexing import (
     scatter_elements,
     scatter_nd,
 )
+from opreg.ops.int8 import avg_pool2d_int8, conv2d_int8, linear_int8
 from opreg.ops.interpolation import bilinear_interp, nearest_interp
 from opreg.ops.linalg import linear, matmul
 from opreg.ops.logic import (
@@ -106,8 +107,10 @@ from opreg.ops.pooling import max_pool2d_v2, max_pool2d_v2_grad, pool2d
 from opreg.ops.quantization import (
     conv2d_integer,
     dequantize_linear,
+    dequantize_per_tensor,
     matmul_integer,
     quantize_linear,
+    quantize_per_tensor,
 )
 from opreg.ops.quantized_convolution import conv2d_xpu
 from opreg.ops.recurrent import gru, lstm
@@ -118,6 +121,7 @@ from opreg.ops.searching import argmax, argmin, non_max_suppression, nonzero, to
 from opreg.ops.slicing import pad, slice, split, update_slice
 from opreg.ops.standardization import group_norm, instance_norm, layer_norm, rms_norm
 from opreg.ops.transposed_convolution import conv2d_transpose
+from opreg.ops.weight_only import linear_weight_only
 
 __all__ = [
     "abs",
@@ -127,6 +131,7 @@ __all__ = [
     "argmin",
     "atan",
     "attention",
+    "avg_pool2d_int8",
     "batch_norm",
     "bilinear_interp",
     "bitwise_and",
@@ -142,6 +147,7 @@ __all__ = [
     "concat",
     "conv1d",
     "conv2d",
+    "conv2d_int8",
     "conv2d_integer",
     "conv2d_transpose",
     "conv2d_with_epilogue",
@@ -151,6 +157,7 @@ __all__ = [
     "cos",
     "cumsum",
     "dequantize_linear",
+    "dequantize_per_tensor",
     "divide",
     "elu",
     "embedding",
@@ -187,6 +194,8 @@ __all__ = [
     "less",
     "less_equal",
     "linear",
+    "linear_int8",
+    "linear_weight_only",
     "linear_with_epilogue",
     "log",
     "log1p",
@@ -216,6 +225,7 @@ __all__ = [
     "pow",
     "prelu",
     "quantize_linear",
+    "quantize_per_tensor",
     "reciprocal",
     "reduce_max",
     "reduce_mean",

@@ -9,7 +9,16 @@ import numpy as np
 from opreg import KernelNotFoundError, Sample, Spec, Tensor, define_op
 from opreg.dtypes import FLOATS, REAL
 from opreg.op import Attrs, Choice, Expr, Op, broadcast_shape, lower
-from opreg.ops import activation, arithmetic, checks, convolution, elementary, linalg, logic
+from opreg.ops import (
+    activation,
+    arithmetic,
+    checks,
+    convolution,
+    elementary,
+    linalg,
+    logic,
+    quantization,
+)
 from opreg.ops.activation import ACTIVATIONS, leaky_relu, relu, swish
 from opreg.ops.arithmetic import add, maximum, multiply
 from opreg.ops.checks import Ints
@@ -24,9 +33,9 @@ SUMS = _X  # of a product, in its epilogue
 # What a backend has a kernel for, beside `cast`, which takes complex numbers too.
 ELEMENTWISE_OPS: list[Op] = [
     function.op
-    for module in (activation, arithmetic, elementary, logic)
+    for module in (activation, arithmetic, elementary, logic, quantization)
     for function in vars(module).values()
-    if isinstance(getattr(function, "op", None), Op)
+    if isinstance(getattr(function, "op", None), Op) and function.op.formula
 ]
 
 
@@ -62,11 +71,13 @@ def _fused_specs(x: list[Spec], *, expression: Expr) -> Spec:
     return Spec(broadcast_shape(x), lower(expression, tuple(spec.dtype for spec in x)).dtype)
 
 
-def _after(product: Spec, operands: list[Spec], epilogue: Expr) -> Spec:
+def specs_after(product: Spec, operands: list[Spec], epilogue: Expr, casts: bool = False) -> Spec:
+    """An epilogue keeps the shape of the product and, unless it `casts`, the dtype."""
     out = _fused_specs([product, *operands], expression=epilogue)
-    if (out.shape, out.dtype) != (product.shape, product.dtype):
-        got, wanted = (f"{spec.dtype}{list(spec.shape)}" for spec in (out, product))
-        checks.refuse(f"an epilogue that gives {wanted}", got)
+    wanted = product._replace(dtype=out.dtype) if casts else product
+    if (out.shape, out.dtype) != (wanted.shape, wanted.dtype):
+        got, expected = (f"{spec.dtype}{list(spec.shape)}" for spec in (out, wanted))
+        checks.refuse(f"an epilogue that gives {expected}", got)
     return out
 
 
@@ -80,13 +91,13 @@ def _conv2d_specs(
     **attrs: Any,
 ) -> Spec:
     product = convolution.fused_conv2d_specs(input, filter, bias, None, activation=None, **attrs)
-    return _after(product, operands, epilogue)
+    return specs_after(product, operands, epilogue)
 
 
 def _linear_specs(
     x: Spec, weight: Spec, bias: Spec | None, operands: list[Spec], *, epilogue: Expr
 ) -> Spec:
-    return _after(linalg.linear_specs(x, weight, bias), operands, epilogue)
+    return specs_after(linalg.linear_specs(x, weight, bias), operands, epilogue)
 
 
 def _fused_reference(x: list[np.ndarray], *, expression: Expr) -> np.ndarray:

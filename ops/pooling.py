@@ -17,7 +17,7 @@ from opreg.tensors import TensorLike
 INDEXED_DTYPES = ("float16", "bfloat16", "float32")
 
 
-def _normalize(x: Spec, *gradient_inputs: Spec, **attrs: Any) -> Attrs:
+def normalize(x: Spec, *gradient_inputs: Spec, **attrs: Any) -> Attrs:
     """Pairs and four explicit pads. Global and evenly adaptive pooling become plain windows."""
     checks.image("x", x)
     size, kernel = x.shape[2:], checks.pair("kernel_size", attrs["kernel_size"])
@@ -67,7 +67,7 @@ def window_bounds(size: windows.Pair, attrs: Attrs) -> list[np.ndarray]:
     return bounds
 
 
-def _pool2d_specs(x: Spec, **attrs: Any) -> Spec:
+def pool2d_specs(x: Spec, **attrs: Any) -> Spec:
     counts = list(attrs["kernel_size"])
     for at, axis in enumerate(() if attrs["adaptive"] else _sweeps(x.shape[2:], attrs)):
         counts[at] = axis.count(attrs.get("ceil_mode", False))
@@ -82,7 +82,7 @@ def _pool2d_specs(x: Spec, **attrs: Any) -> Spec:
 
 def _max_pool_specs(x: Spec, **attrs: Any) -> tuple[Spec, Spec]:
     checks.expect(x.shape[2] * x.shape[3] < 2**31, "a plane that int32 can index", x.shape[2:])
-    out = _pool2d_specs(x, **attrs)
+    out = pool2d_specs(x, **attrs)
     return out, Spec(out.shape, np.dtype(np.int32))
 
 
@@ -172,7 +172,7 @@ def _grad_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
         yield Sample(*map(channels_last, inputs), data_format="NHWC", **attrs)
 
 
-def _pool2d_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
+def pool2d_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     cases: list[tuple[tuple[int, ...], Attrs]] = [
         ((1, 17, 8, 7), {"kernel_size": (3, 2), "strides": 2, "ceil_mode": True}),
         ((1, 3, 6, 8), {"kernel_size": 3, "strides": 2, "paddings": 1, "ceil_mode": True}),
@@ -194,7 +194,7 @@ def _pool2d_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     outputs=["out", "saved_idx"],
     images=["x", "out", "saved_idx"],
     dtypes=INDEXED_DTYPES,
-    normalize=_normalize,
+    normalize=normalize,
     infer=_max_pool_specs,
     reference=_max_pool_reference,
     samples=_max_pool_samples,
@@ -222,7 +222,7 @@ def max_pool2d_v2(
     outputs=["x_grad"],
     images=["x", "out", "saved_idx", "out_grad", "x_grad"],
     dtypes=INDEXED_DTYPES,
-    normalize=_normalize,
+    normalize=normalize,
     infer=_grad_specs,
     reference=_grad_reference,
     samples=_grad_samples,
@@ -250,10 +250,10 @@ def max_pool2d_v2_grad(  # type: ignore[misc]  # its `out` is an input
     inputs=["x"],
     images=["x", "out"],
     dtypes=FLOATS,
-    normalize=_normalize,
-    infer=_pool2d_specs,
+    normalize=normalize,
+    infer=pool2d_specs,
     reference=_pool2d_reference,
-    samples=_pool2d_samples,
+    samples=pool2d_samples,
 )
 def pool2d(
     x: TensorLike,

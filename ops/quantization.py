@@ -5,7 +5,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from opreg import Sample, Spec, Tensor, define_op
+from opreg import Sample, Spec, Tensor, define_elementwise, define_op
 from opreg.dtypes import FLOATS, as_dtype, sum_dtype
 from opreg.op import Attrs, Choice
 from opreg.ops import checks, convolution, linalg
@@ -14,8 +14,8 @@ from opreg.ops.composing import Call
 from opreg.ops.sampling import DType, Rng, values
 from opreg.tensors import TensorLike
 
-_BYTES = ("int8", "uint8")
-_QUANTIZED = (*_BYTES, "int16", "uint16", "int32")
+BYTES = ("int8", "uint8")
+_QUANTIZED = (*BYTES, "int16", "uint16", "int32")
 _INT32 = np.dtype(np.int32)
 
 
@@ -89,7 +89,8 @@ def dequantized(x: np.ndarray, scale: np.ndarray, zero_point: Any, **attrs: Any)
     return out.astype(scale.dtype, copy=False)
 
 
-def _integers(rng: Rng, dtype: Any, *shape: int) -> np.ndarray:
+def integers(rng: Rng, dtype: Any, *shape: int) -> np.ndarray:
+    """From the whole range of `dtype`."""
     return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
@@ -97,7 +98,7 @@ def _granularities(rng: Rng, real: Any, integer: Any) -> Iterator[tuple[Any, Any
     """Scales, zero points and attributes for a tensor of shape (2, 5, 3)."""
     yield np.array(0.25, real), None, {}
     for shape, attrs in (((1,), {}), ((3,), {"axis": -1}), ((2, 3, 3), {"block_size": 2})):
-        yield rng.uniform(0.01, 0.1, shape).astype(real), _integers(rng, integer, *shape), attrs
+        yield rng.uniform(0.01, 0.1, shape).astype(real), integers(rng, integer, *shape), attrs
 
 
 def _quantize_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
@@ -111,10 +112,42 @@ def _quantize_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
 def _dequantize_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     for real in (np.float32, np.float16):
         for scale, zero_point, attrs in _granularities(rng, real, dtype):
-            yield Sample(_integers(rng, dtype, 2, 5, 3), scale, zero_point, **attrs)
+            yield Sample(integers(rng, dtype, 2, 5, 3), scale, zero_point, **attrs)
 
 
-def _check_factor(name: str, factor: Spec, zero_point: Spec | None, shape: tuple[int, ...]) -> None:
+def _per_tensor_attrs(x: Any, *, scale: Any, zero_point: Any, **attrs: Any) -> Attrs:
+    """In an expression, `x` has no dtype yet."""
+    attrs = {name: as_dtype(dtype) for name, dtype in attrs.items()}
+    dtype = attrs.get("dtype", getattr(x, "dtype", None))
+    if attrs:
+        checks.choice("dtype", dtype.name, BYTES)
+    limits = np.iinfo(dtype if dtype in BYTES else np.int16)
+    zero_point = checks.integer("zero_point", zero_point, limits.min, limits.max)
+    checks.expect(0 < checks.number("scale", scale) < np.inf, "a positive scale", scale)
+    return attrs | {"scale": float(scale), "zero_point": zero_point}
+
+
+def _quantized_per_tensor(x: Any, *, scale: Any, zero_point: Any, dtype: Any) -> Any:
+    steps, limits = np.rint(x * (1 / scale)) + zero_point, np.iinfo(dtype)
+    steps = np.where(steps > limits.min, steps, limits.min)  # one instruction, unlike `np.clip`
+    return np.where(steps < limits.max, steps, limits.max).astype(dtype)
+
+
+def _dequantized_per_tensor(x: Any, *, scale: Any, zero_point: Any) -> Any:
+    scale = np.float32(scale) if type(scale) is float else scale.astype(np.float32)
+    return (x.astype(np.float32) - zero_point) * scale
+
+
+def _per_tensor_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
+    for shape in ((), (0, 3), (3, 67), (2, 17, 3, 5)):
+        if dtype.name in BYTES:
+            yield Sample(integers(rng, dtype, *shape), scale=0.3, zero_point=5)
+        else:
+            x = values(rng, dtype, *shape)
+            yield from (Sample(x, scale=2**-6, zero_point=3, dtype=target) for target in BYTES)
+
+
+def check_factor(name: str, factor: Spec, zero_point: Spec | None, shape: tuple[int, ...]) -> None:
     checks.dtype(name, factor, np.int8, np.uint8)
     checks.dtype(f"{name}_zero_point", zero_point, factor.dtype)
     checks.broadcasts(f"{name}_zero_point", zero_point, shape)
@@ -122,53 +155,51 @@ def _check_factor(name: str, factor: Spec, zero_point: Spec | None, shape: tuple
 
 def _matmul_specs(x: Spec, y: Spec, x_zero_point: Spec | None, y_zero_point: Spec | None) -> Spec:
     out = linalg.matmul_specs(x, y._replace(dtype=x.dtype))
-    _check_factor("x", x, x_zero_point, (*x.shape[:-1], 1))
-    _check_factor("y", y, y_zero_point, (*y.shape[:-2], 1, y.shape[-1]) if y.ndim > 1 else (1,))
+    check_factor("x", x, x_zero_point, (*x.shape[:-1], 1))
+    check_factor("y", y, y_zero_point, (*y.shape[:-2], 1, y.shape[-1]) if y.ndim > 1 else (1,))
     return Spec(out.shape, _INT32)
 
 
-def _conv_specs(
+def conv2d_integer_specs(
     input: Spec,
     filter: Spec,
     input_zero_point: Spec | None,
     filter_zero_point: Spec | None,
     **attrs: Any,
 ) -> Spec:
-    _check_factor("input", input, input_zero_point, (1,))
-    _check_factor("filter", filter, filter_zero_point, filter.shape[:1])
+    check_factor("input", input, input_zero_point, (1,))
+    check_factor("filter", filter, filter_zero_point, filter.shape[:1])
     return checks.output(convolution.output_shape(input, filter, attrs), _INT32)
 
 
-def _centred(x: np.ndarray, zero_point: np.ndarray | None) -> np.ndarray:
+def centred(x: np.ndarray, zero_point: np.ndarray | None) -> np.ndarray:
     return x.astype(np.int64) - (0 if zero_point is None else zero_point)
 
 
 def _matmul_reference(x: np.ndarray, y: np.ndarray, x_zero_point: Any, y_zero_point: Any) -> Any:
-    return (_centred(x, x_zero_point) @ _centred(y, y_zero_point)).astype(np.int32)
+    return (centred(x, x_zero_point) @ centred(y, y_zero_point)).astype(np.int32)
 
 
-def _conv_reference(
+def integer_sums(
     input: np.ndarray,
     filter: np.ndarray,
     input_zero_point: Any,
     filter_zero_point: Any,
     **attrs: Any,
 ) -> np.ndarray:
-    weights = _centred(filter.T, filter_zero_point).T
-    return convolution.correlate(_centred(input, input_zero_point), weights, attrs).astype(np.int32)
+    weights = centred(filter.T, filter_zero_point).T
+    return convolution.correlate(centred(input, input_zero_point), weights, attrs).astype(np.int32)
 
 
 def _in_floats(
     call: Call, op: str, factors: Sequence[Any], zero_points: Sequence[Any], **attrs: Any
 ) -> Any:
     """float64 holds any sum of 8-bit products exactly."""
-    centred = []
+    reals = []
     for factor, zero_point in zip(factors, zero_points, strict=True):
         real = call("cast", factor, np.float64)
-        centred.append(real if zero_point is None else call("subtract", real, zero_point))
-    sums = call(
-        "round", call(op, *centred, **attrs)
-    )  # a kernel may go through Winograd's transform
+        reals.append(real if zero_point is None else call("subtract", real, zero_point))
+    sums = call("round", call(op, *reals, **attrs))  # a kernel may go through Winograd's transform
     return call("cast", call("cast", sums, np.int64), np.int32)
 
 
@@ -184,20 +215,20 @@ def _conv_parts(
 
 def _matmul_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
     yield Sample(np.full((2, 600), np.iinfo(dtype).max, dtype), np.full((600, 3), -127, np.int8))
-    for other in _BYTES:
-        x, y = _integers(rng, dtype, 2, 5, 67), _integers(rng, other, 67, 17)
-        yield Sample(x, y, _integers(rng, dtype), _integers(rng, other, 17))
-        yield Sample(x, y[:, 0], _integers(rng, dtype, 5, 1), _integers(rng, other, 1))
+    for other in BYTES:
+        x, y = integers(rng, dtype, 2, 5, 67), integers(rng, other, 67, 17)
+        yield Sample(x, y, integers(rng, dtype), integers(rng, other, 17))
+        yield Sample(x, y[:, 0], integers(rng, dtype, 5, 1), integers(rng, other, 1))
         yield Sample(x[..., :0], y[:0])
 
 
 def _conv_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
-    x, zero = _integers(rng, dtype, 2, 6, 5, 6), _integers(rng, dtype)
-    for other in _BYTES:
-        filter = _integers(rng, other, 4, 6, 3, 2)
+    x, zero = integers(rng, dtype, 2, 6, 5, 6), integers(rng, dtype)
+    for other in BYTES:
+        filter = integers(rng, other, 4, 6, 3, 2)
         yield Sample(x, filter, data_format="NHWC")
-        yield Sample(x, filter, zero, _integers(rng, other, 4), paddings=(1, 0, 2, 1), strides=2)
-        yield Sample(x, filter[:, :3], zero, _integers(rng, other), dilations=2, groups=2)
+        yield Sample(x, filter, zero, integers(rng, other, 4), paddings=(1, 0, 2, 1), strides=2)
+        yield Sample(x, filter[:, :3], zero, integers(rng, other), dilations=2, groups=2)
 
 
 @define_op(
@@ -244,9 +275,37 @@ def dequantize_linear(
     """`(x - zero_point) * scale` in the dtype of `scale`, with the shapes of `quantize_linear`."""
 
 
+@define_elementwise(
+    formula=_quantized_per_tensor, normalize=_per_tensor_attrs, samples=_per_tensor_samples
+)
+def quantize_per_tensor(
+    x: TensorLike,
+    scale: float = 1.0,
+    zero_point: int = 0,
+    dtype: Any = "uint8",
+    **choice: Unpack[Choice],
+) -> Tensor:
+    """`quantize_linear` to int8 or uint8, as an elementwise op that fuses with its neighbours.
+
+    It multiplies by `1 / scale`, which may move a tie. NaN gives the lowest integer.
+    """
+
+
+@define_elementwise(
+    formula=_dequantized_per_tensor,
+    dtypes=BYTES,
+    normalize=_per_tensor_attrs,
+    samples=_per_tensor_samples,
+)
+def dequantize_per_tensor(
+    x: TensorLike, scale: float = 1.0, zero_point: int = 0, **choice: Unpack[Choice]
+) -> Tensor:
+    """`(x - zero_point) * scale` in float32, as an elementwise op."""
+
+
 @define_op(
     inputs=["x", "y", "x_zero_point", "y_zero_point"],
-    dtypes=_BYTES,
+    dtypes=BYTES,
     infer=_matmul_specs,
     reference=_matmul_reference,
     decompose=lambda call, x, y, *zero_points: _in_floats(call, "matmul", (x, y), zero_points),
@@ -268,10 +327,10 @@ def matmul_integer(
 @define_op(
     inputs=["input", "filter", "input_zero_point", "filter_zero_point"],
     images=["input", "out"],
-    dtypes=_BYTES,
+    dtypes=BYTES,
     normalize=convolution.normalize,
-    infer=_conv_specs,
-    reference=_conv_reference,
+    infer=conv2d_integer_specs,
+    reference=integer_sums,
     decompose=_conv_parts,
     samples=_conv_samples,
 )

@@ -10,6 +10,7 @@ _FAMILIES = (
     "attention",
     "indexing",
     "quantization",
+    "quantized",
     "reduction",
     "resizing",
     "rotation",

@@ -1,6 +1,7 @@
 """Vector code for the host, written in Python and compiled by LLVM. See docs/codegen.md."""
 
 from opreg.codegen.code import Code, Pointer, Variable
+from opreg.codegen.dots import dot, has_byte_dots
 from opreg.codegen.elementwise import Elementwise
 from opreg.codegen.function import Function, Launch, generated
 from opreg.codegen.machine import vector_bytes
@@ -21,7 +22,9 @@ __all__ = [
     "Threads",
     "Value",
     "Variable",
+    "dot",
     "generated",
+    "has_byte_dots",
     "parameters_of",
     "translate",
     "vector_bytes",

@@ -73,9 +73,10 @@ class Value(Symbolic):
         return self._new(conversion(self.builder, self.raw, self.dtype, dtype, self.lanes), dtype)
 
     def view(self, dtype: Any) -> Number:
-        """The same bits, as a dtype of the same size."""
+        """The same bits. A dtype of another size gives another number of lanes."""
         dtype = np.dtype(dtype)
-        return self._new(self.builder.bitcast(self.raw, type_of(dtype, self.lanes)), dtype)
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        return self._new(self.builder.bitcast(self.raw, type_of(dtype, lanes)), dtype)
 
     def broadcast(self, lanes: int) -> Number:
         if lanes == self.lanes:

@@ -1,0 +1,112 @@
+"""How a product is cut up. The weights lie in panels, and a task takes a block of rows through one,
+a tile at a time, with the tile's sums in registers.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from opreg.codegen import Code, Number, Pointer, vector_bytes
+from opreg.devices import HOST
+
+HEIGHT = 6  # of a tile
+MOST_ROWS = 16 * HEIGHT  # in a block
+_BLOCK_BYTES = 3 * 2**17  # a block stays in the cache while the panels pass
+
+
+class Panels(NamedTuple):
+    """What the code and the packed weights depend on."""
+
+    lanes: int
+    vectors: int
+    stored_lanes: int  # of the vectors that the epilogue works on
+    is_ragged: bool  # whether those leave columns over
+
+    @classmethod
+    def of(cls, columns: int) -> "Panels":
+        lanes = vector_bytes() // 4
+        vectors = 4 if lanes == 16 and columns > 2 * lanes else 2
+        # Two vectors at once take fewer shuffles on their way to bytes.
+        return cls(
+            lanes, vectors, lanes if columns % (2 * lanes) else 2 * lanes, columns % lanes > 0
+        )
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    def packed(self, matrices: np.ndarray) -> np.ndarray:
+        """`[groups, depth, columns]` as `[groups, panels, depth, width]`."""
+        groups, depth, columns = matrices.shape
+        packed = HOST.empty((groups, -(-columns // self.width), depth, self.width), matrices.dtype)
+        packed[:, -1] = 0
+        for at in range(packed.shape[1]):
+            part = matrices[..., at * self.width : (at + 1) * self.width]
+            packed[:, at, :, : part.shape[-1]] = part
+        return packed
+
+    def tasks(self, rows: int, row_bytes: int, groups: int, columns: int) -> tuple[int, list[int]]:
+        """How many there are, and the numbers that `Tiles` declares."""
+        tiles, panels = -(-rows // HEIGHT), -(-columns // self.width)
+        most = min(max(_BLOCK_BYTES // (row_bytes * HEIGHT), 4), MOST_ROWS // HEIGHT)
+        block = -(-tiles // -(-tiles // most)) * HEIGHT
+        return -(-rows // block) * groups * panels, [rows, block, groups, columns, panels]
+
+
+class Task(NamedTuple):
+    first: Number  # row
+    rows: Number
+    starts_block: Number  # whether the task before it had other rows, if there was one
+    group: Number
+    panel: Number  # among those of all groups
+    column: Number  # of the result
+    columns: Number
+
+
+Multiply = Callable[[Number, int], None]  # leaves in `sums` the tile at a row of the block
+Store = Callable[[Number, Number, Number, Number], None]  # sums, row, column and mask
+
+
+class Tiles:
+    def __init__(self, code: Code, panels: Panels, dtype: type) -> None:
+        self._code, self._panels = code, panels
+        self._rows, self._block, self._groups, self._columns, self._count = code.numbers(5)
+        self.all_columns = self._groups * self._columns
+        self.sums: Pointer = code.stack(dtype, HEIGHT * panels.width)
+
+    def tasks(self) -> Iterator[Task]:
+        for task in self._code.tasks():
+            block, group, panel = task.unravel(self._groups, self._count)
+            first, left = block * self._block, panel * self._panels.width
+            number = group * self._count + panel
+            yield Task(
+                first,
+                np.minimum(self._rows - first, self._block),
+                (task == self._code.start) | (number == 0),
+                group,
+                number,
+                group * self._columns + left,
+                np.minimum(self._columns - left, self._panels.width),
+            )
+
+    def run(self, task: Task, multiply: Multiply, store: Store) -> None:
+        """A tile may be a row higher than what is left of the block."""
+        code, panels = self._code, self._panels
+        for top in code.range(0, task.rows, HEIGHT):
+            count = np.minimum(task.rows - top, HEIGHT)
+            for fewer, height in pairwise((0, 1, 2, 4, HEIGHT)):
+                with code.when((count > fewer) & (count <= height)):
+                    multiply(top, height)
+            code.lanes = panels.stored_lanes
+            for at, mask in self._vectors(task.columns):
+                for row in code.range(count):
+                    sums = self.sums.load(row * panels.width + at)
+                    store(sums, task.first + top + row, task.column + at, mask)
+            code.lanes = panels.lanes
+
+    def _vectors(self, count: Number) -> Iterator[tuple[Number, Number]]:
+        if self._panels.is_ragged:
+            return self._code.vectors(count)
+        return ((at, None) for at in self._code.range(0, count, self._code.lanes))
