@@ -1,5 +1,23 @@
 """The built-in patterns. Each is registered as anybody's would be."""
 
-from opreg.ops.patterns import activations, attention, norms, products, rotation, weights
+from opreg.ops.patterns import (
+    activations,
+    attention,
+    norms,
+    products,
+    quantized_flow,
+    quantized_layers,
+    rotation,
+    weights,
+)
 
-__all__ = ["activations", "attention", "norms", "products", "rotation", "weights"]
+__all__ = [
+    "activations",
+    "attention",
+    "norms",
+    "products",
+    "quantized_flow",
+    "quantized_layers",
+    "rotation",
+    "weights",
+]

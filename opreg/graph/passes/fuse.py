@@ -22,6 +22,7 @@ _ACTIVATIONS = (
     *("relu", "relu6", "sigmoid", "tanh", "gelu"),
     *("swish", "hard_swish", "leaky_relu", "hard_sigmoid"),
 )
+_QUANTIZED = ("conv2d_int8", "linear_int8", "avg_pool2d_int8", "linear_weight_only")
 
 
 def fuse(graph: Graph, known: Examples) -> Graph:
@@ -50,6 +51,8 @@ def _runs(graph: Graph, readers: Counter[Value]) -> dict[Value, list[Value]]:
         result, last = free.popitem()
         members, inputs = [result], Counter(last.values)
         while len(members) < MAX_OPS and len(inputs) < MAX_INPUTS:
+            # A run is the epilogue of one product. The result of another is stored as bytes.
+            has_product = any(_awaits_epilogue(value.origin) for value in inputs)
             # What is broadcast would be computed again for each element that it meets.
             joining = [
                 value
@@ -58,6 +61,7 @@ def _runs(graph: Graph, readers: Counter[Value]) -> dict[Value, list[Value]]:
                 and count == readers[value]
                 and value.spec.size == result.spec.size
                 and free[value].request == last.request
+                and not (has_product and value.made_by("quantize_per_tensor"))
             ]
             if not joining:
                 break
@@ -73,8 +77,14 @@ def _fuse(sweep: Sweep, run: Sequence[Node]) -> None:
     inputs = Counter(value for node in run for value in node.values if value not in made)
     for value in reversed(inputs):
         product = sweep.producer(value)
-        is_whole = repr(value) == repr(run[-1].outputs[0]) and inputs[value] == sweep.readers[value]
-        if product and is_whole and _takes_epilogue(product):
+        result = run[-1].outputs[0]
+        is_whole = value.spec.shape == result.spec.shape and inputs[value] == sweep.readers[value]
+        keeps_dtype = value.dtype == result.dtype
+        if (
+            product
+            and is_whole
+            and (_awaits_epilogue(product) or (keeps_dtype and _takes_epilogue(product)))
+        ):
             operands = [each for each in inputs if each is not value]
             write = partial(_with_epilogue, product, _expression(run, [value, *operands]), operands)
             if not _declined(sweep, [product, *run], write):
@@ -100,6 +110,12 @@ def _expression(run: Sequence[Node], inputs: Sequence[Value]) -> Expr:
     return known[run[-1].outputs[0]]
 
 
+def _awaits_epilogue(node: Any) -> bool:
+    """Whether it is a quantised layer without one. Theirs may give any dtype."""
+    is_layer = type(node) is Node and node.op.is_built_in and node.op.name in _QUANTIZED
+    return is_layer and node.attrs["epilogue"] is Expr.input(0)
+
+
 def _takes_epilogue(node: Node) -> bool:
     if node.op.key == "opreg::fused_conv2d":
         return node.inputs[3] is None and node.attrs["activation"] is None
@@ -110,6 +126,9 @@ def _takes_epilogue(node: Node) -> bool:
 
 
 def _with_epilogue(product: Node, epilogue: Expr, operands: list[Value], call: Builder) -> Any:
+    if _awaits_epilogue(product):
+        attrs = product.attrs | {"epilogue": epilogue}
+        return call(product.op, *product.inputs, operands, **attrs)
     x, weight, bias = (*product.inputs, None)[:3]
     if "strides" not in product.attrs:
         return call("linear_with_epilogue", x, weight, bias, operands, epilogue=epilogue)
