@@ -128,9 +128,10 @@ def _per_tensor_attrs(x: Any, *, scale: Any, zero_point: Any, **attrs: Any) -> A
 
 
 def _quantized_per_tensor(x: Any, *, scale: Any, zero_point: Any, dtype: Any) -> Any:
-    steps, limits = np.rint(x * (1 / scale)) + zero_point, np.iinfo(dtype)
-    steps = np.where(steps > limits.min, steps, limits.min)  # one instruction, unlike `np.clip`
-    return np.where(steps < limits.max, steps, limits.max).astype(dtype)
+    steps, limits = x * (1 / scale), np.iinfo(dtype)
+    low, high = limits.min - zero_point, limits.max - zero_point
+    steps = np.where(steps > low, steps, low)  # one instruction, unlike `np.maximum`
+    return (np.rint(np.where(steps < high, steps, high)) + zero_point).astype(dtype)
 
 
 def _dequantized_per_tensor(x: Any, *, scale: Any, zero_point: Any) -> Any:

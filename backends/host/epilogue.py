@@ -3,7 +3,7 @@
 A result is a matrix here, with a row for each pixel and a column for each channel.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,7 +56,7 @@ def epilogue_of(
 class Writer:
     """Declares the last numbers of a function, and its last arrays: bias, operands and result."""
 
-    def __init__(self, code: Code, epilogue: Epilogue, width: Number) -> None:
+    def __init__(self, code: Code, epilogue: Epilogue, width: Number, dtype: Any = None) -> None:
         self._code, self._epilogue, self._width = code, epilogue, width
         self._bias = code.array(np.float32) if epilogue.has_bias else None
         self._operands = [
@@ -64,16 +64,24 @@ class Writer:
             for dtype, has_columns in epilogue.operands
         ]
         self._parameters = parameters_of(code, epilogue.steps)
-        self._out = code.array(epilogue.steps[-1].dtype)
+        self._out = code.array(dtype or epilogue.steps[-1].dtype)
 
     def bias(self, column: Number, mask: Number) -> Number:
         """The vector with which sums start."""
         return self._bias.load(column, mask) if self._bias else self._code.full(0)
 
-    def store(self, sums: Number, row: Number, column: Number, mask: Number) -> None:
+    def store(
+        self,
+        sums: Number,
+        row: Number,
+        column: Number,
+        mask: Number,
+        last: Callable[[Number], Number] | None = None,
+    ) -> None:
+        """`last` follows the expression, and gives the writer's own `dtype`."""
         inputs = [
             array.load(row * pitch + column, mask) if has_columns else array[row * pitch]
             for array, pitch, has_columns in self._operands
         ]
         result = translate(self._code, self._epilogue.steps, [sums, *inputs], self._parameters)
-        self._out.store(row * self._width + column, result, mask)
+        self._out.store(row * self._width + column, last(result) if last else result, mask)

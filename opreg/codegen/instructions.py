@@ -38,6 +38,11 @@ def call(builder: Any, name: str, result: Any, operands: Sequence[Any], *overloa
     return builder.call(function, operands)
 
 
+def frozen(builder: Any, raw: Any) -> Any:
+    builder._insert(freeze := ir.Instruction(builder.block, raw.type, "freeze", [raw]))
+    return freeze
+
+
 def _mangled(kind: Any) -> str:
     if isinstance(kind, ir.VectorType):
         return f"v{kind.count}{_mangled(kind.element)}"

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from opreg.codegen import halves, machine
 from opreg.codegen.formulas import formula_for
-from opreg.codegen.instructions import I32, DType, call, conversion, instruction, type_of
+from opreg.codegen.instructions import I32, DType, call, conversion, frozen, instruction, type_of
 from opreg.dtypes import as_dtype, sum_dtype
 from opreg.op.symbolic import BOOL, Symbolic
 
@@ -65,6 +65,9 @@ class Value(Symbolic):
         if dtype == np.uint64:
             high = (self - 2.0**64).astype(np.int64)
             return self.apply("where", self < 2.0**63, self.astype(np.int64), high).view(dtype)
+        if dtype.itemsize == 1:  # out of range, LLVM leaves the result undefined until it is frozen
+            whole = self.converted(np.dtype(np.int32))
+            return whole._new(frozen(self.builder, whole.raw)).astype(dtype)
         wide = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
         limit = 2.0 ** (8 * wide.itemsize - 1)
         return self.apply("where", abs(self) < limit, self, -limit).converted(wide).astype(dtype)

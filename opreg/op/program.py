@@ -17,6 +17,9 @@ from opreg.op.symbolic import BOOL, Symbolic, common_dtype, erf, erfc
 
 DType = np.dtype[Any]
 
+_FLOAT64 = np.dtype(np.float64)
+_FOLDED = ("subtract", "divide")  # of numbers alone, they are worked out once and not in each loop
+
 
 class Step(NamedTuple):
     """One of `symbolic.PRIMITIVES` or "cast", on the results of the steps at `operands`.
@@ -117,6 +120,13 @@ class _Tape:
         step = Step("parameter", sum_dtype(dtype), value=len(self.parameters) - 1)
         return _Traced(self, self.add(step), dtype)
 
+    def number(self, at: int) -> Any:
+        """The value of a step that reads no input, or else None."""
+        primitive, _, _, value = self.steps[at]
+        if primitive in ("constant", "parameter"):
+            return value if primitive == "constant" else self.parameters[value]
+        return None
+
     def inline(self, op: Op, /, *args: Any, **attrs: Any) -> _Traced:
         assert op.formula
         dtype = common_dtype([getattr(arg, "dtype", arg) for arg in args])
@@ -150,6 +160,10 @@ class _Traced(Symbolic):
         self.tape, self.at, self.dtype = tape, at, dtype
 
     def emit(self, primitive: str, operands: Sequence[_Traced], dtype: DType) -> _Traced:
+        numbers = [self.tape.number(x.at) for x in operands]
+        if primitive in _FOLDED and is_inexact(dtype) and None not in numbers:
+            with np.errstate(all="ignore"):
+                return self.tape.parameter(getattr(np, primitive)(*numbers), dtype, _FLOAT64)
         step = Step(primitive, sum_dtype(dtype), tuple(x.at for x in operands))
         return _Traced(self.tape, self.tape.add(step), dtype)
 

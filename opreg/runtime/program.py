@@ -167,6 +167,7 @@ def _joined(calls: Sequence[Callable[[], None]]) -> Iterator[Callable[[], None]]
         nonlocal latest
         return (latest := getattr(call, "join", latest if hasattr(call, "job") else None))
 
-    for join, group in groupby(calls, join_of):
+    flat = [call for each in calls for call in (each if isinstance(each, list) else [each])]
+    for join, group in groupby(flat, join_of):
         members = list(group)
         yield from [join(members)] if join and len(members) > 1 else members

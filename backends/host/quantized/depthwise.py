@@ -3,15 +3,23 @@
 The sums are in float32, which holds them exactly and multiplies faster than int32 does.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from opreg import Context
 from opreg.backends.host.kernel import threads_of
-from opreg.backends.host.quantized.product import Images
-from opreg.backends.host.quantized.terms import DType, Ending, Finisher, Reader, Term
+from opreg.backends.host.quantized.ending import Ended, Ending, Finisher
+from opreg.backends.host.quantized.layer import (
+    DType,
+    Images,
+    Launches,
+    Layer,
+    Reader,
+    Scratch,
+    Term,
+)
 from opreg.codegen import Code, generated, vector_bytes
 
 _MOST_TAPS = 2**23 // 255**2
@@ -31,34 +39,29 @@ def _by_tap(filter: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.vstack([taps, taps.sum(0, np.int32)]), np.float32)
 
 
-class Depthwise:
-    """A `run` on the images, the filter, both zero points and the arrays of `ending`."""
-
-    def __init__(
-        self, ctx: Context, images: Images, zero_points: Any, ending: Ending, numbers: list[Any]
-    ) -> None:
-        count, down, across, _, channels = images
+class Depthwise(Launches):
+    def __init__(self, ctx: Context, images: Images, ended: Ended) -> None:
+        layer, (batch, down, across, _, channels), (ending, numbers) = (
+            Layer.of(ctx.inputs),
+            images,
+            ended,
+        )
         unrolled = across.kernel, across.stride, across.dilation
-        function = _depthwise(ctx.inputs[0].dtype, *unrolled, *map(Term.of, zero_points), ending)
-        self._launch = function.prepare(
+        zero_points = Term.of(layer.x_zero), Term.of(layer.weight_zero)
+        self.packs_constants = layer.weights.constant
+        self._launch = _depthwise(layer.x.dtype, *unrolled, *zero_points, ending).prepare(
             threads_of(ctx),
-            count * down.count(),
+            batch * down.count(),
             ctx.outputs[0].size * down.kernel,
             *(channels, down.size, down.count(), down.kernel, down.stride, down.dilation),
             *(down.before, across.size, across.count(), across.before, *numbers),
         )
 
-    def __call__(self, ctx: Context, *inputs: Any) -> np.ndarray:
-        self._launch(*self._arrays(ctx, *inputs), out := ctx.output())
-        return out
-
-    def for_replay(self, ctx: Context, scratch: Any, *inputs: Any) -> Callable[[], Any] | None:
-        if not ctx.inputs[1].constant:
-            return None
-        return self._launch.bound(*self._arrays(ctx, *inputs), ctx.output())
-
-    def _arrays(self, ctx: Context, x: Any, filter: Any, *rest: Any) -> list[np.ndarray]:
-        return [x, ctx.derived("filter", _by_tap), *(each for each in rest if each is not None)]
+    def launches(
+        self, ctx: Context, scratch: Scratch, inputs: Sequence[Any], out: np.ndarray
+    ) -> Iterator[Any]:
+        layer, taps = Layer.of(inputs), ctx.derived("filter", _by_tap)
+        yield self._launch, (layer.x, taps, layer.x_zero, layer.weight_zero, *layer.last, out)
 
 
 @generated

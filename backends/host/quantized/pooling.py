@@ -1,39 +1,58 @@
 """Maxima and means of NHWC bytes. A task is a pixel of the result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from opreg import Context, Spec
-from opreg.backends.host.kernel import Run
-from opreg.backends.host.quantized.terms import DType, Ending, Finisher, Reader, Term
-from opreg.codegen import Code, Function, Number, Pointer, generated, vector_bytes
-from opreg.op import Attrs
+from opreg import Context, Declined
+from opreg.backends.host.kernel import threads_of
+from opreg.backends.host.quantized.ending import Ending, Finisher, ending_of
+from opreg.backends.host.quantized.layer import DType, Launches, Layer, Reader, Scratch, Term
+from opreg.codegen import Code, Function, Launch, Number, Pointer, generated, vector_bytes
+from opreg.op import Attrs, Expr
 
-MOST_PIXELS = 2**23  # in a window, whose sum is an int32
-
-
-class Pool(Run):
-    def __init__(self, ctx: Context, function: Function, attrs: Attrs, *numbers: Any) -> None:
-        x, (out,), (height, width) = ctx.inputs[0], ctx.outputs, attrs["kernel_size"]
-        pads, channels = attrs["paddings"], x.shape[1]
-        axes = x.shape[2:], out.shape[2:], (height, width), attrs["strides"], pads[::2], pads[1::2]
-        geometry = [size for axis in zip(*axes, strict=True) for size in axis]
-        work = out.size * height * width // 8
-        super().__init__(ctx, function, out.size // channels, work, channels, *geometry, *numbers)
+_MOST_PIXELS = 2**23  # in a window, whose sum is an int32
 
 
-def maxima(ctx: Context, x: Spec, attrs: Attrs) -> Pool:
-    return Pool(ctx, _maxima(x.dtype), attrs)
+class Maxima(Launches):
+    def __init__(self, ctx: Context, attrs: Attrs) -> None:
+        if max(attrs["dilations"]) > 1:
+            raise Declined("is not for dilated windows")
+        self._launch = _prepare(ctx, _maxima(ctx.inputs[0].dtype), attrs)
+
+    def launches(
+        self, ctx: Context, scratch: Scratch, inputs: Sequence[Any], out: np.ndarray
+    ) -> Iterator[Any]:
+        yield self._launch, (*inputs, out)
 
 
-def means(
-    ctx: Context, x: Spec, zero_point: Any, ending: Ending, numbers: Any, attrs: Attrs
-) -> Pool:
-    """It takes the images, the zero point and the arrays of `ending`."""
-    function = _means(x.dtype, Term.of(zero_point), attrs["exclusive"], ending)
-    return Pool(ctx, function, attrs, *numbers)
+class Means(Launches):
+    def __init__(self, ctx: Context, epilogue: Expr, attrs: Attrs) -> None:
+        if prod(attrs["kernel_size"]) > _MOST_PIXELS:
+            raise Declined(f"sums up to {_MOST_PIXELS} pixels")
+        x, scale, zero_point, operands = ctx.inputs
+        layer = Layer(x, None, scale, zero_point, None, None, operands)
+        ending, numbers = ending_of(ctx.outputs[0], layer, epilogue, 1)
+        function = _means(x.dtype, Term.of(zero_point), attrs["exclusive"], ending)
+        self._launch = _prepare(ctx, function, attrs, *numbers)
+
+    def launches(
+        self, ctx: Context, scratch: Scratch, inputs: Sequence[Any], out: np.ndarray
+    ) -> Iterator[Any]:
+        x, scale, zero_point, operands = inputs
+        yield self._launch, (x, zero_point, scale, *operands, out)
+
+
+def _prepare(ctx: Context, function: Function, attrs: Attrs, *numbers: Any) -> Launch:
+    x, (out,), window, pads = ctx.inputs[0], ctx.outputs, attrs["kernel_size"], attrs["paddings"]
+    axes = x.shape[2:], out.shape[2:], window, attrs["strides"], pads[::2], pads[1::2]
+    geometry = [size for axis in zip(*axes, strict=True) for size in axis]
+    channels, work = x.shape[1], out.size * prod(window) // 8
+    return function.prepare(
+        threads_of(ctx), out.size // channels, work, channels, *geometry, *numbers
+    )
 
 
 class _Windows:

@@ -1,241 +1,236 @@
-"""Exact products of bytes: rows, or the windows of NHWC images, times packed weights.
+"""Exact products of staged rows and packed weights. A row is a few runs of memory."""
 
-A first launch stages the input with its padding. It takes the zero point off, in int16, and the
-weights are widened as they are read. With VNNI, both stay bytes, and the zero point comes off the
-sums. A window is then a few runs of memory, each read as words of four bytes.
-"""
-
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg import Context, Declined, Spec
-from opreg.backends.host.kernel import threads_of
-from opreg.backends.host.quantized.terms import DType, Ending, Finisher, Reader, Term
-from opreg.backends.host.quantized.tiles import HEIGHT, MOST_ROWS, Panels, Task, Tiles
-from opreg.codegen import Code, Number, Pointer, dot, generated, has_byte_dots
-from opreg.ops.windows import Sweep
+from opreg.backends.host.quantized.ending import Ended, Ending, Finisher
+from opreg.backends.host.quantized.layer import DType, Reader, Term
+from opreg.backends.host.quantized.staging import offset_of
+from opreg.backends.host.quantized.tiles import MOST_ROWS, Panels, Task, Tiles
+from opreg.codegen import Code, Launch, Number, Pointer, Threads, dot, generated, machine
 
-_WORD = 4  # bytes
-_MOST_PADDING = 2**28  # elements
+_LEAST_CROSSED = 64  # columns and depth, to repay what is worked out for each row
 
 
-class Images(NamedTuple):
-    """A matrix is an image that is one pixel wide."""
+class Method(Enum):
+    BYTES = auto()  # with VNNI. The zero point comes off the sums
+    PAIRS = auto()  # of int16, to which the weights are widened as they are read
+    # Winograd's inner product: (x0 + w1) * (x1 + w0), less x0 * x1 and w0 * w1, which are known for
+    # each row and each column. Zen adds integers twice as fast as it multiplies them.
+    CROSSED = auto()
 
-    count: int
-    down: Sweep
-    across: Sweep
-    channels: int  # of a group
-    groups: int
+    @classmethod
+    def in_int16(cls, depth: int, columns: int) -> "Method":
+        is_zen = machine.host()[0].startswith("znver")
+        return cls.CROSSED if is_zen and min(depth, columns) >= _LEAST_CROSSED else cls.PAIRS
+
+    @property
+    def staged(self) -> DType:
+        return np.dtype(np.uint8 if self is Method.BYTES else np.int16)
+
+    @property
+    def word(self) -> int:
+        """The elements of a row that meet one lane of the sums at once."""
+        return 4 // self.staged.itemsize
+
+    @property
+    def step(self) -> int:
+        """A run is padded to a multiple of this, with weights of 0."""
+        return 2 if self is Method.PAIRS else 4
 
 
 @dataclass(frozen=True)
-class Pack:
-    """Weights as `[groups, panels, words, width]`, where a word holds `taken` of one column."""
+class Form:
+    """How a product is computed, and so how its weights are packed."""
 
+    method: Method
     panels: Panels
-    taken: int
-    groups: int
-    run: int
-    by_column: Callable[[np.ndarray], np.ndarray]  # views them as `[columns, ...]`
 
-    def __call__(self, weights: np.ndarray) -> np.ndarray:
-        weights = self.by_column(weights)
-        runs = weights.reshape(self.groups, len(weights) // self.groups, -1, self.run)
-        runs = np.pad(runs, [(0, 0)] * 3 + [(0, -self.run % self.taken)])
-        words = np.ascontiguousarray(runs).reshape(*runs.shape[:2], -1).view(f"u{self.taken}")
-        return self.panels.packed(words.mT)
+    @classmethod
+    def of(cls, method: Method, columns: int) -> "Form":
+        return cls(method, Panels.of(columns, 4 if method is Method.CROSSED else 6))
 
-
-def _column_sums(by_column: Callable[[np.ndarray], np.ndarray], weights: np.ndarray) -> np.ndarray:
-    weights = by_column(weights)
-    return weights.sum(tuple(range(1, weights.ndim)), np.int32)
-
-
-class Product:
-    """A `run` on the input, the weights, both zero points and the arrays of `ending`."""
-
-    def __init__(
-        self,
-        ctx: Context,
-        images: Images,
-        name: str,
-        by_column: Callable[[np.ndarray], np.ndarray],
-        zero_points: tuple[Spec | None, Spec | None],
-        ending: Ending,
-        numbers: list[Any],
-    ) -> None:
-        (x, weights, *_), (count, down, across, channels, groups) = ctx.inputs, images
-        height, width = (axis.before + axis.size + axis.after for axis in (down, across))
-        pitch, rows = groups * channels, count * down.count() * across.count()
-        size, columns = count * height * width * pitch, ctx.outputs[0].size // (rows * groups)
-        if not channels or size - x.size > _MOST_PADDING:
-            raise Declined("has nothing to sum, or too much padding to store")
-
-        in_bytes = has_byte_dots() and weights.dtype == np.int8 and not zero_points[1]
-        staged, (x_zero, weight_zero) = (
-            np.dtype("u1" if in_bytes else "i2"),
-            map(Term.of, zero_points),
-        )
-        joined = across.kernel if groups == across.dilation == 1 else 1  # taps in a run
-        run, panels, threads = joined * channels, Panels.of(columns), threads_of(ctx)
-        self._name, self._pack = (
-            name,
-            Pack(panels, _WORD // staged.itemsize, groups, run, by_column),
-        )
-        self._sums = partial(_column_sums, by_column) if in_bytes else None
-
-        self._staged_bytes, self._stage = size * staged.itemsize + _WORD, None
-        if x.dtype != staged or size > x.size or run % _WORD:
-            margins = down.size, down.before, height, across.before, across.size, across.after
-            self._stage = _stage(x.dtype, x_zero, staged).prepare(
-                threads, count * height, size // 4, pitch, *margins
-            )
-
-        steps = [width * pitch * down.stride, pitch * across.stride]
-        places = down.count(), across.count(), height * width * pitch, *steps, channels
-        runs = down.kernel, across.kernel // joined, width * pitch * down.dilation
-        row_bytes = pitch * down.stride * across.stride * staged.itemsize
-        tasks, cuts = panels.tasks(rows, row_bytes, groups, columns)
-        function = _product(panels, x.dtype, staged, weights.dtype, x_zero, weight_zero, ending)
-        work = max(rows, HEIGHT) * weights.size // 32
-        self._launch = function.prepare(
-            threads, tasks, work, *cuts, *places, *runs, pitch * across.dilation, run, *numbers
-        )
-
-    def __call__(self, ctx: Context, x: Any, weights: Any, x_zero: Any, *rest: Any) -> np.ndarray:
-        if self._stage:
-            staged = ctx.empty(self._staged_bytes, np.uint8)
-            self._stage(*_present(x, x_zero), x := staged)
-        self._launch(x, *self._derived(ctx), *_present(x_zero, *rest), out := ctx.output())
-        return out
-
-    def for_replay(
-        self, ctx: Context, scratch: Any, x: Any, weights: Any, x_zero: Any, *rest: Any
-    ) -> Callable[[], Any] | None:
-        if not ctx.inputs[1].constant:
-            return None
-        staged = scratch(self._staged_bytes) if self._stage else x
-        arrays = staged, *self._derived(ctx), *_present(x_zero, *rest), ctx.output()
-        multiply = self._launch.bound(*arrays)
-        if not self._stage:
-            return multiply
-        stage = self._stage.bound(*_present(x, x_zero), staged)
-        return lambda: (stage(), multiply())
-
-    def _derived(self, ctx: Context) -> list[np.ndarray]:
-        return [ctx.derived(self._name, each) for each in (self._pack, self._sums) if each]
+    def packed(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """`[groups, columns, runs, run]` as panels of words, and a term for each column."""
+        method, (groups, columns, _, run) = self.method, weights.shape
+        padded = np.pad(weights, [(0, 0)] * 3 + [(0, -run % method.step)])
+        flat, terms = np.ascontiguousarray(padded).reshape(groups * columns, -1), None
+        if method is Method.BYTES:
+            terms = flat.sum(-1, np.int32)
+        elif method is Method.CROSSED:
+            pairs = flat.reshape(len(flat), -1, 2, 2)
+            terms = np.einsum("cij,cij->c", pairs[:, :, 0], pairs[:, :, 1], dtype=np.int32)
+        words = flat.view(f"u{method.word * flat.itemsize}").reshape(groups, columns, -1)
+        return self.panels.packed(words.mT), terms
 
 
-def _present(*arrays: Any) -> list[np.ndarray]:
-    return [each for each in arrays if each is not None]
+class Rows(NamedTuple):
+    """Where the runs lie, in elements. Rows are numbered as the pixels of images are."""
+
+    height: Any
+    width: Any
+    image_step: Any
+    row_step: Any
+    pixel_step: Any
+    group_step: Any
+    run: Any
+    runs_down: Any = 1
+    runs_across: Any = 1
+    step_down: Any = 0
+    step_across: Any = 0
 
 
-def _offset(dtype: DType, staged: DType, zero_point: Number) -> Number:
-    """What staging adds."""
-    return -zero_point if staged == np.int16 else -int(np.iinfo(dtype).min)
+class Factors(NamedTuple):
+    """The dtypes of the input before staging and of the weights, and their zero points."""
+
+    x: DType
+    weights: DType
+    x_zero: Term = Term()
+    weight_zero: Term = Term()
+
+
+def prepare(
+    threads: Threads,
+    form: Form,
+    factors: Factors,
+    rows: Rows,
+    shape: tuple[int, int, int],
+    ended: Ended,
+) -> Launch:
+    """For a result of `shape`: rows, groups and the columns of each.
+
+    It takes the rows, both parts of the packed weights, the zero points, and a `Finisher`'s arrays.
+    """
+    (count, groups, columns), (ending, numbers) = shape, ended
+    tasks, cuts = form.panels.tasks(count, rows.run * form.method.staged.itemsize, groups, columns)
+    depth = rows.runs_down * rows.runs_across * rows.run
+    work = max(count, form.panels.height) * groups * columns * depth // 32
+    return _product(form, factors, ending).prepare(threads, tasks, work, *cuts, *rows, *numbers)
 
 
 @generated
-def _stage(code: Code, dtype: DType, x_zero: Term, staged: DType) -> None:
-    """A task is a row of a padded image."""
-    code.lanes *= 2
-    x, zero_point, out = code.array(dtype), Reader(code, x_zero)(np.int16), code.array(staged)
-    pitch, rows, top, height, *margins = code.numbers(7)
-    before, length, after = (pixels * pitch for pixels in margins)
-    offset, whole = _offset(dtype, staged, zero_point), before + length + after
-    for task in code.tasks():
-        image, row = task.unravel(height)
-        source, target = x + (image * rows + row - top) * length, out + task * whole
-        filled = np.where((row - top).is_index_of(rows), length, 0)
-        for at, mask in code.vectors(filled):
-            target.store(before + at, source.load(at, mask).astype(np.int16) + offset, mask)
-        for start, stop in ((0, before), (before + filled, whole)):
-            for at, mask in code.vectors(stop - start):
-                target.store(start + at, zero_point + offset, mask)
+def _product(code: Code, form: Form, factors: Factors, ending: Ending) -> None:
+    _Product(code, form, factors, ending).write()
 
 
-def _locate(code: Code, places: list[Number], task: Task, offsets: Pointer) -> None:
-    """Where the window of each row of a block starts. The last is there twice."""
-    down, across, *steps = places
-    image, i, j = map(code.variable, task.first.unravel(down, across))
-    for row in code.range(task.rows):
-        offset = image.value * steps[0] + i.value * steps[1] + j.value * steps[2]
-        offsets[row] = offsets[row + 1] = offset
-        j.value += 1
-        with code.when(j.value == across):
-            j.value, i.value = 0, i.value + 1
-            with code.when(i.value == down):
-                i.value, image.value = 0, image.value + 1
+class _Product:
+    def __init__(self, code: Code, form: Form, factors: Factors, ending: Ending) -> None:
+        self._code, self._method, self._panels, self._factors = (
+            code,
+            form.method,
+            form.panels,
+            factors,
+        )
+        self._x = code.array(form.method.staged)
+        self._packed = code.array(f"u{form.method.word * factors.weights.itemsize}")
+        self._column_terms = None if form.method is Method.PAIRS else code.array(np.int32)
+        self._x_zero = Reader(code, factors.x_zero)(np.int32)
+        self._weight_zeros = Reader(code, factors.weight_zero)
+        self._tiles = Tiles(code, form.panels, np.int32)
+        self._rows = Rows(*code.numbers(len(Rows._fields)))
+        self._finish = Finisher(code, ending, self._tiles.all_columns)
+        # For each row of a block, and once more for the last.
+        self._offsets = code.stack(np.int64, MOST_ROWS + 1)
+        self._row_terms = code.stack(np.int32, MOST_ROWS + 1)
+        self._run = self._rows.run + (-self._rows.run & form.method.step - 1)
+        self._lefts = range(0, form.panels.width, code.lanes)
 
+    def write(self) -> None:
+        code, factors = self._code, self._factors
+        for task in self._tiles.tasks():
+            with code.when(task.has_new_rows):
+                self._locate(task)
+                if self._method is Method.CROSSED:
+                    self._cross_rows(task)
+            firsts, zeros = [], []
+            for left in self._lefts:
+                column, mask = task.column + left, code.first(task.columns - left)
+                terms = self._column_terms and self._column_terms.load(column, mask)
+                if self._method is Method.BYTES:
+                    terms *= self._x_zero + offset_of(factors.x, self._method.staged, self._x_zero)
+                firsts.append(code.full(0 if terms is None else -terms, np.int32))
+                zeros.append(code.full(self._weight_zeros(np.int32, column, mask), np.int32))
+            self._tiles.run(task, partial(self._multiply, task, firsts, zeros), self._finish)
 
-@generated
-def _product(
-    code: Code,
-    panels: Panels,
-    dtype: DType,
-    staged: DType,
-    stored: DType,
-    x_zero: Term,
-    weight_zero: Term,
-    ending: Ending,
-) -> None:
-    taken, in_bytes, width = _WORD // staged.itemsize, staged == np.uint8, panels.width
-    x, packed = code.array(staged), code.array(f"u{taken}")
-    column_sums = code.array(np.int32) if in_bytes else None
-    zero_point, weight_zeros = Reader(code, x_zero)(np.int32), Reader(code, weight_zero)
-    tiles, places, channels = Tiles(code, panels, np.int32), code.numbers(5), code.number()
-    runs_down, runs_across, step_down, step_across, run = code.numbers(5)
-    finish, offsets = Finisher(code, ending, tiles.all_columns), code.stack(np.int64, MOST_ROWS + 1)
-    words, starts = (run + taken - 1).unravel(taken)[0], range(0, width, code.lanes)
-    size = runs_down * runs_across * words * width  # of a panel
+    def _locate(self, task: Task) -> None:
+        code, rows = self._code, self._rows
+        image, i, j = map(code.variable, task.first.unravel(rows.height, rows.width))
+        for row in code.range(task.rows):
+            offset = image.value * rows.image_step + i.value * rows.row_step
+            offset += j.value * rows.pixel_step + task.group * rows.group_step
+            self._offsets[row] = self._offsets[row + 1] = offset
+            j.value += 1
+            with code.when(j.value == rows.width):
+                j.value, i.value = 0, i.value + 1
+                with code.when(i.value == rows.height):
+                    i.value, image.value = 0, image.value + 1
 
-    def multiply(
-        task: Task, firsts: list[Number], zeros: list[Number], top: Number, height: int
+    def _starts(self) -> Iterator[Number]:
+        """Of each run of a row."""
+        for i in self._code.range(self._rows.runs_down):
+            for j in self._code.range(self._rows.runs_across):
+                yield i * self._rows.step_down + j * self._rows.step_across
+
+    def _cross_rows(self, task: Task) -> None:
+        code = self._code
+        for row in code.range(task.rows):
+            total = code.variable(code.full(0, np.int32))
+            for start in self._starts():
+                words = (self._x + (self._offsets[row] + start)).view(np.int32)
+                for at, mask in code.vectors(self._run >> 1):
+                    pairs = words.load(at, mask)
+                    swapped = pairs.shuffle([lane ^ 1 for lane in range(code.lanes)])
+                    total.value = dot(pairs.view(np.int16), swapped.view(np.int16), total.value)
+            once = total.value.shuffle(range(0, code.lanes, 2))
+            self._row_terms[row] = self._row_terms[row + 1] = once.sum()
+
+    def _multiply(
+        self, task: Task, firsts: Any, zeros: Any, top: Number, height: int, sums: Pointer
     ) -> None:
-        totals = [[code.variable(first) for first in firsts] for _ in range(height)]
-        corners = [x + (offsets[top + row] + task.group * channels) for row in range(height)]
+        code, method, rows, width = self._code, self._method, self._rows, self._panels.width
+        is_crossed, words = method is Method.CROSSED, range(method.step // method.word)
+        corners = [self._x + self._offsets[top + row] for row in range(height)]
+        own_terms = [self._row_terms[top + row] if is_crossed else 0 for row in range(height)]
+        totals = [[code.variable(first - term) for first in firsts] for term in own_terms]
+
+        def add(at: Number, vectors: list[list[Number]]) -> None:
+            for corner, of_row in zip(corners, totals, strict=True):
+                line = (corner + at).view(np.int32)
+                xs = [line[word].broadcast(code.lanes).view(method.staged) for word in words]
+                for ws, total in zip(vectors, of_row, strict=True):
+                    operands = (xs[0] + ws[1], xs[1] + ws[0]) if is_crossed else (xs[0], ws[0])
+                    total.value = dot(*operands, total.value)
+
+        size = rows.runs_down * rows.runs_across * self._run.unravel(method.word)[0] * width
         line = code.variable(task.panel * size)
         # Four tiles in a row each fetch a quarter of the next panel.
-        ahead = code.variable((task.panel + 1) * size + (top.unravel(HEIGHT)[0] & 3) * (size >> 2))
-
-        def add(at: Number, factors: list[Number]) -> None:
-            for corner, of_row in zip(corners, totals, strict=True):
-                word = (corner + at).view(np.int32)[0].broadcast(code.lanes).view(staged)
-                for factor, total in zip(factors, of_row, strict=True):
-                    total.value = dot(word, factor, total.value)
-
-        for i in code.range(runs_down):
-            for j in code.range(runs_across):
-                start = i * step_down + j * step_across
-                for at in code.range(start, start + run, taken):
-                    factors = [packed.load(line.value + left).view(stored) for left in starts]
-                    if not in_bytes:
-                        pairs = zip(factors, zeros, strict=True)
-                        factors = [
-                            factor.astype(staged) - zero.view(staged) for factor, zero in pairs
-                        ]
-                    add(at, factors)
-                    packed.prefetch(ahead.value)
-                    line.value, ahead.value = line.value + width, ahead.value + width // 4
-                if weight_zero.dtype is not None:  # the 0 that pads an odd run was not one
-                    with code.when(run & 1 == 1):
-                        add(start + run - 1, [(zero << 16).view(staged) for zero in zeros])
+        quarter = top.unravel(self._panels.height)[0] & 3
+        ahead = code.variable((task.panel + 1) * size + quarter * (size >> 2))
+        for start in self._starts():
+            for at in code.range(start, start + rows.run, method.step):
+                add(
+                    at,
+                    [
+                        [self._weights(line.value + (word * width + left), zero) for word in words]
+                        for left, zero in zip(self._lefts, zeros, strict=True)
+                    ],
+                )
+                self._packed.prefetch(ahead.value)
+                line.value += len(words) * width
+                ahead.value += len(words) * width // 4
+            if self._factors.weight_zero:  # the weight that pads an odd run lost it too
+                with code.when(rows.run & 1 == 1):
+                    add(start + rows.run - 1, [[(zero << 16).view(np.int16)] for zero in zeros])
         for at, total in enumerate(total for of_row in totals for total in of_row):
-            tiles.sums.store(at * code.lanes, total.value)
+            sums.store(at * code.lanes, total.value)
 
-    for task in tiles.tasks():
-        with code.when(task.starts_block):
-            _locate(code, places, task, offsets)
-        firsts, zeros = [], []
-        for left in starts:
-            column, mask = task.column + left, code.first(task.columns - left)
-            sums = column_sums.load(column, mask) if column_sums else code.full(0, np.int32)
-            firsts.append(sums * -(zero_point + _offset(dtype, staged, zero_point)))
-            zero = weight_zeros(np.int32, column, mask).broadcast(code.lanes)
-            zeros.append(zero << 16 | zero & 0xFFFF)
-        tiles.run(task, partial(multiply, task, firsts, zeros), finish)
+    def _weights(self, at: Number, zero_point: Number) -> Number:
+        stored = self._packed.load(at).view(self._factors.weights)
+        if self._method is Method.BYTES:
+            return stored
+        return stored.astype(np.int16) - (zero_point << 16 | zero_point & 0xFFFF).view(np.int16)

@@ -11,27 +11,26 @@ import numpy as np
 from opreg.codegen import Code, Number, Pointer, vector_bytes
 from opreg.devices import HOST
 
-HEIGHT = 6  # of a tile
-MOST_ROWS = 16 * HEIGHT  # in a block
+MOST_ROWS = 96  # in a block
 _BLOCK_BYTES = 3 * 2**17  # a block stays in the cache while the panels pass
 
 
 class Panels(NamedTuple):
     """What the code and the packed weights depend on."""
 
+    height: int  # of a tile
     lanes: int
     vectors: int
     stored_lanes: int  # of the vectors that the epilogue works on
     is_ragged: bool  # whether those leave columns over
 
     @classmethod
-    def of(cls, columns: int) -> "Panels":
+    def of(cls, columns: int, height: int = 6) -> "Panels":
         lanes = vector_bytes() // 4
         vectors = 4 if lanes == 16 and columns > 2 * lanes else 2
         # Two vectors at once take fewer shuffles on their way to bytes.
-        return cls(
-            lanes, vectors, lanes if columns % (2 * lanes) else 2 * lanes, columns % lanes > 0
-        )
+        stored_lanes = lanes if columns % (2 * lanes) else 2 * lanes
+        return cls(height, lanes, vectors, stored_lanes, columns % lanes > 0)
 
     @property
     def width(self) -> int:
@@ -49,23 +48,23 @@ class Panels(NamedTuple):
 
     def tasks(self, rows: int, row_bytes: int, groups: int, columns: int) -> tuple[int, list[int]]:
         """How many there are, and the numbers that `Tiles` declares."""
-        tiles, panels = -(-rows // HEIGHT), -(-columns // self.width)
-        most = min(max(_BLOCK_BYTES // (row_bytes * HEIGHT), 4), MOST_ROWS // HEIGHT)
-        block = -(-tiles // -(-tiles // most)) * HEIGHT
+        tiles, panels = -(-rows // self.height), -(-columns // self.width)
+        most = min(max(_BLOCK_BYTES // (row_bytes * self.height), 4), MOST_ROWS // self.height)
+        block = -(-tiles // -(-tiles // most)) * self.height
         return -(-rows // block) * groups * panels, [rows, block, groups, columns, panels]
 
 
 class Task(NamedTuple):
     first: Number  # row
     rows: Number
-    starts_block: Number  # whether the task before it had other rows, if there was one
+    has_new_rows: Number  # unless the task before it had the same, of the same group
     group: Number
     panel: Number  # among those of all groups
     column: Number  # of the result
     columns: Number
 
 
-Multiply = Callable[[Number, int], None]  # leaves in `sums` the tile at a row of the block
+Multiply = Callable[[Number, int, Pointer], None]  # a tile's top row and height, and its sums
 Store = Callable[[Number, Number, Number, Number], None]  # sums, row, column and mask
 
 
@@ -74,19 +73,18 @@ class Tiles:
         self._code, self._panels = code, panels
         self._rows, self._block, self._groups, self._columns, self._count = code.numbers(5)
         self.all_columns = self._groups * self._columns
-        self.sums: Pointer = code.stack(dtype, HEIGHT * panels.width)
+        self._sums = code.stack(dtype, MOST_ROWS * panels.width)
 
     def tasks(self) -> Iterator[Task]:
         for task in self._code.tasks():
             block, group, panel = task.unravel(self._groups, self._count)
             first, left = block * self._block, panel * self._panels.width
-            number = group * self._count + panel
             yield Task(
                 first,
                 np.minimum(self._rows - first, self._block),
-                (task == self._code.start) | (number == 0),
+                (task == self._code.start) | (panel == 0),
                 group,
-                number,
+                group * self._count + panel,
                 group * self._columns + left,
                 np.minimum(self._columns - left, self._panels.width),
             )
@@ -94,17 +92,19 @@ class Tiles:
     def run(self, task: Task, multiply: Multiply, store: Store) -> None:
         """A tile may be a row higher than what is left of the block."""
         code, panels = self._code, self._panels
-        for top in code.range(0, task.rows, HEIGHT):
-            count = np.minimum(task.rows - top, HEIGHT)
-            for fewer, height in pairwise((0, 1, 2, 4, HEIGHT)):
-                with code.when((count > fewer) & (count <= height)):
-                    multiply(top, height)
-            code.lanes = panels.stored_lanes
-            for at, mask in self._vectors(task.columns):
-                for row in code.range(count):
-                    sums = self.sums.load(row * panels.width + at)
-                    store(sums, task.first + top + row, task.column + at, mask)
-            code.lanes = panels.lanes
+        lower = (0, 1, *range(2, panels.height, 2))
+        for top in code.range(0, task.rows - lower[-1], panels.height):
+            multiply(top, panels.height, self._sums + top * panels.width)
+        top = (task.rows + 1).unravel(panels.height)[0] * panels.height
+        for fewer, height in pairwise(lower):
+            with code.when((task.rows > top + fewer) & (task.rows <= top + height)):
+                multiply(top, height, self._sums + top * panels.width)
+        code.lanes = panels.stored_lanes
+        for at, mask in self._vectors(task.columns):
+            for row in code.range(task.rows):
+                sums = self._sums.load(row * panels.width + at)
+                store(sums, task.first + row, task.column + at, mask)
+        code.lanes = panels.lanes
 
     def _vectors(self, count: Number) -> Iterator[tuple[Number, Number]]:
         if self._panels.is_ragged:

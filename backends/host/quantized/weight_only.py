@@ -1,18 +1,18 @@
 """Rows of floats times weights in 8 or 4 bits, which become floats only in registers."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opreg import Context, Spec
+from opreg import Context
 from opreg.backends.host.epilogue import Epilogue, Writer
 from opreg.backends.host.kernel import threads_of
-from opreg.backends.host.quantized.terms import DType
-from opreg.backends.host.quantized.tiles import HEIGHT, Panels, Task, Tiles
-from opreg.codegen import Code, Number, generated
+from opreg.backends.host.quantized.layer import DType, Launches, Scratch
+from opreg.backends.host.quantized.tiles import Panels, Task, Tiles
+from opreg.codegen import Code, Number, Pointer, generated
 
 _RUN = 256  # products that are summed before their scale is applied, if there are no blocks
 _CHAINS = 8  # sums that must be under way at once to keep the multipliers busy
@@ -30,36 +30,31 @@ class _Pack:
         return self.panels.packed(np.asarray(matrix, self.dtype)[None])
 
 
-class WeightOnly:
-    def __init__(self, ctx: Context, bits: int, block_size: int, epilogue: Epilogue, numbers: Any):
-        x, weight, _, zero_point, *_ = self._specs = ctx.inputs
+class WeightOnly(Launches):
+    def __init__(
+        self, ctx: Context, bits: int, block_size: int, epilogue: Epilogue, numbers: list[Any]
+    ) -> None:
+        x, weight, scale, zero_point, *_ = ctx.inputs
         depth, columns = x.shape[-1], weight.shape[1]
         panels, rows = Panels.of(columns), x.size // depth
         self._packs = {"weight": _Pack(panels, not weight.layout.is_plain)}
         self._packs["scale"] = _Pack(panels, dtype=np.float32)
         self._packs |= {"zero_point": _Pack(panels)} if zero_point else {}
+        self.packs_constants = all(spec.constant for spec in (weight, scale, zero_point) if spec)
         tasks, cuts = panels.tasks(rows, depth * x.dtype.itemsize, 1, columns)
         function = _product(panels, x.dtype, weight.dtype, bits, bool(zero_point), epilogue)
         blocks = (block_size, -(-depth // block_size), 1) if block_size else (_RUN, 1, 0)
-        work = max(rows, HEIGHT) * depth * columns // 16
+        work = max(rows, panels.height) * depth * columns // 16
         self._launch = function.prepare(
             threads_of(ctx), tasks, work, *cuts, depth, *blocks, *numbers
         )
 
-    def __call__(self, ctx: Context, *inputs: Any) -> np.ndarray:
-        self._launch(*self._arrays(ctx, *inputs), out := ctx.output())
-        return out
-
-    def for_replay(self, ctx: Context, scratch: Any, *inputs: Any) -> Callable[[], Any] | None:
-        packed: list[Spec] = self._specs[1 : 1 + len(self._packs)]
-        if not all(spec.constant for spec in packed):
-            return None
-        return self._launch.bound(*self._arrays(ctx, *inputs), ctx.output())
-
-    def _arrays(self, ctx: Context, x: Any, *rest: Any) -> list[np.ndarray]:
-        *_, bias, operands = rest
+    def launches(
+        self, ctx: Context, scratch: Scratch, inputs: Sequence[Any], out: np.ndarray
+    ) -> Iterator[Any]:
+        x, *_, bias, operands = inputs
         packed = [ctx.derived(name, pack) for name, pack in self._packs.items()]
-        return [x, *packed, *([] if bias is None else [bias]), *operands]
+        yield self._launch, (x, *packed, bias, *operands, out)
 
 
 def _codes(stored: Number, bits: int) -> list[Number]:
@@ -86,7 +81,7 @@ def _product(
     writer, per_byte, width = Writer(code, epilogue, tiles.all_columns), 8 // bits, panels.width
     starts, lines = range(0, width, code.lanes), (depth + per_byte - 1) >> per_byte - 1
 
-    def multiply(task: Task, top: Number, height: int) -> None:
+    def multiply(task: Task, top: Number, height: int, sums: Pointer) -> None:
         rows = [
             x + (task.first + np.minimum(top + at, task.rows - 1)) * depth for at in range(height)
         ]
@@ -97,7 +92,7 @@ def _product(
         places = [[row * width + left for left in starts] for row in range(height)]
         chains = max(_CHAINS // (height * panels.vectors), 1)
         for place in np.ravel(places).tolist():
-            tiles.sums.store(place, 0)
+            sums.store(place, 0)
 
         def add(at: Number, count: int, totals: Any, zeros: list[Number]) -> None:
             """`count` rows of the weights, from one that begins a byte."""
@@ -128,7 +123,7 @@ def _product(
             for row, vector in np.ndindex(height, panels.vectors):
                 first_chain, *others = (chain[row][vector].value for chain in totals)
                 place, scale = places[row][vector], scales.load(terms.value + starts[vector])
-                tiles.sums.store(place, sum(others, first_chain).fma(scale, tiles.sums.load(place)))
+                sums.store(place, sum(others, first_chain).fma(scale, sums.load(place)))
             terms.value += scale_step * width
 
     def store(sums: Number, row: Number, column: Number, mask: Number) -> None:

@@ -1,0 +1,64 @@
+"""From the sums of an int8 layer to its result: scale, bias, epilogue and requantising."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opreg import Spec
+from opreg.backends.host.epilogue import Epilogue, Writer, epilogue_of
+from opreg.backends.host.quantized.layer import DType, Layer, Reader, Term
+from opreg.codegen import Code, Number
+from opreg.op import Expr, lower
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
+_ROUNDER_BITS = np.float32(_ROUNDER).view(np.int32).item()
+
+
+class Ending(NamedTuple):
+    """All that its code depends on. Without a scale, the sums are stored as they are."""
+
+    scale: Term
+    epilogue: Epilogue
+    requantizes_to: DType | None
+
+
+Ended = tuple[Ending, list[Any]]  # with the numbers that a `Finisher` declares
+
+
+def ending_of(out: Spec, layer: Layer, expression: Expr, axis: int) -> Ended:
+    """The columns lie along `axis`. A last `quantize_per_tensor` gets shorter code here."""
+    scale, dtype, numbers = layer.scale, None, []
+    if expression.op and expression.op.key == "opreg::quantize_per_tensor":
+        (real,), attrs = expression.args, expression.attrs
+        dtypes = tuple(each.dtype for each in (scale, *layer.operands))
+        if type(real) is Expr and lower(real, dtypes).dtype == np.float32:
+            expression, dtype, numbers = real, out.dtype, [1 / attrs["scale"], attrs["zero_point"]]
+    sums = scale and scale.dtype
+    epilogue, more = epilogue_of(out, layer.bias, layer.operands, expression, axis, sums)
+    return Ending(Term.of(scale), epilogue, dtype), [*numbers, *more]
+
+
+class Finisher:
+    """Declares the last numbers and arrays of a function: `Layer.last`, and the result."""
+
+    def __init__(self, code: Code, ending: Ending, width: Number) -> None:
+        self._ending, self._scale = ending, Reader(code, ending.scale)
+        if ending.requantizes_to:
+            self._gain, self._zero_point = code.number(np.float32), code.number(np.int32)
+        self._writer = Writer(code, ending.epilogue, width, ending.requantizes_to)
+
+    def __call__(self, sums: Number, row: Number, column: Number, mask: Number) -> None:
+        if self._ending.scale:
+            scale, bias = self._scale(np.float32, column, mask), self._writer.bias(column, mask)
+            sums = sums.astype(np.float32).fma(scale, bias)
+        else:
+            sums = sums.astype(np.int32)
+        last = self._requantized if self._ending.requantizes_to else None
+        self._writer.store(sums, row, column, mask, last)
+
+    def _requantized(self, real: Number) -> Number:
+        """The bits of a positive float grow with it, so all that is too large saturates."""
+        rounded, limits = real.fma(self._gain, _ROUNDER), np.iinfo(self._ending.requantizes_to)
+        bits = np.where(rounded > 2.0**23, rounded, 2.0**23).view(np.int32)
+        steps = bits - (_ROUNDER_BITS - self._zero_point)
+        return np.clip(steps, limits.min, limits.max)
