@@ -18,6 +18,7 @@ HALF, BFLOAT, SINGLE, DOUBLE = "float16", "bfloat16", "float32", "float64"
 EXACT = {"cuda": {"options": {"round_attention": False}}}
 ON_THE_HOST = {"nonzero", "non_max_suppression", "conv2d_xpu"}  # data decides the first two's sizes
 DECOMPOSED = {"conv1d", "trilu", "matmul_integer", "conv2d_integer"}
+DECOMPOSED |= {"conv2d_int8", "linear_int8", "avg_pool2d_int8", "linear_weight_only"}
 X, Y, Z = map(Expr.input, range(3))
 ELEMENTWISE = [op for n in ops.__all__ if (op := getattr(ops, n).op).formula and n != "cast"]
 

@@ -38,7 +38,9 @@ def test_vector_paths_match_the_reference(family):
 @pytest.mark.parametrize("op", OPS)
 def test_small_samples_match_the_reference(op):
     rng = np.random.default_rng(0)
-    dtype = np.dtype("float32" if "float32" in getattr(ops, op).op.dtypes else "int32")
+    dtype = np.dtype(
+        next(x for x in ("float32", "int32", "int8") if x in getattr(ops, op).op.dtypes)
+    )
     samples = getattr(ops, op).op.samples(rng, dtype)
     calls = [Case(op, sample.inputs, sample.attrs) for sample in samples]
     small = [

@@ -95,10 +95,15 @@ def conv_integer(
     return squeeze(call, sums, [2]) if is_sequence else sums
 
 
-def _requantized(call: Builder, sums: Value, scales: tuple[Value, ...], zero_point: Value) -> Any:
+def _requantized(
+    call: Builder, sums: Value, scales: tuple[Value, ...], zero_point: Value, bias: Any = None
+) -> Any:
     left, right, result = (as_type(call, scale, np.float32) for scale in scales)
     factor = call("divide", call("multiply", left, right), result)
-    scaled = call("multiply", call("cast", sums, np.float32), factor)
+    real = call("cast", sums, np.float32)  # from here on, all becomes the product's epilogue
+    scaled = call(
+        "multiply", call("add", real, as_type(call, bias, np.float32)) if bias else real, factor
+    )
     return call("quantize_linear", scaled, call.constant(1, np.float32), zero_point)
 
 
@@ -133,6 +138,5 @@ def qlinear_conv(
     **attrs: Any,
 ) -> Any:
     sums = conv_integer(call, x, filter, x_zero, filter_zero, **attrs)
-    sums = call("add", sums, along(call, bias, 1, x.ndim)) if bias else sums
     scales = x_scale, along(call, filter_scale, 1, x.ndim), scale
-    return _requantized(call, sums, scales, zero_point)
+    return _requantized(call, sums, scales, zero_point, bias and along(call, bias, 1, x.ndim))

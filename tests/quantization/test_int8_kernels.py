@@ -1,0 +1,160 @@
+"""The host's kernels for quantised layers, against torch and NumPy in wider types."""
+
+import gc
+from functools import _lru_cache_wrapper
+
+import numpy as np
+import pytest
+import torch
+
+import opreg
+from opreg import ops
+from opreg.backends.host.quantized import direct, product, winograd
+from opreg.codegen import dots, machine
+from opreg.op import Expr
+from opreg.ops.quantization import integers
+from opreg.ops.sampling import pick
+from opreg.ops.weight_only import packed_nibbles
+from opreg.testing import assert_close, check_kernel
+
+Method = product.Method
+
+
+def forget_code():
+    for each in gc.get_objects():
+        if type(each) is _lru_cache_wrapper and ".quantized." in each.__module__:
+            each.cache_clear()
+
+
+@pytest.fixture(scope="class", params=["PAIRS", "CROSSED", "BYTES", "BYTES in 16 lanes"])
+def dispatch(request):
+    """Each way to multiply. What this CPU has no instruction for, it does in several."""
+    registry, (name, *is_wide) = opreg.Registry(), request.param.split()
+    with pytest.MonkeyPatch.context() as patch, registry.options(fallback="error"):
+        patch.setattr(direct, "has_byte_dots", lambda: name == "BYTES")
+        patch.setattr(Method, "in_int16", lambda *_: Method["PAIRS" if name == "BYTES" else name])
+        if is_wide:
+            patch.setattr(machine, "has", lambda x, has=machine.has: x == "avx512f" or has(x))
+            forget_code()
+        yield lambda op, *inputs, **attrs: registry.dispatch(op, *inputs, **attrs, backend="cpu")
+    if is_wide:
+        forget_code()
+
+
+def convolved(x, filter, x_zero=0, filter_zero=0, paddings=(0,) * 4, **attrs):
+    x = torch.tensor(x.astype(float) - x_zero)
+    filter = torch.tensor(filter.astype(float) - np.reshape(filter_zero, (-1, 1, 1, 1)))
+    padded = torch.nn.functional.pad(x, (*paddings[2:], *paddings[:2]))
+    steps = attrs.get("strides", 1), 0, attrs.get("dilations", 1), attrs.get("groups", 1)
+    return torch.conv2d(padded, filter, None, *steps).numpy().astype(np.int32)
+
+
+@pytest.mark.parametrize("op", ["conv2d_int8", "linear_int8", "avg_pool2d_int8", "pool"])
+def test_onednn_has_them_too(op):
+    assert check_kernel(op, "onednn", effort="quick")
+
+
+class TestEachMethod:
+    @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+    def test_convolutions_of_any_geometry(self, dispatch, rng, dtype):
+        for _ in range(25):
+            (groups,), (channels, filters), kernel = (
+                pick(rng, 1, 3, 1),
+                pick(rng, 1, 9),
+                pick(rng, 1, 3),
+            )
+            x = integers(rng, dtype, *pick(rng, 1, 3, 1), groups * channels, *pick(rng, 5, 14))
+            filter = integers(rng, np.int8, groups * (32 + filters % 7 + 1), channels, *kernel)
+            attrs = {name: pick(rng, 1, 2) for name in ("strides", "dilations")}
+            attrs |= {"paddings": pick(rng, 0, 3, 4), "groups": groups}
+            inputs = x, filter, integers(rng, dtype)
+            got = dispatch("conv2d_integer", *inputs, **attrs)
+            np.testing.assert_array_equal(got, convolved(*inputs, **attrs))
+
+    @pytest.mark.parametrize("stored", [np.int8, np.uint8])
+    def test_weights_with_zero_points(self, dispatch, rng, stored):
+        for channels, groups in ((3, 1), (4, 1), (1, 19)):
+            x = integers(rng, np.uint8, 2, channels * groups, 7, 21)
+            filter = integers(rng, stored, 19, channels, 3, 3)
+            inputs = x, filter, np.uint8(201), integers(rng, stored, 19)
+            attrs = {"paddings": (1, 0, 2, 1), "groups": groups}
+            got = dispatch("conv2d_integer", *inputs, **attrs)
+            np.testing.assert_array_equal(got, convolved(*inputs, **attrs))
+
+    def test_no_sum_saturates(self, dispatch):
+        """Any number of rows, with the largest products, and sums that only just fit."""
+        depth = 2**31 // (255 * 128)
+        weight = opreg.constant(np.tile(np.int8([-128, 127, 1]), (depth, 11)))
+        for rows in (*range(1, 8), 97):
+            for value, zero_point in ((255, 0), (0, 255)):
+                x = np.full((rows, depth), value, np.uint8)
+                got = dispatch("matmul_integer", x, weight, np.uint8(zero_point)).numpy()
+                assert (got == depth * (value - zero_point) * weight.numpy()[0].astype(int)).all()
+
+    def test_winograd_is_exact(self, dispatch, rng, monkeypatch):
+        monkeypatch.setattr(winograd, "_PART_BYTES", 1)
+        most = winograd._CHANNELS[-1] // 32 * 32
+        stripes = np.resize(np.uint8([255, 0]), (1, most, 13, 13))
+        for x, filter in (
+            (integers(rng, np.uint8, 3, 32, 19, 14), integers(rng, np.int8, 64, 32, 3, 3)),
+            (np.full_like(stripes, 255), np.full((32, most, 3, 3), -128, np.int8)),
+            (stripes, rng.choice(np.int8([-128, 127]), (32, most, 3, 3))),
+        ):
+            for paddings in ((1, 1, 1, 1), (0, 2, 1, 0)):
+                got = dispatch(
+                    "conv2d_integer", x, opreg.constant(filter), np.uint8(0), paddings=paddings
+                )
+                np.testing.assert_array_equal(got, convolved(x, filter, paddings=paddings))
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -3), ("uint8", 7)])
+def test_requantising_rounds_to_even_and_saturates(dtype, zero_point):
+    bias = np.float32([*np.arange(-300, 300) / 4, 1e7, -1e7, 3e38, -3e38, np.inf, -np.inf, np.nan])
+    zeros, limits = np.zeros((1, len(bias)), np.int8), np.iinfo(dtype)
+    epilogue = Expr.apply(
+        ops.quantize_per_tensor, Expr.input(0), scale=0.5, zero_point=zero_point, dtype=dtype
+    )
+    got = ops.linear_int8(zeros[0, :1], zeros, np.float32(1), bias=bias, epilogue=epilogue)
+    steps = np.rint(np.nan_to_num(bias.astype(float) * 2, nan=-1e9)) + zero_point
+    want = steps.clip(limits.min, limits.max).astype(dtype)
+    np.testing.assert_array_equal(got, want, strict=True)
+    np.testing.assert_array_equal(ops.quantize_per_tensor(bias, 0.5, zero_point, dtype), want)
+
+
+@pytest.mark.parametrize(
+    "host", [("alderlake", "+avx,+avx2,+avxvnni"), ("cascadelake", "+avx512f,+avx512vnni")]
+)
+def test_vnni_compiles_to_its_instruction(monkeypatch, host):
+    if not machine.has("sse2"):
+        pytest.skip("LLVM knows only this CPU's family")
+    texts, llvm = [], machine._llvm()
+    monkeypatch.setattr(machine, "host", lambda: host)
+    monkeypatch.setattr("opreg.codegen.function.load", lambda text, _: texts.append(text) or print)
+    forget_code()
+    try:
+        assert dots.has_byte_dots()
+        opreg.Registry().explain("matmul_integer", np.uint8([[1] * 4]), np.int8([[1]] * 4))
+    finally:
+        forget_code()
+    target = llvm.Target.from_default_triple().create_target_machine(*host)
+    assert "vpdpbusd" in target.emit_assembly(llvm.parse_assembly(texts[-1]))
+
+
+@pytest.mark.parametrize(("bits", "block_size"), [(8, 0), (4, 32), (4, 0), (8, 5)])
+def test_weight_only_for_any_number_of_rows(rng, bits, block_size):
+    codes = integers(rng, np.int8, 601, 40) >> 8 - bits
+    scale = rng.uniform(0.5, 1, (-(-601 // block_size), 40) if block_size else 40) / 2**bits
+    real = codes * (scale.repeat(block_size, 0)[:601] if block_size else scale)
+    weight = opreg.constant(packed_nibbles(codes) if bits == 4 else codes)
+    for rows in (*range(1, 8), 100):
+        x, attrs = rng.standard_normal((rows, 601), np.float32), {"block_size": block_size}
+        got = ops.linear_weight_only(x, weight, np.float32(scale), bits=bits, **attrs)
+        assert_close(got, np.float32(x @ real))
+
+
+def test_weights_are_packed_once_for_all_sizes(rng):
+    weight = opreg.constant(integers(rng, np.int8, 64, 64))
+    with opreg.trace() as trace:
+        for rows in (1, 5, 200):
+            ops.matmul_integer(integers(rng, np.uint8, rows, 64), weight)
+    assert len(trace.transforms) == 1
