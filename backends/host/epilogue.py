@@ -9,9 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg import Declined, Spec
-from opreg.codegen import Code, Number, parameters_of, translate
+from opreg.backends.host.vectors import joined
+from opreg.codegen import Code, Number, Pointer, parameters_of, translate
+from opreg.codegen.programs import cost_of
 from opreg.op import Expr, Step, lower
 from opreg.ops.fused import SUMS
+
+_TOGETHER = 4
 
 
 class Epilogue(NamedTuple):
@@ -58,6 +62,8 @@ class Writer:
 
     def __init__(self, code: Code, epilogue: Epilogue, width: Number, dtype: Any = None) -> None:
         self._code, self._epilogue, self._width = code, epilogue, width
+        # Whether it needs so few registers that a tile's sums may stay in theirs.
+        self.is_light = cost_of(epilogue.steps) == 1
         self._bias = code.array(np.float32) if epilogue.has_bias else None
         self._operands = [
             (code.array(dtype), code.number(), has_columns)
@@ -70,18 +76,49 @@ class Writer:
         """The vector with which sums start."""
         return self._bias.load(column, mask) if self._bias else self._code.full(0)
 
+    def prefetch(self, row: Number, column: Number) -> None:
+        """What a later `store` will read and write."""
+        self._out.prefetch(row * self._width + column)
+        for array, pitch, has_columns in self._operands:
+            if has_columns:
+                array.prefetch(row * pitch + column)
+
     def store(
         self,
-        sums: Number,
+        sums: Number | list[Number],
         row: Number,
         column: Number,
         mask: Number,
         last: Callable[[Number], Number] | None = None,
     ) -> None:
-        """`last` follows the expression, and gives the writer's own `dtype`."""
-        inputs = [
-            array.load(row * pitch + column, mask) if has_columns else array[row * pitch]
+        """`last` follows the expression, and gives the writer's own `dtype`.
+
+        A list has a vector for each of 2 or 4 rows. As one wide vector they hide its latency.
+        """
+        sums = sums if isinstance(sums, list) else [sums]
+        rows, lanes = [row + at for at in range(len(sums))], self._code.lanes
+        inputs = zip(*[self._operands_at(each, column, mask) for each in rows], strict=True)
+        wide = [joined(vectors) for vectors in (sums, *inputs)]
+        result = translate(self._code, self._epilogue.steps, wide, self._parameters)
+        for at, each in enumerate(rows):
+            own = result.broadcast(wide[0].lanes).shuffle(range(at * lanes, (at + 1) * lanes))
+            self._out.store(each * self._width + column, last(own) if last else own, mask)
+
+    def store_kept(
+        self, sums: Pointer, pitch: int, top: Number, count: Number, column: Number, mask: Number
+    ) -> None:
+        """A vector for each of `count` rows, whose sums lie `pitch` apart."""
+        code, together = self._code, 0 if self.is_light or mask is not None else _TOGETHER
+        for first in code.range(0, count & -together, together) if together else ():
+            rows = [(sums + first * pitch).load(at * pitch) for at in range(together)]
+            self.store(rows, top + first, column, mask)
+        for row in code.range(count & -together, count):
+            self.store(sums.load(row * pitch), top + row, column, mask)
+
+    def _operands_at(self, row: Number, column: Number, mask: Number) -> list[Number]:
+        return [
+            array.load(row * pitch + column, mask)
+            if has_columns
+            else array[row * pitch].broadcast(self._code.lanes)
             for array, pitch, has_columns in self._operands
         ]
-        result = translate(self._code, self._epilogue.steps, [sums, *inputs], self._parameters)
-        self._out.store(row * self._width + column, last(result) if last else result, mask)

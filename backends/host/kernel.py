@@ -13,6 +13,11 @@ from opreg.op import F
 
 PLAIN, AS_IT_LIES = Arg(layout="PLAIN"), Arg(layout="ELEMENTWISE")
 
+Scratch = Callable[[int], np.ndarray]  # gives that many bytes
+Stage = tuple[Any, ...]  # a launch, and its arrays
+
+_HOST, _BYTE = HostDevice(), np.dtype(np.uint8)
+
 
 class ThreadedHost(HostDevice):
     @property
@@ -98,6 +103,27 @@ class Run:
 
     def for_replay(self, ctx: Context, scratch: Any, *inputs: Any) -> Callable[[], Any]:
         return self.launch.bound(*self.arrays(*inputs), ctx.output())
+
+
+class Stages:
+    """A `run` of several launches, which may leave each other things in scratch memory."""
+
+    def stages(self, ctx: Context, scratch: Scratch, out: np.ndarray, *inputs: Any) -> list[Stage]:
+        raise NotImplementedError
+
+    def __call__(self, ctx: Context, *inputs: Any) -> np.ndarray:
+        out = ctx.output()
+        for launch, *arrays in self.stages(ctx, fresh_scratch, out, *inputs):
+            launch(*arrays)
+        return out
+
+    def for_replay(self, ctx: Context, scratch: Scratch, *inputs: Any) -> list[Callable[[], Any]]:
+        stages = self.stages(ctx, scratch, ctx.output(), *inputs)
+        return [launch.bound(*arrays) for launch, *arrays in stages]
+
+
+def fresh_scratch(size: int) -> np.ndarray:
+    return _HOST.empty((size,), _BYTE)
 
 
 class CheckedRun(Run):

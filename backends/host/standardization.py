@@ -1,12 +1,21 @@
 """Layer, RMS and group norm."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec, ops
-from opreg.backends.host.kernel import PLAIN, Run, dtype_of, ends_with, kernel, threads_of
+from opreg.backends.host.kernel import (
+    PLAIN,
+    Run,
+    Scratch,
+    Stage,
+    Stages,
+    dtype_of,
+    ends_with,
+    kernel,
+    threads_of,
+)
 from opreg.backends.host.lines import Extent, Lines, Walk, lines
 from opreg.backends.host.vectors import lanes_of
 from opreg.codegen import INLINE, Code, Number, Pointer, generated
@@ -74,7 +83,7 @@ def _as_images(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
 
 
 @kernel(ops.group_norm, "by_channel", args=_as_images)
-class GroupNorm:
+class GroupNorm(Stages):
     """Three launches, which share a table with three numbers for each channel of each image."""
 
     def __init__(
@@ -93,7 +102,7 @@ class GroupNorm:
             Extent(batch * channels, pixels, 1) if is_plain else Extent(batch, pixels, channels)
         )
         (walk, tasks), pitch = extent.walk(x.dtype), batch * channels
-        self._table = (3, pitch), real
+        self._table_bytes = 3 * pitch * real.itemsize
         self._measure = _channel_moments(x.dtype, walk).prepare(
             threads, tasks, 2 * x.size, pitch, *extent[1:]
         )
@@ -105,21 +114,15 @@ class GroupNorm:
             threads, x.size // width, x.size, pitch, pixels, width
         )
 
-    def __call__(self, ctx: Context, *inputs: Any) -> np.ndarray:
-        for launch, arrays in self._steps(out := ctx.output(), *inputs):
-            launch(*arrays)
-        return out
-
-    def for_replay(self, ctx: Context, scratch: Any, *inputs: Any) -> Callable[[], Any]:
-        calls = [launch.bound(*arrays) for launch, arrays in self._steps(ctx.output(), *inputs)]
-        return lambda: [call() for call in calls]
-
-    def _steps(self, out: np.ndarray, x: np.ndarray, *affine: Any) -> list[tuple[Any, Any]]:
-        table, present = np.empty(*self._table), [each for each in affine if each is not None]
+    def stages(self, ctx: Context, scratch: Scratch, out: np.ndarray, *inputs: Any) -> list[Stage]:
+        (x, *affine), table = (
+            [each for each in inputs if each is not None],
+            scratch(self._table_bytes),
+        )
         return [
-            (self._measure, (x, table)),
-            (self._merge, (table, *present)),
-            (self._apply, (x, table, out)),
+            (self._measure, x, table),
+            (self._merge, table, *affine),
+            (self._apply, x, table, out),
         ]
 
 

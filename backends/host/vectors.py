@@ -36,6 +36,14 @@ def larger(top: Number, x: Number) -> Number:
     return np.where(x > top, x, top)
 
 
+def joined(vectors: Sequence[Number]) -> Number:
+    """One after another. Their number is a power of two."""
+    if not (middle := len(vectors) // 2):
+        return vectors[0]
+    first, second = joined(vectors[:middle]), joined(vectors[middle:])
+    return first.shuffle(range(2 * first.lanes), second)
+
+
 def transposed(rows: Sequence[Number]) -> list[Number]:
     """Of as many vectors as each has lanes."""
     rows, size = list(rows), len(rows)

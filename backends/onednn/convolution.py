@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec, bfloat16
+from opreg.backends.host.kernel import Scratch
 from opreg.backends.onednn.batching import FittedImages
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.epilogue import WithEpilogue, post_ops_of
@@ -19,7 +20,7 @@ from opreg.backends.onednn.kernel import (
     require_modest,
 )
 from opreg.backends.onednn.library import Refused, Slot
-from opreg.backends.onednn.primitive import Call, Eltwise, Scratch
+from opreg.backends.onednn.primitive import Call, Eltwise
 from opreg.backends.onednn.tiled import tiled_convolution
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
@@ -28,17 +29,17 @@ from opreg.ops.fused import epilogue_of, operands_of
 
 _MAX_COLOUR_CHANNELS = 3
 _WITH_RESIDUAL = epilogue_of({}, has_operands=True)
-_TILED: Attrs = {
-    "layouts": ["NHWC"],
-    "dtypes": ["float32"],
-    "args": {"filter": Arg(layout="PLAIN")},
-}
 
 
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
     # A network's first layer reads plain colour planes, and not a block that is mostly padding.
     is_first = name == "input" and spec.shape[1] <= _MAX_COLOUR_CHANNELS and attrs["groups"] == 1
     return Arg(layout="PLAIN") if name == "filter" or (is_first and key.layout.blocks) else None
+
+
+def _as_colours_lie(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
+    is_first = name == "input" and spec.shape[1] <= _MAX_COLOUR_CHANNELS and attrs["groups"] == 1
+    return Arg(layout="PLAIN") if name == "filter" or (is_first and spec.layout.is_plain) else None
 
 
 class _WithResidual(FittedImages):
@@ -75,7 +76,7 @@ def minimal_filtering(
     return Filtering(tiling, direct, epilogue_of(attrs, bool(more)), operands_of(more))
 
 
-@_for_each_op(**_TILED)
+@_for_each_op(layouts=["NHWC"], dtypes=["float32"], args=_as_colours_lie)
 def tiled(
     ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Run:

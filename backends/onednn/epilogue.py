@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec, ops
+from opreg.backends.host.kernel import Scratch
 from opreg.backends.onednn.kernel import Fitted
 from opreg.backends.onednn.library import Algorithm
-from opreg.backends.onednn.primitive import Call, Eltwise, Scratch
+from opreg.backends.onednn.primitive import Call, Eltwise
 from opreg.backends.onednn.threads import library_threads
 from opreg.codegen import Elementwise
 from opreg.dtypes import sum_dtype
@@ -60,7 +61,7 @@ class WithEpilogue:
         weights: Any,
         bias: Any = None,
         more: Any = None,
-    ) -> Call | None:
+    ) -> Call | list[Call] | None:
         if not self._product.can_bind(ctx):
             return None
         out = ctx.output()
@@ -68,13 +69,7 @@ class WithEpilogue:
         multiply = self._product.bound(sums, ctx, scratch, (x, weights, bias))
         if not self._loop:
             return multiply
-        finish = self._loop.bound(out, sums, *operands_of(more))
-
-        def call() -> None:
-            multiply()
-            finish()
-
-        return call
+        return [multiply, self._loop.bound(out, sums, *operands_of(more))]
 
 
 def post_ops_of(epilogue: Expr, of: Expr = SUMS) -> list[Eltwise] | None:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Layout, Spec, register_kernel
+from opreg.backends.host.kernel import Scratch
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Call, Primitive, Scratch, allocate, reorder
+from opreg.backends.onednn.primitive import Call, Primitive, allocate, reorder
 from opreg.dtypes import INTEGERS
 from opreg.layouts import NHWC, as_layout
 from opreg.tensors import Transform

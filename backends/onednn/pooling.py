@@ -22,7 +22,7 @@ from opreg.backends.onednn.kernel import (
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Binary, Primitive
-from opreg.backends.onednn.tiled import Tiled, mean
+from opreg.backends.onednn.tiled.pooling import WholeMean, over_windows
 from opreg.layouts import PLAIN
 from opreg.op import Attrs
 from opreg.ops.pooling import window_bounds
@@ -56,10 +56,14 @@ class _Axis(NamedTuple):
 
 @kernel("pool2d", ["NHWC"], ["float32"], follows_option=True)  # first, to win where it accepts
 def tiled(ctx: Context, x: Spec, **attrs: Any) -> Run:
-    is_whole = attrs["kernel_size"] == x.shape[2:] and not any(attrs["paddings"])
-    if attrs["pooling_type"] != "avg" or attrs["adaptive"] or not is_whole:
-        raise Refused("is for the mean of whole images")
-    return Tiled(mean.prepare(x))
+    if attrs["adaptive"] or not x.size:
+        raise Refused("has no adaptive pooling with cells of unequal size")
+    is_mean, window = attrs["pooling_type"] == "avg", attrs["kernel_size"]
+    if is_mean and window == x.shape[2:] and not any(attrs["paddings"]):
+        return WholeMean(x)
+    if is_mean and prod(window) > _LONGEST_SUM:
+        raise Refused(f"is for whole images, or windows of up to {_LONGEST_SUM} pixels")
+    return over_windows(ctx, x, attrs)
 
 
 @kernel("pool2d", ARRANGED, follows_option=True)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg import HostDevice
+from opreg.backends.host.kernel import Scratch, fresh_scratch
 from opreg.backends.onednn.library import Algorithm, Slot, check, dnnl, ffi
 from opreg.backends.onednn.memory import Memory
 
@@ -23,11 +24,6 @@ _NEW_TEXT, _NEW_ARGUMENTS = ffi.typeof("const char **"), ffi.typeof("argument[]"
 allocate = HostDevice().empty
 
 Call = Callable[[], None]
-Scratch = Callable[[int], np.ndarray]  # gives that many bytes
-
-
-def fresh_scratch(size: int) -> np.ndarray:
-    return allocate((size,), _BYTE)
 
 
 class Eltwise(NamedTuple):

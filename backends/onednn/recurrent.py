@@ -15,6 +15,7 @@ from opreg.backends.onednn.kernel import Run, kernel
 from opreg.backends.onednn.library import Refused
 from opreg.backends.onednn.threads import library_threads
 from opreg.backends.onednn.tiled import product
+from opreg.backends.onednn.tiled.rows import Segment
 from opreg.codegen import Code, Number, generated, vector_bytes
 from opreg.op import Attrs
 from opreg.ops import checks
@@ -43,8 +44,8 @@ def _layer(ctx: Context, op: str, activations: tuple[str, ...], attrs: Attrs) ->
     if not steps:
         raise Refused("needs a step")
     gates, lanes = _LSTM_GATES if op == "lstm" else _GRU_GATES, vector_bytes() // 4
-    panels = product.panels_of(1, width, ways * gates * size)
-    project = product.prepare(panels, steps * batch, width, None, NO_EPILOGUE, ())
+    panels = product.panels_of(1, ways * gates * size)
+    project = product.prepare(panels, steps * batch, width, NO_EPILOGUE)
     pack_weight, pack_recurrence = product.PackColumns(panels), _ByUnit(gates, lanes)
     height = 1 if batch == 1 else 4 if lanes == 16 else 2
     tasks, work = ways * -(-batch // height), ctx.outputs[0].size * size
@@ -103,7 +104,10 @@ def _scan(code: Code, gates: int, height: int) -> None:
             for unit in code.range(0, size, lanes):
                 mask, panel = code.first(size - unit), packed + (way * padded + unit) * size * gates
                 starts = [bias.load((gates + at) * size + unit, mask) for at in range(gates)]
-                product.multiply(code, iter([(0, rows)]), height, size, panel, panel, starts, sums)
+                totals = list(map(code.variable, starts * height))
+                product.multiply(code, totals, Segment(0, size, rows), panel)
+                for at, total in enumerate(totals):
+                    sums.store(at * lanes, total.value)
                 for row in code.range(count):
                     given = projected + ((time * batch + first + row) * ways + way) * size * gates
                     places = [at * size + unit for at in range(gates)]

@@ -88,6 +88,26 @@ class Code:
         place.align = 64
         return Pointer(self, place, as_dtype(dtype))
 
+    def pointer(self, address: Number, dtype: Any) -> Pointer:
+        """The inverse of `Pointer.address`."""
+        return Pointer(self, self.builder.inttoptr(address.raw, _ADDRESS), as_dtype(dtype))
+
+    @contextmanager
+    def with_lanes(self, lanes: int) -> Iterator[None]:
+        """Vectors of several registers interleave their instructions, which hides latency."""
+        usual, self.lanes = self.lanes, lanes
+        yield
+        self.lanes = usual
+
+    def passes(self, size: Number) -> Iterator[tuple[Number, Number, Number]]:
+        """The tasks, in groups of `size`: each group's number, and the range that is in it."""
+        return self.pieces(self.start, self.stop, size)
+
+    def pieces(self, first: Number, stop: Number, size: Number) -> Iterator[Any]:
+        """As `passes`, of any range."""
+        for piece in self.range(first.unravel(size)[0], (stop + size - 1).unravel(size)[0]):
+            yield piece, np.maximum(first - piece * size, 0), np.minimum(stop - piece * size, size)
+
     def tasks(self) -> Iterator[Number]:
         return self.range(self.start, self.stop)
 
@@ -163,6 +183,10 @@ class Pointer:
         size = self.code.constant(offset) * self.dtype.itemsize
         return replace(self, raw=self.code.builder.gep(self.raw, [size.raw]))
 
+    @property
+    def address(self) -> Number:
+        return Value(self.code.builder, self.code.builder.ptrtoint(self.raw, I64), _INT64)
+
     def where(self, condition: Number, otherwise: Pointer) -> Pointer:
         return replace(self, raw=self.code.builder.select(condition.raw, self.raw, otherwise.raw))
 
@@ -192,8 +216,7 @@ class Pointer:
 
     def gather(self, offsets: Number, mask: Number = None, fill: float = 0) -> Number:
         builder, lanes = self.code.builder, offsets.lanes
-        start = Value(builder, builder.ptrtoint(self.raw, I64), _INT64)
-        addresses = start + offsets.astype(_INT64) * self.dtype.itemsize
+        addresses = self.address + offsets.astype(_INT64) * self.dtype.itemsize
         kind = ir.VectorType(type_of(self._stored).as_pointer(), lanes)
         mask = self.code.constant(True, BOOL) if mask is None else mask
         return self._masked_read("gather", builder.inttoptr(addresses.raw, kind), mask, fill)

@@ -131,16 +131,10 @@ def _rows(
 ) -> Iterator[tuple[list[Number], Number]]:
     """The runs along the last axis that cover a range of elements: where, and how long."""
     *outer, height, width = sizes
-    for plane, begin, end in _pieces(code, first, last, height * width):
+    for plane, begin, end in code.pieces(first, last, height * width):
         index = plane.unravel(*outer[1:])
-        for row, left, right in _pieces(code, begin, end, width):
+        for row, left, right in code.pieces(begin, end, width):
             yield [*index, row, left], right - left
-
-
-def _pieces(code: Code, first: Number, last: Number, size: Number) -> Iterator[tuple[Number, ...]]:
-    """Each piece of `size` that a range meets, and the range within it."""
-    for piece in code.range(first.unravel(size)[0], (last + size - 1).unravel(size)[0]):
-        yield piece, np.maximum(first - piece * size, 0), np.minimum(last - piece * size, size)
 
 
 def _reader(row: Pointer, kind: int | None, step: Number) -> Callable[[Number, Number], Number]:

@@ -14,7 +14,9 @@ _LOG2_HEAD, _LOG2_TAIL = 0.693359375, -2.1219444005469057e-4
 
 _QUARTER_HEAD, _QUARTER_TAIL = 1.5707963267341256, 6.077100506506192e-11  # pi / 2, likewise
 
-_ERFC_KNEE = 2.5  # erfc is smooth in `knee / (knee + x)`
+_ERFC_KNEE = 3.0  # erfc is smooth in `knee / (knee + x)`
+_ERFC_END = 10.125  # from where it is 0 in float32
+_HEADROOM = 32  # doublings, which keep the factors of a subnormal result normal
 
 
 def formula_for(primitive: str, dtype: DType) -> Callable[..., Any] | None:
@@ -46,7 +48,8 @@ def _fit(function: Callable[[float], float], degree: int, low: float, high: floa
 def _reduced(x: Any, limit: float) -> tuple[Any, Any]:
     """`n` and `r` with `x = n * log(2) + r`, where `x` is first clipped."""
     x = np.clip(x, -limit, limit)
-    n: Any = np.rint(x * (1 / math.log(2)))
+    rounder = 1.5 * 2 ** int(np.finfo(x.dtype).nmant)
+    n = x.fma(1 / math.log(2), rounder) - rounder
     return n, n.fma(-_LOG2_TAIL, n.fma(-_LOG2_HEAD, x))
 
 
@@ -99,16 +102,30 @@ def _log1p(x: Any) -> Any:
 
 
 def _smooth_erfc(u: float) -> float:
-    t = (u + 1) / 2
-    x = _ERFC_KNEE / t - _ERFC_KNEE
-    return math.erfc(x) * math.exp(x * x) / t
+    x = 2 * _ERFC_KNEE / (u + 1) - _ERFC_KNEE
+    return math.erfc(x) * math.exp(x * x) / (u + 1)
+
+
+def _exp2_ratio(x: float) -> float:
+    return math.expm1(x * math.log(2)) / x
+
+
+def _gaussian(x: Any) -> Any:
+    """`exp(-x * x)`, for a float32 of up to `_ERFC_END`. Each step here costs every gelu."""
+    slope = x * -math.log2(math.e)
+    rounder = 1.5 * 2**23 + 127 + _HEADROOM  # it leaves a biased exponent in the lowest bits
+    rounded = x.fma(slope, rounder)
+    powers = [2.0**-_HEADROOM * each for each in (1, *_fit(_exp2_ratio, 4, -0.5, 0.5))]
+    fraction = _polynomial(x.fma(slope, rounder - rounded), powers)
+    return fraction * (rounded.view(np.uint32) << 23).view(x.dtype)
 
 
 def _erfc(x: Any) -> Any:
-    degree, end = _by_precision(x, (9, 10.0), (22, 26.0))
-    t = _ERFC_KNEE / (abs(x) + _ERFC_KNEE)
-    fit = _fit(_smooth_erfc, degree, 2 * _ERFC_KNEE / (_ERFC_KNEE + end) - 1, 1)
-    tail = t * _polynomial(t.fma(2, -1), fit) * _exp(-x * x)
+    degree, end = _by_precision(x, (7, _ERFC_END), (22, 26.0))
+    size = _by_precision(x, np.minimum(abs(x), end), abs(x))
+    u = 2 * _ERFC_KNEE / (size + _ERFC_KNEE) - 1
+    smooth = _polynomial(u, _fit(_smooth_erfc, degree, 2 * _ERFC_KNEE / (_ERFC_KNEE + end) - 1, 1))
+    tail = u.fma(smooth, smooth) * (_gaussian(size) if x.dtype.itemsize == 4 else _exp(-x * x))
     return np.where(x < 0, 2 - tail, tail)
 
 

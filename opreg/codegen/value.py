@@ -111,7 +111,7 @@ class Value(Symbolic):
     def ldexp(self, exponent: Value) -> Number:
         """`self * 2**exponent`, for a whole float of at most twice the dtype's largest exponent."""
         size = self.lanes * self.dtype.itemsize
-        if size > 64 and machine.has("avx512f"):
+        if size > 64 and self.lanes.bit_count() == 1 and machine.has("avx512f"):
             low, high = map(Value.ldexp, self._halves(), exponent._halves())
             return low.shuffle(range(self.lanes), high)
         if size == 64 and machine.has("avx512f"):
@@ -119,8 +119,11 @@ class Value(Symbolic):
             every_lane, usual_rounding = ir.IntType(self.lanes)(-1), I32(4)
             operands = self.raw, exponent.raw, self.raw, every_lane, usual_rounding
             return self._new(call(self.builder, name, self.raw.type, operands))
-        half = np.rint(exponent * 0.5)  # two factors reach infinity and the subnormals
-        return self * _power_of_two(half) * _power_of_two(exponent - half)
+        info = np.finfo(self.dtype)
+        digits, bias = int(info.nmant), int(info.maxexp) - 1
+        biased = (exponent + (2.0**digits + 2 * bias)).view(f"u{info.bits // 8}")  # in its low bits
+        half = biased >> 1 << digits  # two factors reach infinity and the subnormals
+        return self * half.view(self.dtype) * ((biased << digits) - half).view(self.dtype)
 
     def reduce(self, function: Callable[[Any, Any], Any]) -> Number:
         """Combine the lanes pairwise into a scalar."""
@@ -175,9 +178,3 @@ class Value(Symbolic):
 
     def _new(self, raw: Any, dtype: DType | None = None) -> Number:
         return Value(self.builder, raw, self.dtype if dtype is None else dtype)
-
-
-def _power_of_two(exponent: Any) -> Any:
-    info = np.finfo(exponent.dtype)
-    biased = exponent + (2.0**info.nmant + info.maxexp - 1)  # which lands in the lowest bits
-    return (biased.view(f"u{info.bits // 8}") << int(info.nmant)).view(exponent.dtype)

@@ -21,9 +21,10 @@ X, Y, Z = map(Expr.input, range(3))
 def dispatch(request, monkeypatch):
     """That of a new registry, whose kernels use this CPU's vectors, or those of AVX2."""
     from opreg.backends.onednn import recurrent
-    from opreg.backends.onednn.tiled import depthwise, dots, product
+    from opreg.backends.onednn.tiled import depthwise, dots, pooling, product, windows
 
     caches = product.panels_of, product._product, depthwise._depthwise, dots._dots, recurrent._scan
+    caches += pooling._pool, pooling._sums, windows._pad
     if request.param:
         if not machine.has("avx512f"):
             pytest.skip("this CPU's own vectors are no wider")
@@ -47,8 +48,8 @@ def wide(*arrays):
 
 def test_products(dispatch, rng):
     for _ in range(60):
-        rows, depth, columns = (int(2 ** rng.uniform(0, top)) for top in (8, 9, 8))
-        x, weight = values(rng, "f", rows, depth), values(rng, "f", depth, columns)
+        rows, depth, columns = (int(2 ** rng.uniform(0, top)) for top in (8, 12, 8))
+        x, weight = values(rng, "f", rows, depth) / 8, values(rng, "f", depth, columns)
         bias, stored = values(rng, "f", columns), np.ascontiguousarray(weight.T)
         want = (x.astype("d") @ weight + bias).astype("f")
         forms = [opreg.constant(weight), swapped(opreg.constant(stored))]
@@ -57,11 +58,17 @@ def test_products(dispatch, rng):
 
 
 def test_convolutions(dispatch, rng):
-    for turn in range(60):
+    kinds = [(2, 24, 70), (1, 3, 20), (3, 5, 9), (1, 420, 24)]  # groups, inputs and outputs
+    kinds += [(7, 1, 1), (32, 1, 1), (5, 4, 4), (3, 8, 8)]
+    for turn in range(64):
         kernel, strides, dilations = pick(rng, 1, 3), pick(rng, 1, 2), pick(rng, 1, 2)
-        groups, inputs, outputs = (*pick(rng, 1, 2, 1), *pick(rng, 24, 70))
-        if turn % 4 == 0:
-            groups, inputs, outputs = int(rng.choice([7, 32, 40])), 1, 1
+        groups, inputs, outputs = kinds[turn % len(kinds)]
+        if inputs == outputs:  # each shape of a row is compiled
+            kernel, strides, dilations = (
+                (kernel[0], 3),
+                (strides[0], 1 + inputs % 2),
+                (2, groups % 2 + 1),
+            )
         x = values(rng, "f", *pick(rng, 1, 2, 1), groups * inputs, *pick(rng, 5, 30))
         filter, bias = (
             values(rng, "f", groups * outputs, inputs, *kernel),
@@ -72,9 +79,21 @@ def test_convolutions(dispatch, rng):
         padded = functional.pad(images, (left, right, top, bottom))
         want = functional.conv2d(padded, *weights, strides, 0, dilations, groups).float()
         attrs = {"strides": strides, "paddings": pads, "dilations": dilations, "groups": groups}
+        x = opreg.tensor(x, layout=rng.choice(["PLAIN", "NHWC"]))
         assert_close(
             dispatch("fused_conv2d", x, opreg.constant(filter), bias, **attrs, **TILED), want
         )
+
+
+def test_pools_over_windows(dispatch, rng):
+    for turn in range(40):
+        x = values(rng, "f", 2, int(rng.choice([3, 32, 70])), *pick(rng, 4, 12))
+        x[rng.random(x.shape) < 0.2 * (turn % 4 == 0)] = np.nan
+        kernel = pick(rng, 1, 4)
+        window = kernel, pick(rng, 1, 3), [int(rng.integers(kernel[at // 2])) for at in range(4)]
+        attrs = {"pooling_type": ("max", "avg")[turn % 2], "exclusive": rng.random() < 0.5}
+        want = dispatch("pool2d", x, *window, **attrs, backend="reference")
+        assert_close(dispatch("pool2d", x, *window, **attrs, **TILED), want)
 
 
 @pytest.mark.parametrize(("op", "gates"), [("lstm", 4), ("gru", 3)])

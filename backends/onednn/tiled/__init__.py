@@ -4,6 +4,7 @@ The library compiles a primitive for each shape, which takes longer than a small
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,21 +12,28 @@ import numpy as np
 
 from opreg import Context, Declined, Spec
 from opreg.backends.host.epilogue import epilogue_of
+from opreg.backends.host.kernel import Scratch, Stage, Stages
 from opreg.backends.onednn.kernel import Chain
 from opreg.backends.onednn.library import dnnl
-from opreg.backends.onednn.primitive import Call, Scratch
 from opreg.backends.onednn.tiled import depthwise, dots, product
-from opreg.backends.onednn.tiled.product import MAX_DEPTH, PackColumns, Window, panels_of
+from opreg.backends.onednn.tiled.product import SLICE_BYTES, PackColumns, panels_of
+from opreg.backends.onednn.tiled.rows import Listed, Taps
+from opreg.backends.onednn.tiled.windows import Window, offsets_of, prepare_padding
 from opreg.codegen import Launch
 from opreg.op import Attrs, Expr
 from opreg.ops.fused import operands_of
 
-_LEAST_CHANNELS = 24  # in a run of a window, to repay finding it
-_ZEROS = np.zeros(MAX_DEPTH, np.float32)
+_LEAST_CHANNELS = 16  # in a tap, to repay finding it
+_ZEROS = np.zeros(SLICE_BYTES // 16, np.float32)  # as deep as a slice of the narrowest panel
+_LARGEST_IMAGE = 2**31 - 1  # offsets in a window are kept in int32
+_MOST_PADDING = 16  # times the size of the input and the result
+_MOST_IDLE_LANES = 4  # for each that a group fills
 
 
-class Tiled:
+class Tiled(Stages):
     """A kernel's `run`, whose second input, `name`, may be packed. `extras` are passed after it."""
+
+    padding: tuple[Launch, int] | None = None  # what pads the first input, and into how many bytes
 
     def __init__(
         self,
@@ -36,19 +44,14 @@ class Tiled:
     ) -> None:
         self._launch, self._name, self._pack, self._extras = launch, name, pack, extras
 
-    def __call__(self, ctx: Context, *inputs: Any) -> np.ndarray:
-        self._launch(*self._arrays(ctx, *inputs), out := ctx.output())
-        return out
-
-    def for_replay(self, ctx: Context, scratch: Scratch, *inputs: Any) -> Call:
-        return self._launch.bound(*self._arrays(ctx, *inputs), ctx.output())
-
-    def _arrays(
-        self, ctx: Context, x: Any, weights: Any = None, bias: Any = None, more: Any = None
-    ) -> list[np.ndarray]:
+    def stages(self, ctx: Context, scratch: Scratch, out: np.ndarray, *inputs: Any) -> list[Stage]:
+        x, weights, bias, more, *_ = *inputs, None, None
         weights = ctx.derived(self._name, self._pack) if self._pack else weights
-        arrays = x, weights, *self._extras, bias, *operands_of(more)
-        return [each for each in arrays if each is not None]
+        stages: list[Stage] = []
+        if self.padding:
+            stages.append((self.padding[0], x, x := scratch(self.padding[1])))
+        given = [] if bias is None else [bias]
+        return [*stages, (self._launch, x, weights, *self._extras, *given, *operands_of(more), out)]
 
 
 def _channels_last(filter: np.ndarray) -> np.ndarray:
@@ -68,9 +71,11 @@ def tiled_product(
     out, (depth, columns) = ctx.outputs[0], weight.shape
     rows, is_transposed = out.size // columns, not weight.layout.is_plain
     epilogue = epilogue_of(out, bias, operands, expression)
+    if not depth:
+        raise Declined("needs something to sum")
     if weight.constant:
-        panels = panels_of(1, depth, columns)
-        launch = product.prepare(panels, rows, depth, None, *epilogue)
+        panels = panels_of(1, columns)
+        launch = product.prepare(panels, rows, depth, *epilogue)
         return Tiled(launch, name, PackColumns(panels) if is_transposed else panels)
     if not is_transposed or rows > dots.MAX_ROWS:
         raise Declined(f"is for constant weights, or transposed ones and {dots.MAX_ROWS} rows")
@@ -86,7 +91,7 @@ def tiled_convolution(
     expression: Expr,
     attrs: Attrs,
 ) -> Tiled:
-    """Of images in NHWC."""
+    """Of images in NHWC, or of plain ones without groups. The result is in NHWC."""
     _require_threads()
     if not filter.constant:
         raise Declined("pays only for a filter that is a constant")
@@ -95,19 +100,33 @@ def tiled_convolution(
     steps = attrs["strides"], attrs["dilations"]
     window = Window(x.shape[2:], out.shape[2:], kernel, *steps, pads[::2])
     epilogue = epilogue_of(out, bias, operands, expression, axis=1)
-    if channels == 1 and 1 < groups == filters and kernel[1] <= depthwise.MAX_TAPS_ACROSS:
-        launch = depthwise.prepare(out, window, *epilogue)
-        return Tiled(launch, "filter", depthwise.by_tap, _ZEROS)
-    is_pointwise = kernel == attrs["strides"] == (1, 1) and not any(pads)
-    if channels < _LEAST_CHANNELS and (groups > 1 or not is_pointwise):
-        raise Declined(f"is for {_LEAST_CHANNELS} channels or more in a group")
-    panels, rows = (
-        panels_of(groups, channels * prod(kernel), filters // groups),
-        out.size // filters,
+    if depthwise.suits(filter, groups):
+        return Tiled(
+            depthwise.prepare(out, channels, window, *epilogue), "filter", depthwise.by_tap
+        )
+    panels, rows = panels_of(groups, filters // groups), out.size // filters
+    if not x.size or (groups > 1 and panels.columns * _MOST_IDLE_LANES < panels.lanes):
+        raise Declined("is for more channels in a group")
+    prepare = partial(product.prepare, panels, rows, channels * prod(kernel), *epilogue)
+    pack, pixel = Chain((_channels_last, PackColumns(panels))), x.shape[1]
+    if not x.layout.is_plain and kernel == attrs["strides"] == (1, 1) and not any(pads):
+        return Tiled(prepare(), "filter", pack)
+    if not x.layout.is_plain and channels >= _LEAST_CHANNELS:
+        geometry = channels, pixel, x.size // x.shape[0], *window.numbers, channels
+        return Tiled(prepare(Taps, geometry), "filter", pack, _ZEROS)
+    padded = window._replace(size=window.reach, before=(0, 0)) if window.overhangs else window
+    (height, width), (down, across) = padded.size, window.dilations
+    image, (pitch, deep) = (
+        height * width * pixel,
+        (1, height * width) if x.layout.is_plain else (pixel, 1),
     )
-    launch = product.prepare(panels, rows, channels, None if is_pointwise else window, *epilogue)
-    pack = Chain((_channels_last, PackColumns(panels)))
-    return Tiled(launch, "filter", pack) if is_pointwise else Tiled(launch, "filter", pack, _ZEROS)
+    if image > _LARGEST_IMAGE or image * x.shape[0] > _MOST_PADDING * (x.size + out.size) + 2**20:
+        raise Declined("is for smaller images, or less padding")
+    offsets = offsets_of((*kernel, channels), (down * width * pitch, across * pitch, deep))
+    run = Tiled(prepare(Listed, (channels, pitch, image, *padded.numbers)), "filter", pack, offsets)
+    if window.overhangs:
+        run.padding = prepare_padding(x, window), image * x.shape[0] * x.dtype.itemsize
+    return run
 
 
 def _require_threads() -> None:

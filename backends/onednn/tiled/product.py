@@ -1,38 +1,27 @@
 """Rows times packed weights, a tile at a time, with the tile's sums in registers.
 
-A row is a run of the input, or for a convolution one run for each tap. The weights lie in panels,
+A row is a run of the input, or for a convolution the pixels of a window. The weights lie in panels,
 each as wide as a tile. A task is a tile; in order, tasks take a block of rows through every panel.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg import Declined
 from opreg.backends.host.epilogue import Epilogue, Writer
 from opreg.backends.onednn.primitive import allocate
 from opreg.backends.onednn.threads import library_threads
-from opreg.codegen import Code, Launch, Number, Pointer, generated, vector_bytes
+from opreg.backends.onednn.tiled.rows import Rows, Segment
+from opreg.codegen import Code, Launch, Number, Pointer, Variable, generated, vector_bytes
 
-MAX_DEPTH = 4096
-_PANEL_BYTES = 3 * 2**18  # it must stay in the cache while a block of rows passes it
+SLICE_BYTES = 96 << 10  # of a panel: two stay in the cache, beside the block that passes one
 _TILES_IN_A_BLOCK = 16
 _LINE = 16  # floats in a cache line
-
-
-class Window(NamedTuple):
-    """Where the rows of a convolution lie in NHWC images. Each field is a (height, width)."""
-
-    size: Any
-    windows: Any
-    kernel: Any
-    strides: Any
-    dilations: Any
-    before: Any
+_UNROLLED = 4
 
 
 @dataclass(frozen=True)
@@ -82,136 +71,193 @@ def aligned(array: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(1024)
-def panels_of(groups: int, depth: int, columns: int) -> Panels:
+def panels_of(groups: int, columns: int) -> Panels:
     """Wide tiles load the least for each multiplication, and narrow ones pad the least."""
-    if not 0 < depth <= MAX_DEPTH:
-        raise Declined(f"sums from 1 to {MAX_DEPTH} products")
     lanes = vector_bytes() // 4
     choices = [Panels(groups, columns, lanes, n) for n in range(4 if lanes == 16 else 3, 0, -1)]
-    choices = [each for each in choices if each.vectors * lanes * depth * 4 <= _PANEL_BYTES]
     return min(choices, key=lambda each: each.count * (each.vectors + 0.3))
 
 
 def prepare(
     panels: Panels,
     rows: int,
-    channels: int,
-    window: Window | None,
+    depth: int,
     epilogue: Epilogue,
-    numbers: Sequence[Any],
+    numbers: Sequence[Any] = (),
+    kind: type[Rows] = Rows,
+    geometry: Sequence[int] = (),
 ) -> Launch:
-    """It takes the input, the panels, with a window `channels` zeros, and the epilogue's arrays.
+    """It takes the input, the panels, the arrays of `kind`, and those of the epilogue.
 
-    `channels` is the length of a run, and `numbers` are the epilogue's.
+    `numbers` are the epilogue's. `geometry` is the step from one group's input to the next, and
+    then the numbers of `kind`. By default each row of a matrix holds its groups in turn.
     """
     tiles, count = -(-rows // panels.rows), panels.groups * panels.count
-    blocks = -(-tiles // _TILES_IN_A_BLOCK)
-    block = -(-tiles // blocks)
-    sizes = rows, channels, panels.groups, panels.columns, panels.count, block
-    geometry = [size for pair in window or () for size in pair]
-    taps = window.kernel[0] * window.kernel[1] if window else 1
-    work = max(rows, panels.rows) * count * panels.vectors * channels * taps
-    function = _product(panels.rows, panels.vectors, bool(window), epilogue)
-    tasks = blocks * count * block
+    blocks, width = -(-tiles // _TILES_IN_A_BLOCK), panels.vectors * panels.lanes
+    block, slices = -(-tiles // blocks), -(-depth * width * 4 // SLICE_BYTES)
+    sizes = rows, depth, panels.groups, panels.columns, panels.count, block, -(-depth // slices)
+    geometry = geometry or (depth, panels.groups * depth)
+    tasks, work = blocks * count * block, max(rows, panels.rows) * count * panels.vectors * depth
+    function = _product(panels.rows, panels.vectors, kind, epilogue)
     return function.prepare(library_threads(), tasks, work, *sizes, *geometry, *numbers)
 
 
 @generated
-def _product(code: Code, height: int, vectors: int, has_window: bool, epilogue: Epilogue) -> None:
-    x, packed = code.array(np.float32), code.array(np.float32)
-    rows, channels, groups, columns, panels, block = code.numbers(6)
-    pitch, lanes, width = groups * channels, code.lanes, vectors * code.lanes
-    depth, runs = channels, _adjacent_runs(pitch)
-    if has_window:
-        window = Window(*(code.numbers(2) for _ in Window._fields))
-        depth = channels * window.kernel[0] * window.kernel[1]
-        runs = _window_runs(code, window, pitch, code.array(np.float32))
-    writer, sums = Writer(code, epilogue, groups * columns), code.stack(np.float32, height * width)
-    for outer, tiles in _passes(code, block):
-        of_rows, group, panel = outer.unravel(groups, panels)
-        weights, left = packed + (group * panels + panel) * depth * width, panel * width
-        column, filled = group * columns + left, np.minimum(columns - left, width)
-        starts = range(0, width, lanes)
-        biases = [writer.bias(column + at, code.first(filled - at)) for at in starts]
-        for tile in tiles:
-            first = (of_rows * block + tile) * height
-            count = np.minimum(rows - first, height)
-            # The first tiles of a block each fetch a part of the next panel.
-            ahead = weights + depth * (width + np.minimum(tile, (width - 1) // _LINE) * _LINE)
-            for fewer, most in pairwise(sorted({0, 1, 2, 4, height})):
-                with code.when((count > fewer) & (count <= most)):
-                    numbers = [np.minimum(first + at, rows - 1) for at in range(most)]
-                    taps = runs(x + group * channels, numbers)
-                    multiply(code, taps, most, channels, weights, ahead, biases, sums)
-            with code.when(filled == width):
-                for row in code.range(count):
-                    for at in starts:
-                        writer.store(sums.load(row * width + at), first + row, column + at, None)
-            with code.when(filled < width):
-                for at in code.range(0, filled, lanes):
-                    mask = code.first(filled - at)
-                    for row in code.range(count):
-                        writer.store(sums.load(row * width + at), first + row, column + at, mask)
+def _product(code: Code, height: int, vectors: int, kind: type[Rows], epilogue: Epilogue) -> None:
+    work = _Product(code, height, vectors * code.lanes, kind, epilogue)
+    for number, start, stop in code.passes(work.block):
+        work.do_pass(number, start * height, stop * height)
 
 
-def _passes(code: Code, block: Number) -> Iterator[tuple[Number, Iterator[Number]]]:
-    """The tasks, as passes of a block through a panel: the number of each, and its tiles."""
-    for outer in code.range(code.start // block, (code.stop + block - 1) // block):
-        start, stop = code.start - outer * block, code.stop - outer * block
-        yield outer, code.range(np.maximum(start, 0), np.minimum(stop, block))
+class _Pass(NamedTuple):
+    """Some rows of a block, and a panel. `start` and `stop` count rows from the block's `top`."""
+
+    x: Pointer  # from the group's first channel
+    weights: Pointer
+    top: Number
+    start: Number
+    stop: Number
+    column: Number
+    filled: Number  # of the panel's columns
 
 
-# From the input and the numbers of some rows, to a loop over taps: its index, and each row's run.
-Runs = Callable[[Pointer, list[Number]], Iterator[tuple[Number, list[Pointer]]]]
+class Fetch(NamedTuple):
+    """Memory that a tile asks for in advance: `pace` bytes at each step of the depth."""
+
+    start: Pointer
+    pace: Number
+    lines: int  # in each turn of the innermost loop
+
+    @classmethod
+    def of(cls, start: Pointer, size: int, parts: Number, lines: int) -> "Fetch":
+        """One of `parts` shares in `size` floats a step, as far as `lines` go."""
+        pace = (4 * size + parts - 1).unravel(np.maximum(parts, 1))[0]
+        return cls(start.view(np.uint8), np.minimum(pace, 4 * _LINE * lines // _UNROLLED), lines)
+
+    def after(self, steps: Number) -> "Fetch":
+        return self._replace(start=self.start + steps * self.pace)
 
 
-def _adjacent_runs(pitch: Number) -> Runs:
-    return lambda x, rows: iter([(0, [x + row * pitch for row in rows])])
+class _Product:
+    def __init__(
+        self, code: Code, height: int, width: int, kind: type[Rows], epilogue: Epilogue
+    ) -> None:
+        self._code, self._height, self._width = code, height, width
+        self._x, self._packed = code.array(np.float32), code.array(np.float32)
+        self._count, self._depth, self._groups, self._columns, self._panels = code.numbers(5)
+        self.block, self._slice_depth, self._group_step = code.numbers(3)
+        self._rows = kind(code, _TILES_IN_A_BLOCK * height)
+        self._writer = Writer(code, epilogue, self._groups * self._columns)
+        self._biases = code.stack(np.float32, width)
+        self._sums = code.stack(np.float32, _TILES_IN_A_BLOCK * height * width)
 
+    def do_pass(self, number: Number, start: Number, stop: Number) -> None:
+        code, height, width, depth = self._code, self._height, self._width, self._depth
+        block, group, panel = number.unravel(self._groups, self._panels)
+        top, left = block * self.block * height, panel * width
+        stop, filled = np.minimum(stop, self._count - top), np.minimum(self._columns - left, width)
+        x, column = self._x + group * self._group_step, group * self._columns + left
+        weights = self._packed + (group * self._panels + panel) * depth * width
+        own = _Pass(x, weights, top, start, stop, column, filled)
+        for at in range(0, width, code.lanes):
+            self._biases.store(at, self._writer.bias(column + at, code.first(filled - at)))
+        self._rows.begin(top, self.block * height)
+        tiles, rest = np.maximum(stop - start, 0).unravel(height)
+        is_direct = (filled == width) & self._writer.is_light
+        # Between them, the passes of a block fetch the next block, and its tiles the next slice.
+        next_block = self._x + (top + self.block * height) * self._rows.pitch
+        inputs = Fetch.of(next_block, height, self._panels, -(-height * _UNROLLED // _LINE))
+        inputs = inputs.after((group * self._panels + panel) * self.block * depth)
+        for near in code.range(0, depth, self._slice_depth):
+            far = np.minimum(near + self._slice_depth, depth)
+            lines = -(-width * _UNROLLED // (3 * _LINE))  # enough if there are three tiles
+            coming = Fetch.of(weights + far * width, width, tiles, lines)
+            for tile in code.range(tiles):
+                fetches = [coming.after(tile * (far - near) - near)]
+                fetches += [inputs.after(tile * depth)] * (type(self._rows) is Rows)
+                first = start + tile * height
+                totals = self._multiply(own, first, height, near, far, fetches)
+                self._finish_tile(own, first, totals, is_direct & (far == depth))
+            for count in (count for count in (4, 2, 1) if count < height):
+                with code.when(rest & count != 0):
+                    first = stop - (rest & 2 * count - 1)
+                    self._keep(self._multiply(own, first, count, near, far), first)
+        self._store_kept(own, np.where(is_direct, stop - rest, start))
 
-def _window_runs(code: Code, window: Window, pitch: Number, zeros: Pointer) -> Runs:
-    (height, width), (down, across), (top, left) = window.size, window.strides, window.before
+    def _multiply(
+        self,
+        own: _Pass,
+        first: Number,
+        count: int,
+        near: Number,
+        far: Number,
+        fetches: Sequence[Fetch] = (),
+    ) -> list[Number]:
+        """`count` rows, through the slice from `near` to `far`."""
+        code, width, is_first = self._code, self._width, near == 0
+        earlier = self._biases.where(is_first, self._sums + first * width)
+        totals = [
+            code.variable((earlier + row * np.where(is_first, 0, width)).load(at))
+            for row, at in product(range(count), range(0, width, code.lanes))
+        ]
+        for segment in self._rows.segments(own.x, [first + at for at in range(count)], near, far):
+            multiply(code, totals, segment, own.weights, fetches)
+        return [total.value for total in totals]
 
-    def runs(x: Pointer, rows: list[Number]) -> Iterator[tuple[Number, list[Pointer]]]:
-        corners = []
-        for row in rows:
-            image, i, j = row.unravel(*window.windows)
-            i, j = i * down - top, j * across - left
-            corners.append((x + ((image * height + i) * width + j) * pitch, i, j))
-        for tap_row in code.range(window.kernel[0]):
-            for tap_column in code.range(window.kernel[1]):
-                below, beside = tap_row * window.dilations[0], tap_column * window.dilations[1]
-                offset, pixels = (below * width + beside) * pitch, []
-                for corner, i, j in corners:
-                    exists = (i + below).is_index_of(height) & (j + beside).is_index_of(width)
-                    pixels.append((corner + offset).where(exists, zeros))
-                yield tap_row * window.kernel[1] + tap_column, pixels
+    def _finish_tile(
+        self, own: _Pass, first: Number, totals: list[Number], is_direct: Number
+    ) -> None:
+        code, writer, width, rows = self._code, self._writer, self._width, range(self._height)
+        row, soon = own.top + first, own.column + width * writer.is_light
+        for below, at in product(rows, range(_LINE, width + _LINE, _LINE)):
+            writer.prefetch(row + below, soon + min(at, width) - 1)
+        with code.when(is_direct):
+            places = product(rows, range(0, width, code.lanes))
+            for total, (below, at) in zip(totals, places, strict=True) if writer.is_light else ():
+                writer.store(total, row + below, own.column + at, None)
+        with code.when(~is_direct):
+            self._keep(totals, first)
 
-    return runs
+    def _keep(self, totals: list[Number], first: Number) -> None:
+        for at, total in enumerate(totals):
+            (self._sums + first * self._width).store(at * self._code.lanes, total)
+
+    def _store_kept(self, own: _Pass, first: Number) -> None:
+        sums, count = self._sums + first * self._width, np.maximum(own.stop - first, 0)
+        for at, mask in self._code.vectors(own.filled):
+            self._writer.store_kept(
+                sums + at, self._width, own.top + first, count, own.column + at, mask
+            )
 
 
 def multiply(
     code: Code,
-    runs: Iterator[tuple[Number, list[Pointer]]],
-    height: int,
-    channels: Number,
+    totals: list[Variable],
+    segment: Segment,
     weights: Pointer,
-    ahead: Pointer,
-    biases: list[Number],
-    sums: Pointer,
+    fetches: Sequence[Fetch] = (),
 ) -> None:
-    """Leave in `sums` a tile of `height` rows and a vector for each of `biases`."""
-    lanes, width = code.lanes, len(biases) * code.lanes
-    totals = [[code.variable(bias) for bias in biases] for _ in range(height)]
-    for tap, rows in runs:
-        own, coming = weights + tap * channels * width, ahead + tap * channels * _LINE
-        for channel in code.range(channels):
-            line = own + channel * width
-            factors = [line.load(at) for at in range(0, width, lanes)]
-            coming.prefetch(channel * _LINE)
-            for row, of_row in zip(rows, totals, strict=True):
-                element = row[channel].broadcast(lanes)
-                for factor, total in zip(factors, of_row, strict=True):
+    """Add to the vectors of a tile, which come row by row."""
+    (near, length, runs, offsets), lanes = segment, code.lanes
+    width = len(totals) // len(runs) * lanes
+    weights, fetches = weights + near * width, [fetch.after(near) for fetch in fetches]
+
+    def add(first: Number, count: int) -> None:
+        lines, rows = weights + first * width, runs if offsets else [run + first for run in runs]
+        for step in range(count):
+            factors = [lines.load(step * width + at) for at in range(0, width, lanes)]
+            place, sums = (offsets + first)[step] if offsets else step, iter(totals)
+            for row in rows:
+                element = row[place].broadcast(lanes)
+                for factor, total in zip(factors, sums, strict=False):
                     total.value = element.fma(factor, total.value)
-    for at, total in enumerate(total for of_row in totals for total in of_row):
-        sums.store(at * lanes, total.value)
+
+    unrolled = length & -_UNROLLED if fetches else 0  # only whole tiles repay the longer code
+    for first in code.range(0, unrolled, _UNROLLED) if fetches else ():
+        add(first, _UNROLLED)
+        for fetch in fetches:
+            start = fetch.after(first).start
+            for line in range(fetch.lines):
+                start.prefetch(line * 4 * _LINE)
+    for first in code.range(unrolled, length):
+        add(first, 1)

@@ -8,8 +8,9 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.host.epilogue import NO_EPILOGUE
+from opreg.backends.host.kernel import Scratch, fresh_scratch
 from opreg.backends.onednn.kernel import Chain, Run
-from opreg.backends.onednn.primitive import Call, Scratch, fresh_scratch
+from opreg.backends.onednn.primitive import Call
 from opreg.backends.onednn.threads import library_threads
 from opreg.backends.onednn.tiled import product
 from opreg.backends.onednn.winograd.tiling import ITEM, Tiling, lanes_of
@@ -39,11 +40,9 @@ class Filtering:
         self._program = lower(epilogue, (out.dtype,) * (1 + self._inlined))
         self._bytes = [tiling.at_once * tiling.points * c * ITEM for c in problem.channels]
         self._no_bias = np.zeros(out.shape[1], np.float32)
-        panels = product.panels_of(tiling.points, *problem.channels)  # a group for each point
+        panels = product.panels_of(tiling.points, problem.channels[1])  # a group for each point
         self._pack = Chain((problem.arrange, tiling.scheme, product.PackColumns(panels)))
-        self._product = product.prepare(
-            panels, tiling.at_once, problem.channels[0], None, NO_EPILOGUE, ()
-        )
+        self._product = product.prepare(panels, tiling.at_once, problem.channels[0], NO_EPILOGUE)
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
         self._call(out := ctx.output(), ctx, arrays, fresh_scratch, partial)()
