@@ -99,7 +99,7 @@ class _Splicer:
         for quantized in placement.layers:
             parts = self._parts(quantized.layer.node.names, quantized.layer.name)
             self._written = []
-            self._layer(quantized, parts, quantized.layer.input in placement.stored)
+            self._layer(quantized, parts, placement.reads_stored(quantized))
             self._replace(parts[-1])
         for value, affine in placement.stored.items():
             node = graph.nodes[graph.positions[value]]
@@ -144,6 +144,8 @@ class _Splicer:
         x = node.inputs[0]
         if node.attrs.get("transA"):
             x = self._add("Transpose", x)
+        if quantized.attenuation:
+            x = self._add("Mul", x, quantized.attenuation)
         if quantized.input and not is_rounded:
             x = self._rounded(x, quantized.input)
         if layer.kind == "conv2d":
@@ -195,7 +197,7 @@ class _Splicer:
         key, shape = quantized.integers.key, quantized.scales.shape
         integers = self._known.array(quantized.integers)
         if self._recipe.mode == "weights":
-            stored = integers.astype(ml_dtypes.int4) if self._recipe.bits == 4 else integers
+            stored = integers.astype(ml_dtypes.int4) if quantized.bits == 4 else integers
             return self._constant(stored, key), None
         if self._recipe.symmetric:
             return self._constant(integers, key), np.zeros(shape, np.int8)

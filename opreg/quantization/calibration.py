@@ -9,12 +9,11 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from opreg.errors import InvalidArgumentError
 from opreg.graph.core import Graph
 from opreg.graph.examples import Examples
-from opreg.quantization.equalizing import Equalizer
+from opreg.quantization.equalizing import Amplifier, Attenuator, Channels
 from opreg.quantization.layers import Flow, Key, layers_of
 from opreg.quantization.placement import wanted
 from opreg.quantization.ranges import Histogram, Method
@@ -24,21 +23,33 @@ from opreg.tensors.core import Tensor
 
 
 class _Seen:
-    def __init__(self) -> None:
-        self.input, self.output = Histogram(), Histogram()
-        self.sums: Any = 0.0  # of each input channel
-        self.count = 0
-        self.equalizer: Equalizer | None = None
+    """Of one layer."""
 
-    @np.errstate(all="ignore")
+    def __init__(self) -> None:
+        self.input, self.output, self.channels = Histogram(), Histogram(), Channels()
+        self.attenuator: Attenuator | None = None
+        self.amplifier: tuple[Amplifier, Channels] | None = None  # with what its readers see
+
     def see_input(self, channel_axis: int, tensor: Tensor) -> None:
         self.input.add(x := tensor.numpy())
-        rows = np.moveaxis(x, channel_axis, -1)
-        self.sums += rows.sum(tuple(range(x.ndim - 1)), np.float64)
-        self.count += x.size // rows.shape[-1]
+        self.channels.add(x, channel_axis)
 
     def see_output(self, tensor: Tensor) -> None:
         self.output.add(tensor.numpy())
+
+    def result(self, key: Key, method: Method, percentile: float, symmetric: bool) -> Calibrated:
+        input, output = (
+            each.range(method, percentile=percentile, symmetric=symmetric)
+            for each in (self.input, self.output)
+        )
+        return Calibrated(
+            *key,
+            input,
+            output if any(output) else None,
+            packed(self.channels.sums / self.channels.count),
+            self.attenuator.result(self.channels, symmetric) if self.attenuator else None,
+            self.amplifier[0].result(self.amplifier[1], symmetric) if self.amplifier else None,
+        )
 
 
 def calibrated(
@@ -51,18 +62,20 @@ def calibrated(
     seen: defaultdict[Key, _Seen] = defaultdict(_Seen)
 
     def watched(graph: Graph, known: Examples) -> Graph:
-        layers = wanted(layers_of(graph, known, recipe.mode), recipe)
-        inputs = [
-            (layer.input, partial(seen[layer.key].see_input, layer.channel_axis))
-            for layer in layers
-            if layer.kind != "embedding"
-        ]
-        flow = Flow(graph, layers)
+        found = wanted(layers_of(graph, known, recipe.mode), recipe)
+        flow = Flow(graph, layers := [layer for layer in found if layer.kind != "embedding"])
+        inputs = [(x.input, partial(seen[x.key].see_input, x.channel_axis)) for x in layers]
         outputs = [(x.result, seen[x.key].see_output) for x in flow.shortcuts()]
-        for link in flow.links() if method == "mse" else ():
-            writer = seen[link.writer.key]
-            writer.equalizer = writer.equalizer or Equalizer(link, known)
-            outputs.append((link.readers[0].input, writer.equalizer.see))
+        if method == "mse":
+            for writer, readers in flow.links():
+                seen[writer.key].amplifier = (
+                    Amplifier(readers, known),
+                    seen[readers[0].key].channels,
+                )
+            for readers in flow.readers("linear").values():
+                attenuator = Attenuator(readers, known)
+                for reader in readers:
+                    seen[reader.key].attenuator = attenuator
         return replace(graph, taps=(*inputs, *outputs))
 
     for sample in samples:
@@ -72,19 +85,10 @@ def calibrated(
                 raise InvalidArgumentError(
                     f"[quantize] sample {sample.number} brings NaN or infinity to the layer {name}"
                 )
-
-    range_of = partial(
-        Histogram.range, method=method, percentile=percentile, symmetric=recipe.symmetric
-    )
-    layers = []
-    for key, each in seen.items():
-        input, output = range_of(each.input), range_of(each.output)
-        if any(input):  # zeros say nothing of a range
-            means = packed(each.sums / each.count)
-            equalized = each.equalizer.result(recipe.symmetric) if each.equalizer else None
-            layers.append(
-                Calibrated(*key, input, output if any(output) else None, means, equalized)
-            )
-    if seen and not layers:
+    reached = {key: each for key, each in seen.items() if any(each.input.range("minmax"))}
+    if seen and not reached:  # zeros say nothing of a range
         raise InvalidArgumentError("[quantize] the samples bring nothing but zeros to every layer")
+    layers = (
+        each.result(key, method, percentile, recipe.symmetric) for key, each in reached.items()
+    )
     return msgspec.structs.replace(recipe, layers=tuple(layers))

@@ -23,7 +23,7 @@ def inserted(graph: Graph, known: Examples, placement: Placement) -> Graph:
     def write(node: Node, call: Builder) -> Value:
         (result,) = node.outputs
         if quantized := layers.get(result):
-            out = written(call, quantized, node, quantized.layer.input in placement.stored)
+            out = written(call, quantized, node, placement.reads_stored(quantized))
         else:
             (out,) = call.add(node.op, node.inputs, node.attrs, node.request).outputs
         return rounded(call, out, placement.stored[result]) if result in placement.stored else out
@@ -49,6 +49,8 @@ def written(call: Builder, quantized: QuantizedLayer, node: Node, is_rounded: bo
         bias = call("dequantize_linear", quantized.bias, quantized.bias_scales, None, 0)
     elif quantized.bias and quantized.bias.is_constant:
         bias = quantized.bias
+    if quantized.attenuation and not is_rounded:
+        x = call("multiply", x, quantized.attenuation)
     if quantized.is_dynamic:
         product = _dynamic_product(call, x, quantized)
         return call("add", product, bias) if bias else product

@@ -141,11 +141,15 @@ class Flow:
                 return
             value = producer.inputs[0]
 
-    def links(self) -> Iterator[Link]:
+    def readers(self, kind: Kind) -> dict[Value, list[Layer]]:
         reading: dict[Value, list[Layer]] = {}
-        for layer in self._convolutions.values():
-            reading.setdefault(layer.input, []).append(layer)
-        for value, readers in reading.items():
+        for layer in self._layers.values():
+            if layer.kind == kind:
+                reading.setdefault(layer.input, []).append(layer)
+        return reading
+
+    def links(self) -> Iterator[Link]:
+        for value, readers in self.readers("conv2d").items():
             if value not in self._finishing or len(readers) != self._readers[value]:
                 continue
             path = [self._producer(value)]

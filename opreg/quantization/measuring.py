@@ -73,7 +73,7 @@ class _Meters:
             yield layer.input, self.input.expect
             yield node.inputs[0], partial(self.input.meet, gains)
         yield from ((layer.result, each.expect) for each in (self.alone, self.accumulated))
-        twin = written(call, quantized, node, is_rounded=True)
+        twin = written(call, quantized, node, is_rounded=bool(quantized.input))
         yield twin, partial(self.alone.meet, _by_channel(quantized.gains.output, layer))
 
     def within_model(self, quantized: QuantizedLayer) -> Tap:

@@ -165,23 +165,24 @@ def quantize(
     method: Method,
     percentile: float,
 ) -> QuantizedModel:
-    """A static recipe that has no layers yet gets them from the samples."""
+    """A recipe that has no layers yet gets them from the samples."""
     if isinstance(model, QuantizedModel) or not callable(model):
         raise InvalidTypeError(f"[quantize] expected a float model, got {type(model).__name__}")
     check_method(method, percentile)
     names = _names(keep_float)
     recipe = msgspec.structs.replace(recipe, keep_float=(*recipe.keep_float, *names))
-    if recipe.mode == "static" and not recipe.layers:
-        if samples is None:
+    calibrates = recipe.mode != "weights" and not recipe.layers
+    if samples is None:
+        if calibrates and recipe.mode == "static":
             raise InvalidArgumentError(
                 "[quantize] expected samples to calibrate on; the modes 'dynamic' and 'weights' "
                 "need none"
             )
-        example = next(calls := samples_of(samples, "Calibrating"))
+        return QuantizedModel(model, recipe)._tried(names)
+    example = next(calls := samples_of(samples, "Calibrating" if calibrates else None))
+    if calibrates:
         recipe = calibrated(model, chain([example], calls), recipe, method, percentile)
-        return QuantizedModel(model, recipe, example)._tried(names)
-    first = None if samples is None else next(samples_of(samples))
-    return QuantizedModel(model, recipe, first)._tried(names)
+    return QuantizedModel(model, recipe, example)._tried(names)
 
 
 def _names(given: Iterable[str]) -> tuple[str, ...]:

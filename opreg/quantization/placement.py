@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from opreg.quantization import weights
 from opreg.quantization.layers import Flow, Key, Layer, layers_of, matches
 from opreg.quantization.ranges import Range
 from opreg.quantization.recipe import Calibrated, Recipe, floats
+
+MIN_VOCABULARY = 4096
 
 
 class Affine(NamedTuple):
@@ -35,13 +37,13 @@ class Affine(NamedTuple):
 
 @dataclass
 class Gains:
-    """What the channels of a convolution's input and output are multiplied by, if anything."""
+    """What the channels of a layer's input and output are multiplied by, if anything."""
 
     input: np.ndarray | None = None
     output: np.ndarray | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class QuantizedLayer:
     """`scales` lie along `axis`. With `bias_scales`, the bias is an int32."""
 
@@ -51,10 +53,12 @@ class QuantizedLayer:
     scales: Value
     axis: int
     block_size: int = 0
+    bits: int = 8
     bias: Value | None = None
     bias_scales: Value | None = None
     input: Affine | None = None  # if it was calibrated
     gains: Gains = field(default_factory=Gains)
+    attenuation: Value | None = None  # the input's gains, where no layer before applies them
     is_dynamic: bool = False
 
 
@@ -64,6 +68,9 @@ class Placement:
     layers: list[QuantizedLayer] = field(default_factory=list)
     stored: dict[Value, Affine] = field(default_factory=dict)  # rounded for all of their readers
     uncalibrated: list[Layer] = field(default_factory=list)
+
+    def reads_stored(self, quantized: QuantizedLayer) -> bool:
+        return quantized.layer.input in self.stored and not quantized.attenuation
 
 
 def wanted(layers: list[Layer], recipe: Recipe) -> list[Layer]:
@@ -78,16 +85,20 @@ def placed(graph: Graph, known: Examples, recipe: Recipe) -> Placement:
     for layer in layers:
         call, key = Builder(layer.node.request, known), layer.key
         try:
-            if recipe.mode != "static" or layer.kind == "embedding":
-                placement.layers.append(_weights_only(call, layer, recipe))
-            elif key in seen:
-                affine = Affine.covering(ranges[key], recipe.symmetric)
-                placement.layers.append(_static(call, layer, affine, gains[key], seen[key].means))
-                placement.stored |= dict.fromkeys(flow.stored_as(layer.input), affine)
+            if key in seen and recipe.mode != "weights":
+                is_static = recipe.mode == "static"
+                input = Affine.covering(ranges[key], recipe.symmetric) if is_static else None
+                placement.layers.append(_calibrated(call, layer, input, gains[key], seen[key]))
+            elif recipe.mode != "static" or layer.kind == "embedding":
+                is_last = layer is placement.found[-1]
+                placement.layers.append(_uncalibrated(call, layer, recipe, is_last))
             else:
                 placement.uncalibrated.append(layer)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"[quantize] {layer.name}: {error}") from None
+    for each in placement.layers:
+        if each.input and not each.attenuation:
+            placement.stored |= dict.fromkeys(flow.stored_as(each.layer.input), each.input)
     for layer in flow.shortcuts():
         if extent := seen[layer.key].output:
             placement.stored[layer.result] = Affine.covering(extent, recipe.symmetric)
@@ -95,52 +106,59 @@ def placed(graph: Graph, known: Examples, recipe: Recipe) -> Placement:
 
 
 def _inputs(flow: Flow, seen: dict[Key, Calibrated]) -> tuple[dict[Key, Range], dict[Key, Gains]]:
-    """Gains apply only while the layers on both sides of them are quantised."""
+    """A convolution amplifies its output only while all its readers are quantised too."""
     ranges, gains = {key: each.input for key, each in seen.items()}, defaultdict[Key, Gains](Gains)
+    equalized = {key: each.attenuated for key, each in seen.items() if each.attenuated}
     for writer, readers in flow.links():
-        if equalized := seen[writer.key].equalized:
-            gains[writer.key].output = floats(equalized.gains)
-            for reader in readers:
-                ranges[reader.key], gains[reader.key].input = (
-                    equalized.range,
-                    floats(equalized.gains),
-                )
+        if amplified := seen[writer.key].amplified:
+            gains[writer.key].output = floats(amplified.gains)
+            equalized |= {reader.key: amplified for reader in readers}
+    for key, each in equalized.items():
+        ranges[key], gains[key].input = each.range, floats(each.gains)
     return ranges, gains
 
 
-def _weights_only(call: Builder, layer: Layer, recipe: Recipe) -> QuantizedLayer:
-    is_linear = layer.kind == "linear"
-    bits, block_size = (recipe.bits, recipe.block_size) if is_linear else (8, 0)
+def _uncalibrated(call: Builder, layer: Layer, recipe: Recipe, is_last: bool) -> QuantizedLayer:
+    """What maps to or from a vocabulary keeps 8 bits: there, 4 lose more than in all the rest."""
+    weight, is_linear = layer.weight, layer.kind == "linear"
+    is_head = is_linear and is_last and weight.shape[1] >= max(MIN_VOCABULARY, 2 * weight.shape[0])
+    bits, block_size = (recipe.bits, recipe.block_size) if is_linear and not is_head else (8, 0)
     if block_size:
-        axis, scales = 0, call.folded(weights.block_scales, layer.weight, block_size, bits)
+        axis, scales = 0, call.folded(weights.block_scales, weight, block_size, bits)
     else:
         axis = int(is_linear)
-        scales = call.folded(weights.channel_scales, layer.weight, axis, bits)
-    integers = call.folded(weights.integers, layer.weight, scales, axis, block_size, bits)
+        scales = call.folded(weights.channel_scales, weight, axis, bits)
+    integers = call.folded(weights.integers, weight, scales, axis, block_size, bits)
     is_dynamic = is_linear and recipe.mode == "dynamic"
-    return QuantizedLayer(
-        layer, layer.weight, integers, scales, axis, block_size, layer.bias, is_dynamic=is_dynamic
-    )
+    form = axis, block_size, bits
+    return QuantizedLayer(layer, weight, integers, scales, *form, layer.bias, is_dynamic=is_dynamic)
 
 
-def _static(
-    call: Builder, layer: Layer, input: Affine, gains: Gains, means: bytes
+def _calibrated(
+    call: Builder, layer: Layer, input: Affine | None, gains: Gains, seen: Calibrated
 ) -> QuantizedLayer:
     weight, bias, is_convolution = layer.weight, layer.bias, layer.kind == "conv2d"
     axis, has_fixed_bias = int(not is_convolution), bias.is_constant if bias else is_convolution
-    if gains.input is not None or gains.output is not None:
+    attenuation = None
+    if is_convolution and (gains.input is not None or gains.output is not None):
         weight = call.folded(weights.equalized, weight, gains.input, gains.output)
+    elif gains.input is not None:
+        weight = call.folded(weights.attenuated, weight, gains.input)
+        attenuation = call.folded(np.array, gains.input)
     if bias and gains.output is not None:
         bias = call.folded(np.multiply, bias, gains.output)
     scales = call.folded(weights.channel_scales, weight, axis, 8)
-    if is_convolution and bias and has_fixed_bias:
-        scales = call.folded(weights.with_room_for_bias, scales, bias, input.scale)
+    input_scale = input.scale if input and is_convolution and has_fixed_bias else None
+    if bias and input_scale:
+        scales = call.folded(weights.with_room_for_bias, scales, bias, input_scale)
     integers = call.folded(weights.integers, weight, scales, axis, 0, 8)
-    if means and has_fixed_bias:
-        terms = weight, integers, scales, axis, floats(means), gains.input
+    if seen.means and has_fixed_bias:
+        terms = weight, integers, scales, axis, floats(seen.means), gains.input
         bias = call.folded(weights.corrected_bias, bias, *terms)
-    bias_scales = None
-    if is_convolution and bias and has_fixed_bias:
-        bias_scales = call.folded(np.multiply, scales, input.scale)
-        bias = call.folded(weights.bias_integers, bias, bias_scales)
-    return QuantizedLayer(layer, weight, integers, scales, axis, 0, bias, bias_scales, input, gains)
+    quantized = QuantizedLayer(layer, weight, integers, scales, axis, bias=bias)
+    if bias and input_scale:
+        quantized.bias_scales = call.folded(np.multiply, scales, input_scale)
+        quantized.bias = call.folded(weights.bias_integers, bias, quantized.bias_scales)
+    return replace(
+        quantized, input=input, is_dynamic=not input, gains=gains, attenuation=attenuation
+    )

@@ -33,7 +33,7 @@ def packed(values: np.ndarray) -> bytes:
 
 
 class Equalized(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """A gain for each output channel of a layer, and the range that its readers then see."""
+    """A gain for each channel of a tensor, and the range that it then has."""
 
     gains: bytes
     range: _Range
@@ -51,7 +51,8 @@ class Calibrated(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_d
     input: _Range
     output: _Range | None = None  # of a shortcut, which waits in 8 bits for the other branch
     means: bytes = b""  # of each input channel, in float32
-    equalized: Equalized | None = None
+    attenuated: Equalized | None = None  # its input, by a product that is written before it
+    amplified: Equalized | None = None  # its output, through its own weights
 
     def __post_init__(self) -> None:
         if len(self.means) % 4 or not np.isfinite(floats(self.means)).all():

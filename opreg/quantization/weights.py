@@ -37,6 +37,13 @@ def block_scales(weight: Array, block_size: int, bits: int) -> Array:
     return floored(fitted, weight.dtype)
 
 
+def attenuated(weight: Array, gains: Array) -> Array:
+    """The matrix for an input whose channels are multiplied by gains."""
+    if len(gains) != len(weight):
+        raise InvalidArgumentError("its gains are not those of its channels")
+    return weight / gains[:, None]
+
+
 def equalized(filter: Array, input_gains: Array | None, output_gains: Array | None) -> Array:
     """The filter for inputs and outputs whose channels are multiplied by gains."""
     if output_gains is not None:

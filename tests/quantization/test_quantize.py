@@ -70,6 +70,11 @@ def test_modes_that_need_no_samples(encoder, rng, error, settings, bound):
     assert quantized.layers == ["table", "up", "down"]
 
 
+def test_the_head_over_a_vocabulary_keeps_8_bits(rng, error):
+    weight, x = rng.standard_normal((32, 4096), np.float32), rng.standard_normal((2, 32), "f")
+    assert error(opreg.quantize(linear_model(weight), mode="weights", bits=4)(x), x @ weight) < 0.01
+
+
 def test_a_captured_function_keeps_its_arguments_and_its_results(rng, error):
     filter = opreg.constant(rng.standard_normal((8, 8, 3, 3), np.float32) / 8)
 

@@ -27,7 +27,7 @@ def chain(rng):
 
 def test_the_report_agrees_with_errors_measured_from_outside(chain, rng, error, tmp_path):
     x = rng.standard_normal((64, 32), np.float32)
-    quantized = opreg.quantize(chain, [x])
+    quantized = opreg.quantize(chain, [x], calibration="minmax")
     report = quantized.report([x[:32], x[32:]])
     assert [layer.name for layer in report.layers] == quantized.layers
     assert report.output.error == pytest.approx(error(quantized(x), chain(x)), rel=1e-3)
@@ -53,7 +53,7 @@ def test_every_mode_has_a_report(encoder, rng, error, mode):
 
 def test_the_search_finds_the_layer_that_does_the_harm(chain, rng):
     samples = [rng.standard_normal((64, 32), np.float32)]
-    quantized = opreg.quantize(chain, samples)
+    quantized = opreg.quantize(chain, samples, calibration="minmax")
     assert quantized.search(samples, max_error=10) == []
     assert quantized.search(samples, max_error=0.03) == ["linear#3"]
     assert quantized.keeping_float(["linear#3"]).report(samples).output.error <= 0.03
