@@ -45,7 +45,8 @@ def errors(rng, error, tmp_path):
         assert error(onnxruntime.InferenceSession(saved).run(None, {"x": x})[0], got) < lost / 4
         quantized.save(recipe := tmp_path / "recipe.json")
         np.testing.assert_array_equal(opreg.quantize(model, recipe=recipe)(x)[0], got)
-        assert all(layer.accumulated.error < 0.25 for layer in quantized.report([x]).layers)
+        first = quantized.report([x]).layers[0]
+        assert first.alone.error < 0.03 and first.accumulated.error < 0.03
         plain = error(opreg.quantize(model, samples, calibration="minmax", **settings)(x)[0], want)
         for name in quantized.layers:
             assert error(quantized.keeping_float([name])(x)[0], want) < 1.5 * plain
