@@ -17,6 +17,7 @@ HOST_SUITES = [
     "resnet",
     "fusion",
     "zoo",
+    "decoding",
     "serving",
     "tuning",
     "profiling",
@@ -24,7 +25,7 @@ HOST_SUITES = [
     "xpu",
     "checking",
 ]
-GPU_SUITES = ["cuda", "zoo_cuda"]
+GPU_SUITES = ["cuda", "zoo_cuda", "decoding_cuda"]
 
 
 def amount(value: float, unit: str) -> str:

@@ -78,6 +78,7 @@ class Examples:
                 self.keep(origin, self.run(origin))
         return self.tensors[value]
 
+    @np.errstate(all="ignore")  # as in a kernel
     def run(self, node: Node) -> Sequence[Tensor]:
         operands = [self.tensor(x) if type(x) is Value else x for x in node.inputs]
         op, attrs, request = node.op, examples(node.attrs), node.request
@@ -101,6 +102,7 @@ class Examples:
             self.tensors[value] = result
 
 
+@np.errstate(all="ignore")
 def by_reference(call: Call, operands: Sequence[Any]) -> list[np.ndarray]:
     """For shape arithmetic, which is too small to be worth a plan."""
     arrays = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from operator import is_
 from typing import Any
 
 from opreg.devices.core import Array
@@ -33,13 +34,24 @@ class Program:
                 [DeviceGraph(device, members, freed, self._state)] if has_work else members
             )
         self._frees = last_uses(self._steps, self._outputs)
-        self._buffers = buffers
+        self._buffers, self._unbound = buffers, (self._steps, self._frees)
+        self._bound_to: list[Array] = []  # the arrays of the state
+        self._last_state: list[Array] = []
         self.run: Callable[[Live], None] = self._run_and_bind
 
     def _run(self, live: Live) -> None:
-        run(self._steps, self._frees, live)
+        if self._state and self._has_moved([live[slot.number]._array for slot in self._state]):
+            return self._run_and_bind(live)
+        return run(self._steps, self._frees, live)
+
+    def _has_moved(self, state: list[Array]) -> bool:
+        """For good, as when a new text has a new cache. Callers that take turns have not."""
+        last, self._last_state = self._last_state, state
+        return not all(map(is_, state, self._bound_to)) and all(map(is_, state, last))
 
     def _run_and_bind(self, live: Live) -> None:
+        self._steps, self._frees = self._unbound
+        self._bound_to = self._last_state = [live[slot.number]._array for slot in self._state]
         steady: Live = {slot.number: live[slot.number] for slot in self._state}
         calls: dict[Step, Callable[[], None] | None] = {}  # None for a view of a steady tensor
         for step, frees in zip(self._steps, self._frees, strict=True):

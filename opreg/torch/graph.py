@@ -6,14 +6,17 @@ the rest of the first call. So it holds views and in-place calls.
 
 from __future__ import annotations
 
+import inspect
 import operator
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional
 
 from opreg.torch import compat
 
@@ -141,9 +144,9 @@ class Graph:
 
     def _is_written(self, node: Node) -> bool:
         tensors = [tensor for alias in self.aliases[node] for tensor in self._tensors[alias]]
-        users = (user for alias in self.aliases[node] for user in alias.users)
+        uses = ((alias, user) for alias in self.aliases[node] for user in alias.users)
         is_counted = any(tensor.is_inference() or compat.version_of(tensor) for tensor in tensors)
-        return is_counted or any(map(_writes_uncounted, users))
+        return is_counted or any(alias in _written_uncounted(user) for alias, user in uses)
 
     def _is_weight(self, node: Node) -> bool:
         is_state = compat.is_module_state(node) and is_dense(example_of(node))
@@ -168,9 +171,12 @@ def _is_idle_dropout(node: Node) -> bool:
     return is_idle and bool(tensors_of(node))
 
 
-def _writes_uncounted(node: Node) -> bool:
+def _written_uncounted(node: Node) -> Sequence[Node]:
     """These calls write to their arguments, and leave the examples' version counters alone."""
-    if name_of(node) in ("batch_norm", "instance_norm"):
-        named = node.kwargs.get("training") or node.kwargs.get("use_input_stats")
-        return bool(node.args[5] if len(node.args) > 5 else named)
-    return bool(re.fullmatch(r"_(foreach|fused)_\w+_", name_of(node)))
+    if re.fullmatch(r"_(foreach|fused)_\w+_", name_of(node)):
+        return node.all_input_nodes
+    if node.target not in (functional.batch_norm, functional.instance_norm):
+        return ()
+    given = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments
+    is_updating = given.get("training", given.get("use_input_stats"))
+    return [given.get("running_mean"), given.get("running_var")] if is_updating else ()

@@ -190,7 +190,7 @@ class Partition:
 def _members(node: Node) -> list[Node]:
     """The nodes that pick the results of a call which has several."""
     members = list(node.users) if isinstance(example_of(node), tuple | list) else []
-    if not all(is_member(x) and isinstance(example_of(x), torch.Tensor) for x in members):
+    if not all(is_member(x) and type(x.args[1]) is int for x in members):
         raise NotImplementedError("its results are used as one tuple")
     return members
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from opreg.errors import UnknownNameError
 from opreg.graph import Builder, Size, Value, fixed
@@ -18,7 +19,7 @@ from opreg.graph.examples import NoExample
 from opreg.graph.sizes import derive
 from opreg.layouts import PLAIN
 from opreg.registry import default_dispatcher
-from opreg.torch import table
+from opreg.torch import compat, table
 from opreg.torch.expansion import Expansion
 from opreg.torch.graph import (
     SYMBOLIC,
@@ -108,13 +109,11 @@ class Translation:
         self._known |= {inner: self._find(outer) for inner, outer in inputs.items()}
         for inner in nodes:
             self._known[inner] = self._translated(inner, label)
-        if result is None:
-            return None
-        views = [self._known[result]] if isinstance(result, Node) else [*map(self._find, result)]
-        self._checked(node, self.read(views))
-        if not self._graph.is_alias(node):
-            views = [View(Memory(value), value) for value in self.read(views)]
-        return views[0] if isinstance(result, Node) else tuple(views)
+        made = [x for x in compat.tree_leaves(result) if isinstance(x, Node)]
+        for inner, value in zip(made, self._checked(node, self.read(made)), strict=True):
+            if not self._graph.is_alias(node):
+                self._known[inner] = View(Memory(value), value)
+        return map_arg(result, self._known.__getitem__)
 
     def _lowered(self, node: Node, lowering: table.Lowering, label: str) -> Any:
         call, tensors = self._call, tensors_of(node)

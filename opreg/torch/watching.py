@@ -8,11 +8,13 @@ owner it then copies nothing, so the mark is a dirty bit. A checksum tells wheth
 from __future__ import annotations
 
 import operator
+import re
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from opreg.tensors.core import Tensor, as_constant, constant
 from opreg.torch import compat
 from opreg.torch.tensors import DTYPES, from_torch
 
+_MAPPINGS = Path("/proc/self/maps")
 _marked: weakref.WeakValueDictionary[Hashable, _Marked] = weakref.WeakValueDictionary()
 
 
@@ -41,7 +44,7 @@ class _Marked:
     @classmethod
     def of(cls, weight: torch.Tensor) -> _Marked | None:
         key = compat.address_of(weight), weight.shape, weight.stride(), weight.dtype, weight.device
-        if key not in _marked and _is_alone_in_its_memory(weight):
+        if key not in _marked and _is_alone_in_its_memory(weight) and _mark(weight):
             return _marked.setdefault(key, cls(weight))
         return _marked.get(key)
 
@@ -63,12 +66,30 @@ class _Marked:
 def _is_alone_in_its_memory(weight: torch.Tensor) -> bool:
     storage = weight.untyped_storage()
     is_dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
-    is_whole = is_dense and 0 < weight.nbytes == storage.nbytes()
-    return is_whole and compat.holders(storage) == 2 and _mark(weight)
+    return is_dense and 0 < weight.nbytes == storage.nbytes() and compat.holders(storage) == 2
+
+
+def _move_out_of_files(weights: Sequence[torch.Tensor]) -> None:
+    """A checkpoint's loader leaves weights in a private mapping, which cannot be marked and may be
+    misaligned. Nothing else can see that memory, so a copy may take its place.
+    """
+    alone = [weight for weight in weights if weight.is_cpu and _is_alone_in_its_memory(weight)]
+    foreign = [weight for weight in alone if not weight.untyped_storage().resizable()]
+    mappings = _private_file_mappings() if foreign else []
+    for weight in foreign:
+        if any(compat.address_of(weight) in mapping for mapping in mappings):
+            with torch.inference_mode(weight.is_inference()):
+                weight.data = weight.data.clone()
+
+
+def _private_file_mappings() -> list[range]:
+    listing = _MAPPINGS.read_bytes() if _MAPPINGS.exists() else b""
+    found = re.findall(rb"^(\w+)-(\w+) rw-p \w+ \S+ [1-9]", listing, re.MULTILINE)
+    return [range(int(start, 16), int(end, 16)) for start, end in found]
 
 
 def _mark(weight: torch.Tensor) -> bool:
-    """False for memory that torch does not own, such as a mapped file's."""
+    """False for memory that torch does not own, such as a NumPy array's."""
     try:
         compat.lazy_clone(weight.detach())
     except RuntimeError:
@@ -89,6 +110,7 @@ class Watch:
         copies: bool = False,
         on_loss: Callable[[], Any] = lambda: None,
     ) -> None:
+        _move_out_of_files(weights)
         self._weights = [weakref.ref(weight, lambda _: on_loss()) for weight in weights]
         # Held, so that the memory which replaces a weight's cannot have the same address.
         self._storages = [weight.untyped_storage() for weight in weights]

@@ -100,12 +100,26 @@ def _known_mask(
     call: Builder, query: Value, key: Value, value: Value, mask: Value, **attrs: Any
 ) -> Any:
     """Without a mask, kernels pass over what no query sees, and vendors' take their fastest way."""
-    meant(mask.stage is not Stage.DATA and not attrs["causal"])
+    meant(not attrs["causal"])
+    if mask.stage is Stage.DATA:
+        return _causal_and_padded(call, query, key, value, mask, attrs)
     if call.decide(_is_causal, mask, query.sizes[2], key.sizes[2]):
         attrs |= {"causal": True, "alignment": "bottom_right"}
     else:
         meant(call.decide(_shows, mask, True))
     return call("attention", query, key, value, **attrs)
+
+
+def _causal_and_padded(
+    call: Builder, query: Value, key: Value, value: Value, mask: Value, attrs: Any
+) -> Any:
+    both = mask.made_by("logical_and")
+    meant(both and len(both.values) == 2 and all(x.dtype == bool for x in both.values))
+    known, padding = sorted(both.values, key=lambda x: x.stage)  # type: ignore[union-attr]
+    meant(known.stage is not Stage.DATA)
+    meant(call.decide(_is_causal, known, query.sizes[2], key.sizes[2]))
+    causal = {"causal": True, "alignment": "bottom_right"}
+    return call("attention", query, key, value, padding, **attrs | causal)
 
 
 def _is_causal(mask: np.ndarray, queries: int, keys: int) -> bool:

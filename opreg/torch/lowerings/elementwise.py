@@ -17,7 +17,10 @@ from opreg.torch.lowerings.common import as_value, aten, cast, lowers, prims, re
 from opreg.torch.symbols import Example
 from opreg.torch.tensors import DTYPES
 
-_ON_BOOLS = {"add": "logical_or", "multiply": "logical_and"}
+_ON_BOOLS = {
+    **dict.fromkeys(("add", "bitwise_or"), "logical_or"),
+    **dict.fromkeys(("multiply", "bitwise_and"), "logical_and"),
+}
 
 
 def _register_unary(op: str, *targets: Any) -> None:

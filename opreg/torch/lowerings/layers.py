@@ -98,12 +98,22 @@ def _batch_norm(
     weight: Value | None = None, bias: Value | None = None, training: bool = False,
     momentum: Any = 0.1, eps: Any = 1e-5,
 ) -> Any:  # fmt: skip
-    require(not training, "opreg's batch_norm takes no statistics of the batch")
+    if training:
+        require(running_mean is None and running_var is None, "it updates running statistics")
+        return _by_batch_statistics(call, input, weight, bias, eps)
     if input.ndim <= 4:
         return call("batch_norm", input, running_mean, running_var, weight, bias, eps)
     flat = call("reshape", input, (*input.sizes[:3], prod(input.sizes[3:])))
     out = call("batch_norm", flat, running_mean, running_var, weight, bias, eps)
     return call("reshape", out, input.sizes)
+
+
+def _by_batch_statistics(call: Builder, x: Value, weight: Any, bias: Any, eps: Any) -> Value:
+    """Which is also how networks without norms standardise their filters."""
+    perm = (1, 0, *range(2, x.ndim))
+    channels = call("transpose", x, perm)
+    out = call("instance_norm", call("reshape", channels, (1, x.sizes[1], -1)), weight, bias, eps)
+    return call("transpose", call("reshape", out, channels.sizes), perm)
 
 
 @lowers(aten.batch_norm)
