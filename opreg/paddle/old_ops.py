@@ -63,6 +63,17 @@ FORMS = {
         for name in ("conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose")
     },
     **{name: Form(name, _NORM, "Y") for name in ("group_norm", "instance_norm", "layer_norm")},
+    **{
+        name: Form(name, "X Scale ZeroPoint InAccum InState", "Y")
+        for name in ("dequantize_linear", "quantize_linear")
+    },
+    **{
+        name: Form(name, "X InScale InAccum InState")
+        for name in (
+            "fake_quantize_dequantize_moving_average_abs_max",
+            "moving_average_abs_max_scale",
+        )
+    },
     "addmm": Form("addmm", "Input X Y", renames={"Alpha": "alpha", "Beta": "beta"}),
     "affine_channel": Form("affine_channel", _NORM),
     "affine_grid": Form("affine_grid", "Theta OutputShape|output_shape", "Output"),
@@ -121,10 +132,11 @@ FORMS = {
     "max_pool2d_with_index": Form("max_pool2d_with_index", "X ksize", "Out Mask"),
     "mean": Form("mean_all"),
     "meshgrid": Form("meshgrid", "X*", "Out*"),
+    "multiclass_nms3": Form("multiclass_nms3", "BBoxes Scores RoisNum", "Out Index NmsRoisNum"),
     "mv": Form("mv", "X Vec"),
+    "norm": Form("norm"),
     "one_hot_v2": Form("one_hot", "X depth_tensor|depth"),
     "pad": Form("pad", "X pad_value"),
-    "pad2d": Form("pad3d", "X Paddings|paddings", added={"is_top_first": True}),
     "pad3d": Form("pad3d", "X Paddings|paddings", renames={"value": "pad_value"}),
     "pool2d": Form("pool2d", "X ksize"),
     "pool3d": Form("pool3d", "X ksize"),

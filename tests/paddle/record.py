@@ -14,14 +14,14 @@ from pathlib import Path
 
 import numpy as np
 import paddle as P
-from paddle import nn
 
+F = P.nn.functional
 RNG = np.random.default_rng(0)
 
 
 def weight(*shape):
     values = RNG.uniform(-1, 1, shape).astype("float32")
-    return P.create_parameter(shape, "float32", default_initializer=nn.initializer.Assign(values))
+    return P.create_parameter(shape, "float32", default_initializer=P.nn.initializer.Assign(values))
 
 
 def ints(*values):
@@ -39,6 +39,44 @@ def written(x, index, value):
 def evaluated(layer, *inputs, **named):
     layer.eval()
     return P.utils.flatten(layer(*inputs, **named))
+
+
+def old(op, outputs="Out", **given):
+    """An op of Paddle 2 that has no function. The names of inputs are capitalised."""
+    helper = P.base.layer_helper.LayerHelper(op)
+    results = {
+        name: helper.create_variable_for_type_inference("float32") for name in outputs.split()
+    }
+    inputs = {name: given.pop(name) for name in list(given) if name[0].isupper()}
+    helper.append_op(type=op, inputs=inputs, outputs=results, attrs=given)
+    return list(results.values())
+
+
+def quantized(x, scale, axis, bits=8, rounding=0):
+    """Only for Paddle 2: the executor of Paddle 3 quantises again where it should dequantise."""
+    limit = 2 ** (bits - 1)
+    attrs = {"bit_length": bits, "round_type": rounding, "qmin": -limit, "qmax": limit - 1}
+    for op in ("quantize_linear", "dequantize_linear"):
+        (x,) = old(op, "Y", X=x, Scale=scale, ZeroPoint=scale * 0, quant_axis=axis, **attrs)
+    return x
+
+
+def suppressed(c, *attrs):
+    corners = c.reshape([-1, 24, 4]).abs()
+    boxes = P.concat([corners[..., :2], corners[..., :2] + corners[..., 2:] + 1], -1)
+    scores, names = (
+        c.reshape([-1, 4, 24]),
+        "score_threshold nms_top_k keep_top_k nms_threshold normalized nms_eta background_label",
+    )
+    if P.__version__ < "3":
+        return old(
+            "multiclass_nms3",
+            "Out Index NmsRoisNum",
+            BBoxes=boxes,
+            Scores=scores,
+            **dict(zip(names.split(), attrs, strict=True)),
+        )
+    return P._C_ops.multiclass_nms3(boxes, scores, None, *attrs)
 
 
 def counted(x):
@@ -117,6 +155,7 @@ FAMILIES = {
         "P.strided_slice(v, [1, 2], [3, 0], [-4, 9], [-1, 3]), x[:, :, 4:0:-2]",
         "written(v, (slice(None), 1), 2.5), written(k, (Ellipsis, slice(0, 3, 2)), 9)",
         "written(x, (slice(None), slice(None), -1), v * 2), written(v, (0, slice(1, 3)), v[0, 0])",
+        "written(v, (Ellipsis, -1), v[:, :, 0]), written(v, (Ellipsis, slice(-2, 99)), v[:1, :, :1])",
         "written(v, v > 0, 0.5)",
         "written(v, (slice(None), ints(0, 2)), 1.5)",
         "P.index_put(v, (k[:, 0] * 0, k[:, 1]), v[:, 0], True)",
@@ -153,15 +192,15 @@ FAMILIES = {
         "F.batch_norm(x, weight(4), weight(4) + 2, weight(4), weight(4), use_global_stats=False)",
         "F.layer_norm(last, 4, weight(4), weight(4)), F.layer_norm(last, 4)",
         "F.layer_norm(x[..., :2, :3].reshape([-1, 4, 2, 3]), [2, 3], weight(6), weight(6))",
-        "evaluated(nn.GroupNorm(2, 4), x), evaluated(nn.GroupNorm(2, 4, data_format='NHWC'), last)",
+        "evaluated(P.nn.GroupNorm(2, 4), x), evaluated(P.nn.GroupNorm(2, 4, data_format='NHWC'), last)",
         "F.instance_norm(x, weight=weight(4), bias=weight(4)), F.local_response_norm(c, 3)",
         "F.scaled_dot_product_attention(c, c * 2, c, is_causal=True, training=False)",
-        "evaluated(nn.TransformerDecoderLayer(4, 2, 8), last[:, 0], last[:, 1])",
-        "evaluated(nn.LSTM(4, 3, 2, 'bidirect'), last[:, 0]), evaluated(nn.GRU(4, 3), last[:, 0])",
-        "evaluated(nn.GRU(4, 3, 2, 'bidirect'), last[:, 0], sequence_length=k[:, 0] + 1)",
-        "evaluated(nn.LSTM(4, 3), last[:, 0], (weight(1, 1, 3).tile([1, size(x, 0), 1]),) * 2)",
-        "evaluated(nn.SimpleRNN(4, 3, 2, 'bidirect'), last[:, 0])",
-        "evaluated(nn.SimpleRNN(4, 3, activation='relu'), last[:, 0])",
+        "evaluated(P.nn.TransformerDecoderLayer(4, 2, 8), last[:, 0], last[:, 1])",
+        "evaluated(P.nn.LSTM(4, 3, 2, 'bidirect'), last[:, 0]), evaluated(P.nn.GRU(4, 3), last[:, 0])",
+        "evaluated(P.nn.GRU(4, 3, 2, 'bidirect'), last[:, 0], sequence_length=k[:, 0] + 1)",
+        "evaluated(P.nn.LSTM(4, 3), last[:, 0], (weight(1, 1, 3).tile([1, size(x, 0), 1]),) * 2)",
+        "evaluated(P.nn.SimpleRNN(4, 3, 2, 'bidirect'), last[:, 0])",
+        "evaluated(P.nn.SimpleRNN(4, 3, activation='relu'), last[:, 0])",
     ],
     "windows": [
         "F.conv2d(x, weight(2, 2, 3, 2), weight(2), (2, 1), (1, 0, 2, 1), (1, 2), 2)",
@@ -205,6 +244,31 @@ FAMILIES = {
         ),
         *(f"F.affine_grid(c[:1, 0, :2, :3], [1, 1, 3, 4], {aligned})" for aligned in (True, False)),
     ],
+    "special": [
+        "suppressed(c, 0.1, 10, 7, 0.4, True, 1.0, -1)",
+        "suppressed(c, 0.5, -1, -1, 0.6, False, 1.0, 1)",
+        "suppressed(c, 9.0, 10, 7, 0.4, True, 1.0, -1)",
+        "quantized(v, weight(1) + 2, -1), quantized(v, weight(4) + 2, 1)",
+        "quantized(v, weight(1) + 2, -1, 8, 1), quantized(v, weight(4) + 2, 1, 4)",
+        "P.inverse(weight(3, 3))",
+        "old('dequantize_linear', 'Y', X=(weight(2, 3) * 127).round(), Scale=weight(2) + 2, ZeroPoint=weight(2) * 0, quant_axis=0)",
+        "old('fake_quantize_dequantize_abs_max', 'Out OutScale', X=v)[0]",
+        "old('fake_channel_wise_quantize_dequantize_abs_max', 'Out OutScale', X=weight(3, 4), quant_axis=1)[0]",
+        "old('fake_quantize_dequantize_moving_average_abs_max', 'Out OutScale', X=v, InScale=weight(1) + 2, is_test=True)[0]",
+        "old('moving_average_abs_max_scale', 'Out OutScale', X=v, is_test=True)[0]",
+        "old('elementwise_add', X=x, Y=weight(4), axis=1), old('elementwise_div', X=weight(4), Y=c, axis=1)",
+        "old('mul', X=c, Y=weight(24, 2), x_num_col_dims=2), old('matmul', X=v, Y=v, transpose_Y=True, alpha=0.5)",
+        "old('flatten2', 'Out XShape', X=c, axis=2)[0], old('mean', X=v), old('norm', 'Out Norm', X=v, axis=1)[0]",
+        "old('lookup_table', Ids=k.unsqueeze(-1), W=weight(4, 2))",
+        "old('affine_channel', X=x, Scale=weight(4), Bias=weight(4), data_layout='NCHW')",
+        "old('expand', X=k, expand_times=[2, 1]), old('shuffle_channel', X=x, group=2)",
+        "old('fill_constant_batch_size_like', Input=x, shape=[-1, 2], value=3.0, dtype=5)",
+        *(
+            f"old('{mode}_interp', X=x[:1, :1], scale=1.5, interp_method='{mode}', align_corners={aligned})"
+            for mode in ("nearest", "bilinear")
+            for aligned in (True, False)
+        ),
+    ],
     "control": [
         "P.static.nn.cond(size(x, 0) > 1, lambda: (v + 1, k), lambda: (v * 2, k * 2))",
         "P.static.nn.cond(v[0, 0, 0] > 0, lambda: v + 1, lambda: v * 2)",
@@ -244,6 +308,8 @@ def works(case):
     try:
         with tempfile.TemporaryDirectory() as folder:
             record([case], folder)
+    except NameError:
+        raise
     except Exception as error:
         print(f"left out: {case}: {str(error).strip().splitlines()[-1]}")
         return False

@@ -5,10 +5,12 @@ An attribute that Paddle lets a tensor give arrives as an input, and any other b
 
 from opreg.paddle.lowerings import (
     control,
+    detection,
     elementwise,
     filling,
     indexing,
     layers,
+    quantized,
     recurrent,
     reductions,
     resizing,
@@ -18,10 +20,12 @@ from opreg.paddle.lowerings import (
 
 __all__ = [
     "control",
+    "detection",
     "elementwise",
     "filling",
     "indexing",
     "layers",
+    "quantized",
     "recurrent",
     "reductions",
     "resizing",

@@ -13,6 +13,7 @@ from opreg.graph.idioms import (
     along,
     as_type,
     counting,
+    decided,
     filled,
     from_front,
     listed,
@@ -75,17 +76,36 @@ def set_value(
     dtype: Any = None,
     **lists: Any,
 ) -> Any:
-    """The same slice of the elements' positions says where the values go."""
     given, *bounds = inputs if len(inputs) == 4 else (None, *inputs)
     values = given or assign_value(call, shape=shape, dtype=x.dtype, **lists)
-    positions = call("reshape", counting(call, prod(x.sizes)), x.sizes)
-    places = slice_(call, positions, *bounds, axes=axes, decrease_axis=decrease_axes)
+    if len(axes) == 1 and not none_axes and decided(call, bounds[2]) == (1,):
+        window = slice_(call, x, *bounds, axes=axes, decrease_axis=decrease_axes)
+        update = _spread(call, as_type(call, values, x.dtype), window)
+        start = call.on_host(_first_place, listed(call, bounds[0]), x.sizes[axes[0]])
+        return call(
+            "update_slice", x, unsqueezed(call, update, decrease_axes), call.tensor(start), *axes
+        )
+    places = slice_(call, _positions(call, x), *bounds, axes=axes, decrease_axis=decrease_axes)
     return _put(call, x, unsqueezed(call, places, none_axes), values, "none")
+
+
+def _first_place(starts: Ints, size: int) -> int:
+    return slice(starts[0], None).indices(size)[0]
+
+
+def _positions(call: Builder, x: Value) -> Value:
+    """Indexed as `x` would be, they say where values go."""
+    return call("reshape", counting(call, prod(x.sizes)), x.sizes)
+
+
+def _spread(call: Builder, values: Value, target: Value) -> Value:
+    """As in an assignment, which also drops leading axes of size 1."""
+    return call("reshape", call("expand", values, target.sizes), target.sizes)
 
 
 def _put(call: Builder, x: Value, places: Value, values: Value, reduction: str) -> Any:
     """`x.flat[places] = values`."""
-    updates = call("expand", as_type(call, values, x.dtype), places.sizes)
+    updates = _spread(call, as_type(call, values, x.dtype), places)
     flat = (flatten(call, each) for each in (x, places, updates))
     return call("reshape", call("scatter_elements", *flat, 0, reduction), x.sizes)
 
@@ -96,8 +116,8 @@ def index_put(
 ) -> Any:
     columns = [column for index in indices for column in _as_integers(call, index)]
     rows = stack(call, broadcast_tensors(call, columns), axis=-1)
-    positions = call("reshape", counting(call, prod(x.sizes)), x.sizes)
-    return _put(call, x, call("gather_nd", positions, rows), value, "add" if accumulate else "none")
+    places = call("gather_nd", _positions(call, x), rows)
+    return _put(call, x, places, value, "add" if accumulate else "none")
 
 
 def _as_integers(call: Builder, index: Value) -> list[Value]:

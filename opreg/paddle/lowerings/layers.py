@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opreg.dtypes import is_inexact
+from opreg.errors import Declined
 from opreg.graph import Builder, Value
 from opreg.graph.einsum import einsum
 from opreg.graph.idioms import Ints, along, filled, moments, product
@@ -62,6 +63,13 @@ def addmm(
 @lowers("dot")
 def dot(call: Builder, x: Value, y: Value) -> Any:
     return call("reduce_sum", call("multiply", x, y), -1)
+
+
+@lowers("inverse")
+def inverse(call: Builder, x: Value) -> Any:
+    if not x.is_constant:
+        raise Declined("its matrix is not a constant")
+    return call.folded(np.linalg.inv, x)
 
 
 @lowers("einsum")

@@ -152,10 +152,8 @@ def pad3d(
     mode: str = "constant",
     pad_value: float = 0,
     data_format: str = "NCDHW",
-    is_top_first: bool = False,
 ) -> Any:
-    image = range(1, x.ndim - 1) if is_channels_last(data_format) else range(2, x.ndim)
-    axes = tuple(image if is_top_first else reversed(image))
+    axes = (3, 2, 1) if is_channels_last(data_format) else (4, 3, 2)
     return call("pad", x, listed(call, paddings), _PAD_MODES.get(mode, mode), pad_value, axes)
 
 

@@ -1,0 +1,52 @@
+"""The examples that need published models or a cluster."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import yaml
+from outside.downloads import MODELS as PUBLISHED
+from paddle_models import MODELS, assert_close, recorded
+from PIL import Image, ImageDraw, ImageFont
+from processes import run
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LINES = ["Kernels for every chip", "Total: 1234.50", "Read without a framework"]
+
+
+def example(name, *words):
+    return run(sys.executable, EXAMPLES / name, *map(str, words)).splitlines()
+
+
+@pytest.fixture
+def picture(tmp_path):
+    image = Image.new("RGB", (500, 220), "white")
+    ImageDraw.Draw(image).text(
+        (20, 20), "\n".join(LINES), "navy", ImageFont.load_default(32), spacing=30
+    )
+    image.save(tmp_path / "picture.png")
+    return tmp_path / "picture.png"
+
+
+def test_pp_ocr_reads_a_picture(picture, tmp_path):
+    (recognizer := tmp_path / "inference.onnx").symlink_to(PUBLISHED["ocr_recognition"]())
+    notes = {each.key: each.value for each in onnx.load(recognizer).metadata_props}
+    settings = {"PostProcess": {"character_dict": notes["character"].splitlines()}}
+    (tmp_path / "inference.yml").write_text(yaml.safe_dump(settings))
+    words = "--detector", PUBLISHED["ocr_detection"](), "--recognizer", recognizer
+    assert example("read_text.py", picture, *words) == LINES
+
+
+def test_minilm_finds_a_sentence_without_a_word_in_common():
+    best, *others = example("search_sentences.py", "sleeping cat")
+    assert "kitten" in best and len(others) == 2
+
+
+def test_dask_workers_give_what_paddle_gave(tmp_path, rng):
+    ((images,), (chances,)), rows = recorded("mobilenet_v3"), rng.integers(0, 2, 23)
+    np.save(tmp_path / "in.npy", images[rows])
+    files = MODELS / "mobilenet_v3", tmp_path / "in.npy", tmp_path / "out.npy"
+    example("dask_batches.py", *files, "--batch", 4)
+    assert_close([np.load(tmp_path / "out.npy")], [chances[rows]])
