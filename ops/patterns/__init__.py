@@ -3,6 +3,7 @@
 from opreg.ops.patterns import (
     activations,
     attention,
+    batching,
     norms,
     products,
     quantized_flow,
@@ -14,6 +15,7 @@ from opreg.ops.patterns import (
 __all__ = [
     "activations",
     "attention",
+    "batching",
     "norms",
     "products",
     "quantized_flow",

@@ -12,10 +12,11 @@ from opreg.ops.patterns.common import PART, Find, meant, replaces
 _SWALLOWS_SCORES = -1e30
 
 
-def _spelled(scaling: str | None, masking: str | None, clears_nan: bool) -> Find:
+def _spelled(scaling: str | None, masking: str | None, is_biased: bool, clears_nan: bool) -> Find:
     def find(
-        call: Any, query: Any, key: Any, value: Any, mask: Any, *, axis: Any, factor: Any, fill: Any
-    ) -> Any:
+        call: Any, query: Any, key: Any, value: Any, mask: Any, bias: Any,
+        *, axis: Any, factor: Any, fill: Any,
+    ) -> Any:  # fmt: skip
         scores = call("matmul", query, key, transpose_y=True)
         if scaling:
             scores = call(scaling, scores, factor)
@@ -23,7 +24,7 @@ def _spelled(scaling: str | None, masking: str | None, clears_nan: bool) -> Find
             scores = call("add", scores, mask)
         elif masking:
             scores = call("where", mask, *((scores, fill) if masking == "keep" else (fill, scores)))
-        weights = call("softmax", scores, axis)
+        weights = call("softmax", call("add", scores, bias) if is_biased else scores, axis)
         if clears_nan:
             weights = call("where", call("isnan", weights), 0, weights)
         return call("matmul", weights, value)
@@ -31,8 +32,8 @@ def _spelled(scaling: str | None, masking: str | None, clears_nan: bool) -> Find
     return find
 
 
-def _register(scaling: str | None, masking: str | None, clears_nan: bool) -> None:
-    @replaces(_spelled(scaling, masking, clears_nan))
+def _register(scaling: str | None, masking: str | None, is_biased: bool, clears_nan: bool) -> None:
+    @replaces(_spelled(scaling, masking, is_biased, clears_nan))
     def _attention(
         call: Builder,
         query: Value,
@@ -41,6 +42,7 @@ def _register(scaling: str | None, masking: str | None, clears_nan: bool) -> Non
         *,
         axis: int,
         mask: Any = None,
+        bias: Any = None,
         factor: Any = 1.0,
         fill: Any = None,
     ) -> Any:
@@ -49,6 +51,7 @@ def _register(scaling: str | None, masking: str | None, clears_nan: bool) -> Non
             meant(fill < _SWALLOWS_SCORES and query.dtype != np.float16)
             terms = [call.tensor(number, query.dtype) for number in (0, fill)]
             mask = call("where", mask, *terms[:: 1 if masking == "keep" else -1])
+        mask = call("add", mask, bias) if is_biased else mask
         scale = 1 / factor if scaling == "divide" else factor
         if query.ndim == 4:
             return call("attention", query, key, value, mask, scale=scale)
@@ -58,8 +61,10 @@ def _register(scaling: str | None, masking: str | None, clears_nan: bool) -> Non
         return call("reshape", out, out.sizes[len(leading) :])
 
 
-for _way in product((None, "multiply", "divide"), (None, "add", "keep", "fill"), (False, True)):
-    _register(*_way)
+for _scaling, _clears_nan in product((None, "multiply", "divide"), (False, True)):
+    _register(_scaling, None, False, _clears_nan)
+    for _masking, _is_biased in product(("add", "keep", "fill"), (False, True)):
+        _register(_scaling, _masking, _is_biased, _clears_nan)
 
 
 def _register_scaled(position: int, scaling: str) -> None:
@@ -137,35 +142,22 @@ def _repeated(call: Any, x: Any, wide: Any, flat: Any) -> Any:
 
 
 def _on_repeated_heads(
-    call: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any = None,
-    *,
-    wide: Any,
-    flat: Any,
-    **attrs: Any,
-) -> Any:
-    repeats = (_repeated(call, x, wide, flat) for x in (key, value))
+    call: Any, query: Any, key: Any, value: Any, mask: Any = None,
+    *, wide: Any, flat: Any, wide_value: Any, flat_value: Any, **attrs: Any,
+) -> Any:  # fmt: skip
+    repeats = _repeated(call, key, wide, flat), _repeated(call, value, wide_value, flat_value)
     return call("attention", query, *repeats, mask, **attrs)
 
 
 @replaces(_on_repeated_heads, priority=PART)
 def _grouped_heads(
-    call: Builder,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Any,
-    *,
-    wide: Any,
-    flat: Any,
-    **attrs: Any,
-) -> Any:
+    call: Builder, query: Value, key: Value, value: Value, mask: Any,
+    *, wide: Any, flat: Any, wide_value: Any, flat_value: Any, **attrs: Any,
+) -> Any:  # fmt: skip
     meant(key.ndim == 5 and key.sizes[2] == 1 and key.sizes == value.sizes)
     batch, groups, _, positions, depth = key.sizes
-    repeated = _repeated(call, key, wide, flat)
-    meant(repeated.sizes == (batch, groups * call("expand", key, wide).sizes[2], positions, depth))
+    for x, expanded, shape in ((key, wide, flat), (value, wide_value, flat_value)):
+        heads = groups * call("expand", x, expanded).sizes[2]
+        meant(_repeated(call, x, expanded, shape).sizes == (batch, heads, positions, depth))
     shared = [call("reshape", x, (batch, groups, positions, depth)) for x in (key, value)]
     return call("attention", query, *shared, mask, **attrs)

@@ -88,6 +88,29 @@ for _op in ("layer_norm", "rms_norm", "softmax"):
     _register_widened(_op)
 
 
+def _instance_norm_of_groups(
+    call: Any, x: Any, scale: Any, bias: Any, *, groups: Any, shape: Any, epsilon: Any
+) -> Any:
+    out = call("instance_norm", call("reshape", x, groups), scale, bias, epsilon)
+    return call("reshape", out, shape)
+
+
+@replaces(_instance_norm_of_groups)
+def _group_norm(
+    call: Builder, x: Value, scale: Value, bias: Value, *, groups: Any, shape: Any, epsilon: Any
+) -> Any:
+    """Which leaves an image in the layout of its convolutions."""
+    meant(x.ndim > 2 and scale.is_constant and bias.is_constant)
+    meant(call.decide(_changes_nothing, scale, bias) and x.sizes[1] % scale.size == 0)
+    meant(call("reshape", x, groups).sizes[0] == x.sizes[0])
+    meant(call("reshape", x, shape).sizes == x.sizes)
+    return call("group_norm", x, epsilon=epsilon, groups=scale.size)
+
+
+def _changes_nothing(scale: np.ndarray, bias: np.ndarray) -> bool:
+    return bool(np.all(scale == 1) and np.all(bias == 0))
+
+
 def _softmax_in_pieces(call: Any, x: Any, *, axes: Any) -> Any:
     powers = call("exp", call("subtract", x, call("reduce_max", x, axes, True)))
     return call("divide", powers, call("reduce_sum", powers, axes, True))

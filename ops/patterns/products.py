@@ -31,14 +31,19 @@ def _transposed_left(call: Builder, x: Value, y: Value, *, perm: Shape, flag: bo
     return call("matmul", _with_rows_last(call, x, perm), y, True, flag)
 
 
-@replaces(
-    lambda call, x, y, *, perm, factor: call(
-        "matmul", x, call("multiply", call("transpose", y, perm), factor)
-    ),
-    priority=SPELLING,
-)
-def _transposed_and_scaled(call: Builder, x: Value, y: Value, *, perm: Shape, factor: Any) -> Any:
-    return call("matmul", x, call("multiply", _with_rows_last(call, y, perm), factor), False, True)
+def _register_scaled(scaling: str) -> None:
+    def scaled(call: Any, x: Any, y: Any, *, perm: Any, factor: Any) -> Any:
+        return call("matmul", x, call(scaling, call("transpose", y, perm), factor))
+
+    @replaces(scaled, priority=SPELLING)
+    def _transposed_and_scaled(
+        call: Builder, x: Value, y: Value, *, perm: Shape, factor: Any
+    ) -> Any:
+        return call("matmul", x, call(scaling, _with_rows_last(call, y, perm), factor), False, True)
+
+
+_register_scaled("multiply")
+_register_scaled("divide")
 
 
 @replaces(

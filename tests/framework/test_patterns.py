@@ -90,6 +90,34 @@ def attention(call, x, fill=None):
     return call("matmul", call("softmax", scores, -1), x)
 
 
+def flat_attention(call, x, softmax_is_flat):
+    """As `torch.bmm` needs it, with two masks."""
+    flat = call("reshape", x, (-1, 5, 8))
+    scores = call("matmul", flat, call("divide", call("transpose", flat, (0, 2, 1)), 3.0))
+    scores = call("where", np.tri(5, dtype=bool), call("reshape", scores, (2, 3, 5, 5)), -np.inf)
+    steps = [("add", np.arange(15, dtype="f").reshape(3, 1, 5) % 4), ("reshape", (6, 5, 5))]
+    steps.insert(1 + softmax_is_flat, ("softmax", -1))
+    for op, argument in steps:
+        scores = call(op, scores, argument)
+    return call("matmul", scores, flat)
+
+
+def swapped_while_flat(call, x, shape=(2, 3, 8, 5)):
+    key = call("reshape", call("transpose", call("reshape", x, (-1, 5, 8)), (0, 2, 1)), shape)
+    query = call("reshape", x, (*shape[:2], 5, 8))
+    return call("matmul", call("softmax", call("matmul", query, key), -1), query)
+
+
+def flat_dense(call, x):
+    rows = call("matmul", call("reshape", x, (-1, 8)), normal(np.random.default_rng(0), 8, 8))
+    return call("add", call("reshape", rows, (2, 3, 5, 8)), x)
+
+
+def group_norm(call, x, shape=(2, 3, -1), scale=1):
+    weights = np.full(3, scale, "f"), np.zeros(3, "f")
+    return call("reshape", call("instance_norm", call("reshape", x, shape), *weights), (2, 3, 5, 8))
+
+
 def grouped(call, x):
     spaced = call("reshape", x, (2, 3, 1, 5, 8))
     wide = [call("expand", call(op, spaced), (2, 3, 2, 5, 8)) for op in ("abs", "tanh")]
@@ -155,6 +183,14 @@ def test_a_batch_norm_of_16_bits_is_fused_and_rounded_once(registry, rng):
             lambda call, x: attention(call, call("reshape", x, (6, 5, 8))),
             ["multiply", "multiply", "attention"],
         ),
+        (lambda call, x: flat_attention(call, x, True), ["divide", "attention"]),
+        (lambda call, x: flat_attention(call, x, False), ["divide", "attention"]),
+        (swapped_while_flat, ["attention"]),
+        (lambda call, x: swapped_while_flat(call, x, (3, 2, 8, 5)), ["attention"]),
+        (flat_dense, ["linear_with_epilogue"]),
+        (group_norm, ["group_norm"]),
+        (lambda call, x: group_norm(call, x, shape=(4, 3, -1)), ["instance_norm"]),
+        (lambda call, x: group_norm(call, x, scale=2), ["instance_norm"]),
         (grouped, ["abs", "tanh", "concat", "attention"]),
         (convolution, ["fused_conv2d"]),
         (
