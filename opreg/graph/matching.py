@@ -118,10 +118,11 @@ def _with_attributes(template: Template, node: Node, match: Match) -> Match | No
         if template.takes_rest and name not in template.attrs:
             match = match._replace(rest=match.rest | {name: given})
         elif type(expected) is Hole:
-            has_sizes = bool(sizes_in(given))
-            if not (grown := _filled(match, expected.name, given if has_sizes else normal[name])):
+            # The normal form of a reshape's -1 would tie the graph to one size.
+            varies = bool(sizes_in(given) or (node.op.view and node.normalises_by_size))
+            if not (grown := _filled(match, expected.name, given if varies else normal[name])):
                 return None
-            match, relied_on = grown, relied_on + [(node, name)] * (not has_sizes)
+            match, relied_on = grown, relied_on + [(node, name)] * (not varies)
         elif freeze(expected) != freeze(given):
             wanted[name] = expected
             relied_on.append((node, name))

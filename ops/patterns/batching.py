@@ -3,6 +3,7 @@
 from typing import Any
 
 from opreg.graph import Builder, Value
+from opreg.layouts import Shape
 from opreg.ops.patterns.common import PART, SPELLING, meant, replaces
 
 
@@ -25,14 +26,16 @@ def _one_reshape(call: Builder, x: Value, *, first: Any, shape: Any) -> Any:
 
 
 @replaces(
-    lambda call, x, *, shape: call("reshape", call("transpose", x, (0, 2, 1)), shape),
+    lambda call, x, *, perm, shape: call("reshape", call("transpose", x, perm), shape),
     priority=SPELLING,
 )
-def _unflattened_transpose(call: Builder, x: Value, *, shape: Any) -> Any:
-    flat = call("transpose", x, (0, 2, 1))
+def _unflattened_transpose(call: Builder, x: Value, *, perm: Shape, shape: Any) -> Any:
+    meant(x.ndim == 3 and perm[1] == 2)
+    flat = call("transpose", x, perm)
     out = call("reshape", flat, shape)
     meant(out.ndim == 4 and _keeps_matrices(flat, out))
-    return call("transpose", _batched_as(call, x, out), (0, 1, 3, 2))
+    rows = call("transpose", x, (1, 0, 2)) if perm[0] else x
+    return call("transpose", _batched_as(call, rows, out), (0, 1, 3, 2))
 
 
 @replaces(

@@ -264,3 +264,16 @@ def test_a_known_mask_becomes_an_attribute(mask, causal, rng):
     (node,) = model.explain(x).graph.nodes
     assert (node.attrs["causal"] if node.inputs[3] is None else None) is causal
     assert_close(model(x)[0], opreg.ops.attention(x, x, x, mask, backend="reference"))
+
+
+def test_a_pattern_across_a_reshape_serves_every_size(rng):
+    def program(call, x):
+        rows = call("linear", call("reshape", x, (-1, 8)), np.tri(8, dtype="f"))
+        return call("relu", call("reshape", rows, (-1, 5, 8)))
+
+    model = model_of(program)
+    for batch in (2, 3, 1):
+        x = normal(rng, batch, 5, 8)
+        assert "relu" not in ops_run(model, x)
+        assert_close(model(x)[0], program(opreg.dispatch, x))
+    assert model.source.builds == 1
