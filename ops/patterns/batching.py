@@ -4,7 +4,7 @@ from typing import Any
 
 from opreg.graph import Builder, Value
 from opreg.layouts import Shape
-from opreg.ops.patterns.common import PART, SPELLING, meant, replaces
+from opreg.ops.patterns.common import SPELLING, meant, replaces
 
 
 def _batched_as(call: Builder, x: Value, like: Value) -> Value:
@@ -65,16 +65,3 @@ def _unflattened_weights(call: Builder, scores: Value, value: Value, *, shape: A
     meant(flat.sizes[0] == value.sizes[0])
     out = call("matmul", call("softmax", scores, -1), _batched_as(call, value, scores))
     return _batched_as(call, out, flat)
-
-
-@replaces(
-    lambda call, x, weight, bias=None, *, shape: call(
-        "reshape", call("linear", x, weight, bias), shape
-    ),
-    priority=PART,
-)
-def _unflattened_linear(call: Builder, x: Value, weight: Value, bias: Any, *, shape: Any) -> Any:
-    meant(x.ndim == 2)
-    out = call("reshape", call("linear", x, weight, bias), shape)
-    meant(out.ndim > 2 and out.sizes[-1] == weight.sizes[1])
-    return call("linear", call("reshape", x, (*out.sizes[:-1], x.sizes[1])), weight, bias)

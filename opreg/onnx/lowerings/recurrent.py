@@ -6,9 +6,10 @@ from typing import Any
 from opreg.errors import Declined
 from opreg.graph import Builder, Value
 from opreg.onnx.table import register_lowering as lowers
+from opreg.runtime.lowerings import Lowering
 
 
-def _register(op_type: str, usual: tuple[str, ...], states: int) -> None:
+def _register(op_type: str, usual: tuple[str, ...], states: int) -> Lowering:
     @lowers(op_type)
     def recurrent(
         call: Builder,
@@ -41,7 +42,9 @@ def _register(op_type: str, usual: tuple[str, ...], states: int) -> None:
             raise Declined(f"the attributes {sorted(flags)} are unknown")
         return call("transpose", out, (2, 0, 1, 3)) if layout else out, *map(swapped, last)
 
+    return recurrent
+
 
 _FLAGS = ("input_forget", "linear_before_reset")
-_register("LSTM", ("sigmoid", "tanh", "tanh"), states=2)
+lstm = _register("LSTM", ("sigmoid", "tanh", "tanh"), states=2)
 _register("GRU", ("sigmoid", "tanh"), states=1)

@@ -3,20 +3,18 @@
 Most are an op in floats between dequantising and quantising, which the patterns turn into int8 ops.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opreg.errors import Declined
 from opreg.graph import Builder, Value
-from opreg.graph.idioms import as_type
+from opreg.graph.idioms import as_type, unsqueezed
 from opreg.onnx.lowerings import quantized, windows
-from opreg.onnx.lowerings.products import gemm
-from opreg.onnx.table import register_lowering
+from opreg.onnx.lowerings.microsoft.common import lowers
+from opreg.onnx.lowerings.products import gemm, transposed
+from opreg.onnx.lowerings.recurrent import lstm
 from opreg.ops.weight_only import unpacked_nibbles
-
-lowers = partial(register_lowering, domain="com.microsoft")
 
 lowers("QuantizeLinear")(quantized.quantize_linear)
 lowers("DequantizeLinear")(quantized.dequantize_linear)
@@ -108,6 +106,19 @@ def dynamic_quantize_matmul(
 ) -> Any:
     codes, scale, zero_point = quantized.dynamic_quantize_linear(call, x)
     return matmul_integer_to_float(call, codes, y, scale, y_scale, zero_point, y_zero, bias)
+
+
+@lowers("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(call: Builder, x: Value, *inputs: Any, **attrs: Any) -> Any:
+    """In floats: only its weights are rounded, where ONNX Runtime rounds each step's states too."""
+
+    def floats(weight: Value, *quantization: Value) -> Value:
+        scale, zero = (unsqueezed(call, each, range(1, 4 - each.ndim)) for each in quantization)
+        steps = call("subtract", *(call("cast", each, x.dtype) for each in (weight, zero)))
+        return transposed(call, call("multiply", steps, scale), True)
+
+    weight, recurrence = floats(inputs[0], *inputs[7:9]), floats(inputs[1], *inputs[9:])
+    return lstm(call, x, weight, recurrence, *inputs[2:7], **attrs)
 
 
 def _signed_rows(packed: np.ndarray, columns: int, bits: int, count: int) -> np.ndarray:
