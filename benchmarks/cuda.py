@@ -153,8 +153,8 @@ def host_times() -> Iterator[Row]:
         "theirs": lambda: torch.add(x, x),
     }
     seconds = interleave({who: host_timer(call) for who, call in calls.items()})
-    yield Row("host time of a small add", "torch", seconds["ours"], seconds["theirs"], 1 / 1.5)
-    yield Row("the same, given torch's tensors", "torch", seconds["borrowing"], seconds["theirs"])
+    yield Row("host time of a small add", "torch", seconds["ours"], seconds["theirs"], 1)
+    yield Row("with torch's tensors", "torch", seconds["borrowing"], seconds["theirs"], 0.5)
 
 
 def measure() -> Iterator[Row]:

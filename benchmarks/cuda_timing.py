@@ -1,10 +1,13 @@
 """Timing work that runs asynchronously on a GPU."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from cuda.bindings import driver
 
 import opreg
 from benchmarks.harness import Timer
@@ -63,3 +66,29 @@ def host_timer(call: Callable[[], object], calls: int = 2000) -> Timer:
         return (time.perf_counter() - start) / calls
 
     return run_round
+
+
+def _our_pool(attribute: str) -> tuple[Any, Any]:
+    pool = opreg.tensor((), device="cuda").device.gpu.pool
+    return pool, getattr(driver.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{attribute}")
+
+
+def memory_in_use() -> int:
+    """The bytes that torch and opreg hold, once both have let go of the blocks that are idle."""
+    gc.collect()
+    opreg.tensor((), device="cuda").device.current.stream.free_spares()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    _, ours = driver.cuMemPoolGetAttribute(*_our_pool("USED_MEM_CURRENT"))
+    return torch.cuda.memory_reserved() + int(ours)
+
+
+def peak_memory(call: Callable[[], object]) -> int:
+    """The most that they hold during a call."""
+    memory_in_use()
+    torch.cuda.reset_peak_memory_stats()
+    driver.cuMemPoolSetAttribute(*_our_pool("USED_MEM_HIGH"), driver.cuuint64_t(0))
+    call()
+    highs = (_our_pool(name) for name in ("USED_MEM_HIGH", "USED_MEM_CURRENT"))
+    ours = max(int(driver.cuMemPoolGetAttribute(*each)[1]) for each in highs)
+    return torch.cuda.max_memory_reserved() + ours

@@ -6,81 +6,92 @@ side, each in its own process, and are then timed one at a time. MODELS narrows 
 
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
+import torch
+
+import opreg
+from benchmarks.cuda_timing import host_timer, memory_in_use, peak_memory
 from benchmarks.harness import Row, geometric_mean, interleave
+from benchmarks.zoo_models import ZOO, build, chosen
 
 BATCHES = [int(size) for size in os.environ.get("BATCHES", "1 64").split()]
 MODES = os.environ.get("MODES", "default reduce-overhead").split()
-EAGER, INDUCTOR = "torch eager", "inductor, frozen"
-CALLS = 10
+OURS, LIVE, EAGER, INDUCTOR = "ours, frozen", "without freeze", "torch eager", "inductor, frozen"
+CALLS, ROUNDS = 10, 3
 
 
-def contenders(name: str, batch: int) -> dict[str, Callable[[], Any]]:
-    """Each is warm, and its result is checked."""
-    import torch
-    import torch._inductor.config
+def placed(x: torch.Tensor) -> torch.Tensor:
+    is_image = x.is_floating_point()
+    return x.to("cuda", torch.half, memory_format=torch.channels_last) if is_image else x.cuda()
 
-    from benchmarks.zoo_models import ZOO, build
 
-    def placed(x: Any) -> Any:
-        is_image = x.is_floating_point()
-        return x.to("cuda", torch.half, memory_format=torch.channels_last) if is_image else x.cuda()
-
+def contenders(name: str, batch: int) -> tuple[dict[str, Callable[[], Any]], torch.Tensor]:
+    """Each as a call, and the result in float32."""
     model, inputs = build(name).cuda(), [placed(x) for x in ZOO[name].inputs(batch)]
     exact = model(*(x.float() if x.is_floating_point() else x for x in inputs))
     model = model.to(torch.half, memory_format=torch.channels_last)
     compile = partial(torch.compile, model, dynamic=False)
-    models = {
-        "ours": compile(backend="opreg", options={"backend": "cuda", "freeze": True}),
-        "without freeze": compile(backend="opreg", options={"backend": "cuda"}),
-        **{mode: compile(mode=mode) for mode in MODES},
-        EAGER: model,
-    }
-    calls = {contender: partial(each, *inputs) for contender, each in models.items()}
-    allowed = 4 * (calls[EAGER]() - exact).abs().max() + 1e-3 * exact.abs().max()
-    with torch._inductor.config.patch(freezing=True):
-        for contender, call in [*calls.items()] * 3:  # a graph is recorded on a later call
-            assert (call() - exact).abs().max() <= allowed, f"{contender} is wrong on {name}"
-    return calls
+    models = {EAGER: model, OURS: compile(backend="opreg", options={"freeze": True})}
+    models |= {mode: compile(mode=mode) for mode in MODES}
+    if batch == min(BATCHES):  # where watching the weights costs the largest share
+        models[LIVE] = compile(backend="opreg")
+    return {who: partial(each, *inputs) for who, each in models.items()}, exact
+
+
+def warmed_up(call: Callable[[], Any], exact: torch.Tensor, allowed: float) -> tuple[float, float]:
+    """The seconds of its first call, and the MB that it needs beside the model's weights."""
+    before, start = memory_in_use(), time.perf_counter()
+    results = [call().clone()]
+    seconds = time.perf_counter() - start
+    results += [call().clone() for _ in range(3)]  # a graph is recorded on a later call
+    assert all((each - exact).abs().max() <= allowed for each in results), f"{call} is wrong"
+    results.clear()
+    return seconds, (peak_memory(call) - before) / 1e6
 
 
 def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Row]:
-    import torch
-
-    import opreg
-    from benchmarks.cuda_timing import host_timer
+    from torch._inductor import config
 
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
-    with torch.no_grad(), opreg.options(fallback="error"):
+    config.freezing, config.compile_threads = True, 1  # the other cases have the other processors
+    with torch.no_grad(), opreg.options(fallback="error"), opreg.use("cuda"):
         try:
-            calls = contenders(name, batch)
+            calls, exact = contenders(name, batch)
+            allowed = 4 * (calls[EAGER]() - exact).abs().max() + 1e-3 * exact.abs().max()
+            costs = {who: warmed_up(call, exact, allowed) for who, call in calls.items()}
+            weights = sum(each.nbytes for each in calls[EAGER].func.parameters()) / 1e6
         finally:
             all_compiled.wait()
         with turn:
-            times = interleave({who: host_timer(call, CALLS) for who, call in calls.items()}, 3)
-    case, ours = f"{name}, batch {batch}", times["ours"]
-    return [
-        *[Row(case, INDUCTOR, ours, min(times[mode] for mode in MODES), 0.75) for _ in MODES[:1]],
-        Row(case, EAGER, ours, times[EAGER], 1),
-        Row(f"{case}, without freeze", "ours, frozen", times["without freeze"], ours),
-    ]
+            times = interleave({who: host_timer(f, CALLS) for who, f in calls.items()}, ROUNDS)
+    case, ours = f"{name}, batch {batch}", times[OURS]
+    rows = [Row(case, EAGER, ours, times[EAGER], 1)]
+    if LIVE in times:
+        rows.append(Row(f"{case}, {LIVE}", OURS, times[LIVE], ours))
+    if MODES:
+        best = min(MODES, key=times.__getitem__)
+        first, memory = zip(costs[OURS], costs[MODES[0]], strict=True)
+        rows += [
+            Row(case, INDUCTOR, ours, times[best], 0.75),
+            Row(case, "inductor's first call", *first, 1),
+            Row(case, "inductor's memory", *(each + weights for each in memory), 1 / 1.2, "MB"),
+        ]
+    return rows
 
 
 def measure() -> Iterator[Row]:
-    from benchmarks.zoo_models import chosen
-
     cases = [(name, batch) for name in chosen() for batch in BATCHES]
     context, rows = multiprocessing.get_context("spawn"), []
     with context.Manager() as shared, ProcessPoolExecutor(len(cases), context) as pool:
         locks = shared.Barrier(len(cases)), shared.Lock()
         for future in [pool.submit(measure_case, *case, *locks) for case in cases]:
             rows += future.result()
-    yield from rows
-    for peer, target in ((INDUCTOR, 1), (EAGER, None), ("ours, frozen", None)):
-        if alike := [row for row in rows if row.peer == peer]:
-            yield geometric_mean("geometric mean", alike, target)
+    for peer in dict.fromkeys(row.peer for row in rows):
+        yield from (alike := [row for row in rows if row.peer == peer])
+        yield geometric_mean("geometric mean", alike, 1 if peer == INDUCTOR else None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -272,6 +273,9 @@ def as_tensor(values: TensorLike) -> Tensor:
         return _from_numpy(values)
     if _is_torch(values):
         values = _without_autograd(values)
+        if values.is_cuda and (device := known_devices.get(f"cuda:{values.get_device()}")):
+            array, layout = device.borrow(values)  # as below, but sooner
+            return Tensor(array, _spec_on_gpu(device, values.shape, array.dtype, layout))
     with _reading(values):
         place = dlpack.device_name(values) if hasattr(values, "__dlpack__") else None
     if place is None and hasattr(values, "__cuda_array_interface__"):
@@ -285,6 +289,11 @@ def as_tensor(values: TensorLike) -> Tensor:
     with _reading(values):
         host = dlpack.borrow(values) if place else np.asarray(values)
     return _from_numpy(host)
+
+
+@lru_cache(1024)
+def _spec_on_gpu(device: Device, shape: Shape, dtype: np.dtype[Any], layout: Layout) -> Spec:
+    return Spec(tuple(shape), dtype, device=device).in_layout(layout)
 
 
 @contextmanager

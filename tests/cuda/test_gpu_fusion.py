@@ -48,15 +48,19 @@ def test_epilogues_keep_nan_and_infinity(name, dtype, either_library, rng):
     operands = [values(rng, dtype, 2, 9, 10, 64), values(rng, dtype, 1, 1, 1, 64)]
     rest = values(rng, dtype, 64), operands[: len(epilogue.inputs) - 1]
     attrs = {"epilogue": epilogue}
-    Case("linear_with_epilogue", (x, filter[..., 0, 0].T, *rest), attrs).check()
-    Case("conv2d_with_epilogue", (x, filter, *rest), attrs | {"data_format": "NHWC"}).check()
+    kernels = ("cublas", "cudnn") if either_library else (None, None)
+    Case("linear_with_epilogue", (x, filter[..., 0, 0].T, *rest), attrs, kernels[0]).check()
+    attrs["data_format"] = "NHWC"
+    Case("conv2d_with_epilogue", (x, filter, *rest), attrs, kernels[1]).check()
 
 
 def test_sums_past_float16_reach_the_epilogue(either_library):
     x, weight = np.full((1, 8, 8, 16), 200, np.float16), np.full((16, 16), 200, np.float16)
     attrs = {"epilogue": Expr.apply(ops.multiply, X, 2.0**-10)}
-    assert (ops.linear_with_epilogue(x, weight, **attrs).numpy() == 625).all()
-    got = ops.conv2d_with_epilogue(x, weight[..., None, None], data_format="NHWC", **attrs)
+    kernels = ("cublas", "cudnn") if either_library else (None, None)
+    assert (ops.linear_with_epilogue(x, weight, **attrs, kernel=kernels[0]).numpy() == 625).all()
+    attrs |= {"data_format": "NHWC", "kernel": kernels[1]}
+    got = ops.conv2d_with_epilogue(x, weight[..., None, None], **attrs)
     assert (got.numpy() == 625).all()
 
 

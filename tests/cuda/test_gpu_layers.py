@@ -104,6 +104,20 @@ def test_products_take_a_transposed_factor_as_it_lies(sizes, dtype, either_libra
     Case("matmul", (lying(x, 1, 0), weight)).check()
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_our_tiles_of_every_shape(seed):
+    """Few rows and many, depths in words and in vectors, and columns that fill no tile."""
+    rng, dtype = np.random.default_rng(seed), DTYPES[seed % 2]
+    side, window = (3, 7, 14, 33, 110, 61)[seed % 6], 1 + seed // 12 * 2
+    inputs, outputs = (
+        int(rng.choice(each)) for each in ([3, 58, 116, 24, 200, 328], [9, 24, 58, 96, 144, 260])
+    )
+    x, filter = values(rng, dtype, 2, inputs, side, side), (outputs, inputs, window, window)
+    addends = values(rng, "f", outputs), values(rng, dtype, 2, outputs, side, side)
+    attrs = {"paddings": window // 2, "activation": "swish"}
+    Case("fused_conv2d", (x, values(rng, dtype, *filter), *addends), attrs, "implicit_gemm").check()
+
+
 @pytest.mark.parametrize("index", [-9, 8, 2**40])
 def test_an_index_out_of_range_is_an_error_that_leaves_the_gpu_usable(index, device):
     x, bad = opreg.tensor(np.ones((8, 8), "f"), device=device), np.array([1, index])

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -74,8 +75,10 @@ def test_layers_of_a_real_size(dtype, either_library):
         ),
     ):
         chosen = opreg.explain(case.op, *case.inputs, **case.attrs).kernel.name
-        assert (chosen in ("cudnn", "cublas")) == either_library, case
+        assert either_library or chosen not in ("cudnn", "cublas"), case
         case.check()
+        if either_library:
+            replace(case, kernel="cudnn" if "conv" in case.op else "cublas").check()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -94,8 +97,8 @@ def test_first_layers(seed, dtype):
         inputs.append(values(rng, dtype, *out.shape))
     if attrs["activation"]:
         x[0, 0, 5, 6] = 1
-    assert opreg.explain("fused_conv2d", *inputs, **attrs).kernel.name == "cudnn_first_layer"
-    Case("fused_conv2d", tuple(inputs), attrs).check()
+    for kernel in ("cudnn_first_layer", "implicit_gemm"):
+        Case("fused_conv2d", tuple(inputs), attrs, kernel).check()
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from opreg.backends.cuda.runtime.memory import (
     Memory,
     Stream,
 )
+from opreg.backends.cuda.runtime.neighbours import dtype_on_default_stream
 from opreg.backends.cuda.runtime.reports import Report
 from opreg.backends.cuda.transforms import KernelDevice
 from opreg.cache import BoundedCache
@@ -217,6 +218,11 @@ class CudaDevice(KernelDevice):
 
     def borrow(self, foreign: Any) -> tuple[DeviceArray, Layout]:
         stream = self.current.stream
+        dtype = None if stream.handle else dtype_on_default_stream(foreign, self.gpu.index)
+        if dtype is not None and foreign.numel() and (address := foreign.data_ptr()):
+            # One stream orders both libraries' work, so neither has to wait for the other.
+            place = tuple(foreign.shape), foreign.stride()
+            return self._dense(Lent(stream, address, foreign), *place, dtype)
         self._allocator.settle()
         others = [each for each in self._allocator.neighbours() if each.handle != stream.handle]
         if any(each.is_captured() for each in others):
