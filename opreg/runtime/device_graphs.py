@@ -10,6 +10,18 @@ from opreg.devices.core import Device
 from opreg.runtime.steps import Live, Slot, Step, boundary, last_uses, run
 from opreg.tensors.core import Tensor
 
+MOST_COPIED = 4 << 20  # for each launch: the bytes that a GPU copies in the time which that saves
+
+
+def is_worth_recording(
+    steps: Sequence[Step], frees: Sequence[Sequence[int]], state: Sequence[Slot]
+) -> bool:
+    """A few launches on large arrays are not, since a graph copies its inputs and results."""
+    in_place, (reads, writes) = {slot.number for slot in state}, boundary(steps, frees)
+    copied = [slot for slot in (*reads, *writes) if slot.number not in in_place]
+    launches = sum(not step.is_alias for step in steps)
+    return sum(slot.spec.nbytes for slot in copied) < launches * MOST_COPIED
+
 
 class DeviceGraph(Step):
     """It reads and writes buffers of its own, but `state` stays where the caller has it."""

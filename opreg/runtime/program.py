@@ -10,7 +10,7 @@ from typing import Any
 from opreg.devices.core import Array
 from opreg.kernel.context import Context
 from opreg.runtime.buffers import Arenas
-from opreg.runtime.device_graphs import DeviceGraph
+from opreg.runtime.device_graphs import DeviceGraph, is_worth_recording
 from opreg.runtime.scheduling import Schedule
 from opreg.runtime.steps import Launch, Live, Mark, Step, Update, boundary, last_uses, run
 from opreg.tensors.core import Tensor
@@ -23,16 +23,16 @@ class Program:
         self._outputs, self._arenas = schedule.outputs, arenas
         buffers = arenas.buffers(schedule)
         self._state = [step.reads[1] for step in schedule.steps if type(step) is Update]
+        updated = [x for step in schedule.steps if type(step) is Update for x in step.reads]
         self._steps: list[Step] = []
         steps = [_Planned(x, buffers) if type(x) is Launch else x for x in schedule.steps]
         frees = iter(schedule.frees)
         for device, group in groupby(steps, lambda step: step.device):
-            members = list(group)
+            members: list[Step] = list(group)
             freed = [next(frees) for _ in members]
-            has_work = device and not all(step.is_alias for step in members)
-            self._steps += (
-                [DeviceGraph(device, members, freed, self._state)] if has_work else members
-            )
+            if device and is_worth_recording(members, freed, updated):
+                members = [DeviceGraph(device, members, freed, self._state)]
+            self._steps += members
         self._frees = last_uses(self._steps, self._outputs)
         self._buffers, self._unbound = buffers, (self._steps, self._frees)
         self._bound_to: list[Array] = []  # the arrays of the state
