@@ -35,7 +35,8 @@ from opreg.ops import convolution
 
 WIDEST_GROUP = 16  # in channels; past it, a matrix product is quicker
 LONGEST_RUN = 8  # of windows
-BUSY_THREADS = 1 << 15  # with fewer, a GPU gains more from short runs than from sharing loads
+MOST_LANES, MOST_UNROLLED_ROWS = 4, 3
+BUSY_OUTPUTS = 1 << 19  # with fewer, a GPU gains more from short runs than from sharing loads
 _OUTPUTS_LAST = Layout("bcda", (1, 2, 3, 0))
 
 
@@ -50,7 +51,6 @@ class Grouping(NamedTuple):
     depth: Fixed  # the input channels that each of them takes from one load
     loaded: Fixed  # the channels in that load
     is_depthwise: Fixed  # so each lane has an input of its own
-    is_unrolled: Fixed  # over the rows
     vectors: Divisor
     down: Divisor
     across: Divisor
@@ -68,106 +68,77 @@ def _convolve_tile(
 ) -> None:
     rows, columns, lanes = form.rows, form.columns, form.lanes
     rest, vector = split(item, form.vectors)
-    rest, down = split(rest, form.down)
+    rest, y = split(rest, form.down)
     image, across = split(rest, form.across)
-    y, z, channel = down * rows.tile, across * columns.tile, vector * lanes
+    z, channel = across * columns.tile, vector * lanes
     top, left = y * rows.stride - rows.before, z * columns.stride - columns.before
-    first = (
-        channel if form.is_depthwise else quotient(channel, form.group_outputs) * form.group_inputs
-    )
+    group = quotient(channel, form.group_outputs)
+    first = channel if form.is_depthwise else group * form.group_inputs
     corner = x + (((image * rows.size + top) * columns.size + left) * form.channels + first)
     totals = registers(x)
     fill(totals, lanes, 0)
     if bias is not None:
         fetch(totals, bias + channel, lanes, True, ZEROS)
-    for at in unrolled(rows.tile * columns.tile * lanes):
+    for at in unrolled(columns.tile * lanes):
         totals[at] = totals[at % lanes]
     for c in range(0, 1 if form.is_depthwise else form.group_inputs, form.depth):
         taps = weights + (c * rows.kernel * columns.kernel * form.outputs + channel)
-        if form.is_unrolled:
-            for h in unrolled(reach(rows)):
-                _add_row(totals, corner + c, taps, top, left, h, form)
+        if rows.kernel <= MOST_UNROLLED_ROWS:
+            for i in unrolled(rows.kernel):
+                _add_row(totals, corner + c, taps, top, left, i, form)
         else:
-            for h in range(0, reach(rows), rows.dilation if rows.tile == 1 else 1):
-                _add_row(totals, corner + c, taps, top, left, h, form)
+            for i in range(rows.kernel):
+                _add_row(totals, corner + c, taps, top, left, i, form)
     start = ((image * rows.windows + y) * columns.windows + z) * form.outputs + channel
-    for a in unrolled(rows.tile):
-        for b in unrolled(columns.tile):
-            at = start + a * columns.windows * form.outputs + b * form.outputs
-            is_real = inside(y + a, rows.windows) & inside(z + b, columns.windows)
-            finish(totals + (a * columns.tile + b) * lanes, at, is_real, ending)
+    for b in unrolled(columns.tile):
+        finish(totals + b * lanes, start + b * form.outputs, inside(z + b, columns.windows), ending)
 
 
 @inline
 def _add_row(
-    totals: Pointer, corner: Pointer, weights: Pointer, top: int, left: int, h: int, form: Grouping
+    totals: Pointer, corner: Pointer, weights: Pointer, top: int, left: int, i: int, form: Grouping
 ) -> None:
-    """Add the row `h` of the pixels under a tile to the windows that lie on it."""
-    rows, columns, lanes = form.rows, form.columns, form.lanes
-    pixels, taps, row = (
-        registers(totals),
-        registers(totals),
-        corner + h * columns.size * form.channels,
-    )
-    width = columns.size if inside(top + h, rows.size) else 0
+    """Add the row `i` of each window in a run."""
+    rows, columns, lanes, loaded = form.rows, form.columns, form.lanes, form.loaded
+    pixels, taps, down = registers(totals), registers(totals), i * rows.dilation
+    row = corner + down * columns.size * form.channels
+    width = columns.size if inside(top + down, rows.size) else 0
     for w in unrolled(reach(columns)):
-        fetch(
-            pixels + w * form.loaded,
-            row + w * form.channels,
-            form.loaded,
-            inside(left + w, width),
-            ZEROS,
-        )
-    for a in unrolled(rows.tile):
-        i, missed = divmod(h - a * rows.stride, rows.dilation)
-        if (missed == 0) & inside(i, rows.kernel):
-            own, sums = (
-                weights + i * columns.kernel * form.outputs,
-                totals + a * columns.tile * lanes,
-            )
-            for c in unrolled(form.depth):
-                for j in unrolled(columns.kernel):
-                    at = (c * rows.kernel * columns.kernel + j) * form.outputs
-                    fetch(taps, own + at, lanes, True, ZEROS)
-                    for b in unrolled(columns.tile):
-                        pixel = pixels + (b * columns.stride + j * columns.dilation) * form.loaded
-                        for lane in unrolled(lanes):
-                            sums[b * lanes + lane] += (
-                                pixel[lane if form.is_depthwise else c] * taps[lane]
-                            )
+        fetch(pixels + w * loaded, row + w * form.channels, loaded, inside(left + w, width), ZEROS)
+    own = weights + i * columns.kernel * form.outputs
+    for c in unrolled(form.depth):
+        for j in unrolled(columns.kernel):
+            at = (c * rows.kernel * columns.kernel + j) * form.outputs
+            fetch(taps, own + at, lanes, True, ZEROS)
+            for b in unrolled(columns.tile):
+                pixel = pixels + (b * columns.stride + j * columns.dilation) * loaded
+                for lane in unrolled(lanes):
+                    totals[b * lanes + lane] += pixel[lane if form.is_depthwise else c] * taps[lane]
 
 
-def _shape(work: int, width: int, across: Any, is_depthwise: bool) -> tuple[int, ...]:
-    """The most lanes, rows and columns of a tile, whether to unroll, and blocks per processor."""
-    if work < BUSY_THREADS * 16:
-        return 4, 1, 2, across.kernel <= 3, 2
-    longest = min(LONGEST_RUN, 2 * LONGEST_RUN // across.stride)
+def _run_length(out: Spec, stride: int) -> int:
+    if out.size < BUSY_OUTPUTS:
+        return 2
     # A run costs about as much as two more windows, for its weights and the pixels at its ends.
-    return (
-        4,
-        1,
-        min(range(longest, 3, -1), key=lambda length: -(-width // length) * (length + 2)),
-        0,
-        2,
-    )
+    lengths = range(min(LONGEST_RUN, 2 * LONGEST_RUN // stride), 3, -1)
+    return min(lengths, key=lambda length: -(-out.shape[3] // length) * (length + 2))
 
 
-def _grouping(x: Spec, filter: Spec, out: Spec, attrs: Any) -> tuple[int, Grouping, Config]:
+def _grouping(x: Spec, filter: Spec, out: Spec, attrs: Any) -> tuple[int, Grouping]:
     (batch, outputs, height, width), inputs = out.shape, filter.shape[1]
     group_outputs, itemsize = outputs // attrs["groups"], x.dtype.itemsize
     is_depthwise = inputs == group_outputs == 1
     down, across = convolution.sweeps(x.shape[2:], filter, attrs)
-    most, rows, columns, is_unrolled, blocks = _shape(out.size, width, across, is_depthwise)
-    lanes = vector_lanes(itemsize, outputs if is_depthwise else group_outputs, most=most)
-    depth = vector_lanes(itemsize, inputs, most=4)
-    counts = outputs // lanes, -(-height // rows), -(-width // columns)
-    form = Grouping(
-        *(tiles.fixed_axis(down, height, rows), tiles.fixed_axis(across, width, columns)),
+    run = _run_length(out, across.stride)
+    lanes = vector_lanes(itemsize, outputs if is_depthwise else group_outputs, most=MOST_LANES)
+    depth = vector_lanes(itemsize, inputs, most=MOST_LANES)
+    counts = outputs // lanes, height, -(-width // run)
+    return batch * prod(counts), Grouping(
+        *(tiles.fixed_axis(down, height, 1), tiles.fixed_axis(across, width, run)),
         *(x.shape[1], outputs, inputs, divisor(group_outputs)),
-        *(lanes, depth, lanes if is_depthwise else depth, Fixed(is_depthwise), Fixed(is_unrolled)),
+        *(lanes, depth, lanes if is_depthwise else depth, Fixed(is_depthwise)),
         *map(divisor, counts),
     )
-    return batch * prod(counts), form, Config(blocks=blocks)
 
 
 def _narrow_groups(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> str | None:
@@ -179,12 +150,12 @@ def _narrow_groups(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: A
 
 @kernel(*CONVOLUTIONS, layout="NHWC", priority=vendor.PRIORITY + 1, supports=_narrow_groups)
 def grouped(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
-    count, form, config = _grouping(input, filter, ctx.outputs[0], attrs)
+    count, form = _grouping(input, filter, ctx.outputs[0], attrs)
     epilogue, wide = Epilogue.of(ctx, attrs, pixel_axes=2), sum_dtype(filter.dtype)
     ending = prepare_epilogue(epilogue._replace(bias=None), form.lanes)
     arguments = input.dtype, wide, *dtypes_of(epilogue.bias), *ending, form
     overhang = tiles.MAX_SPAN * input.shape[1] * input.shape[3]
-    config = narrowed(ctx, max(count, overhang), config)
+    config = narrowed(ctx, max(count, overhang), Config(blocks=2))
     launch = prepare(ctx, _convolve_tile, count, *arguments, config=config)
     turn = ctx.device.prepare_reorder(filter, _OUTPUTS_LAST)
     widen = ctx.device.prepare_cast(filter, wide)
