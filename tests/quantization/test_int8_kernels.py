@@ -10,8 +10,8 @@ import torch
 import opreg
 from opreg import ops
 from opreg.backends.host.quantized import direct, product, winograd
-from opreg.codegen import dots, machine
-from opreg.op import Expr
+from opreg.codegen import Code, dots, machine, parameters_of
+from opreg.op import Expr, lower
 from opreg.ops.quantization import integers
 from opreg.ops.sampling import pick
 from opreg.ops.weight_only import packed_nibbles
@@ -158,3 +158,20 @@ def test_weights_are_packed_once_for_all_sizes(rng):
         for rows in (1, 5, 200):
             ops.matmul_integer(integers(rng, np.uint8, rows, 64), weight)
     assert len(trace.transforms) == 1
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_costly_function_of_a_byte_is_looked_up(rng, dtype):
+    x, other = np.arange(300).astype(dtype), rng.standard_normal(300, np.float32)
+    real = Expr.apply(ops.dequantize_per_tensor, Expr.input(0), scale=0.03, zero_point=9)
+    activated, want = Expr.apply(ops.tanh, real), np.tanh((x - 9.0) * 0.03)
+    product = Expr.apply(ops.multiply, activated, Expr.input(1))
+    steps = lower(product, (x.dtype, other.dtype)).steps
+    assert len(parameters_of(Code(), steps).tables) == 1
+    assert_close(ops.fused_elementwise([x, other], expression=product), np.float32(want * other))
+    assert_close(
+        ops.fused_elementwise([x[:1], other], expression=product), np.float32(want[0] * other)
+    )
+    both = Expr.apply(ops.add, Expr.apply(ops.multiply, real, Expr.input(1)), activated)
+    want += (x - 9.0) * 0.03 * other
+    assert_close(ops.fused_elementwise([x, other], expression=both), np.float32(want))

@@ -11,7 +11,6 @@ from opreg.codegen import Code, Number
 from opreg.op import Expr, lower
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
-_ROUNDER_BITS = np.float32(_ROUNDER).view(np.int32).item()
 
 
 class Ending(NamedTuple):
@@ -32,7 +31,11 @@ def ending_of(out: Spec, layer: Layer, expression: Expr, axis: int) -> Ended:
         (real,), attrs = expression.args, expression.attrs
         dtypes = tuple(each.dtype for each in (scale, *layer.operands))
         if type(real) is Expr and lower(real, dtypes).dtype == np.float32:
-            expression, dtype, numbers = real, out.dtype, [1 / attrs["scale"], attrs["zero_point"]]
+            expression, dtype, numbers = (
+                real,
+                out.dtype,
+                [1 / attrs["scale"], _ROUNDER - attrs["zero_point"]],
+            )
     sums = scale and scale.dtype
     epilogue, more = epilogue_of(out, layer.bias, layer.operands, expression, axis, sums)
     return Ending(Term.of(scale), epilogue, dtype), [*numbers, *more]
@@ -44,7 +47,7 @@ class Finisher:
     def __init__(self, code: Code, ending: Ending, width: Number) -> None:
         self._ending, self._scale = ending, Reader(code, ending.scale)
         if ending.requantizes_to:
-            self._gain, self._zero_point = code.number(np.float32), code.number(np.int32)
+            self._gain, self._origin = code.number(np.float32), code.number(np.float32)
         self._writer = Writer(code, ending.epilogue, width, ending.requantizes_to)
 
     def __call__(self, sums: Number, row: Number, column: Number, mask: Number) -> None:
@@ -60,5 +63,5 @@ class Finisher:
         """The bits of a positive float grow with it, so all that is too large saturates."""
         rounded, limits = real.fma(self._gain, _ROUNDER), np.iinfo(self._ending.requantizes_to)
         bits = np.where(rounded > 2.0**23, rounded, 2.0**23).view(np.int32)
-        steps = bits - (_ROUNDER_BITS - self._zero_point)
+        steps = bits - self._origin.broadcast(bits.lanes).view(np.int32)
         return np.clip(steps, limits.min, limits.max)

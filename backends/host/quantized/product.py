@@ -14,7 +14,8 @@ from opreg.backends.host.quantized.staging import offset_of
 from opreg.backends.host.quantized.tiles import MOST_ROWS, Panels, Task, Tiles
 from opreg.codegen import Code, Launch, Number, Pointer, Threads, dot, generated, machine
 
-_LEAST_CROSSED = 64  # columns and depth, to repay what is worked out for each row
+_TILES_FOR_PREFETCH = 8  # while this many pass a panel, the next one is fetched
+_LEAST_CROSSED = 128  # columns and depth, to repay what is worked out for each row
 
 
 class Method(Enum):
@@ -110,16 +111,20 @@ def prepare(
     tasks, cuts = form.panels.tasks(count, rows.run * form.method.staged.itemsize, groups, columns)
     depth = rows.runs_down * rows.runs_across * rows.run
     work = max(count, form.panels.height) * groups * columns * depth // 32
-    return _product(form, factors, ending).prepare(threads, tasks, work, *cuts, *rows, *numbers)
+    function = _product(form, factors, ending, depth > rows.run)
+    return function.prepare(threads, tasks, work, *cuts, *rows, *numbers)
 
 
 @generated
-def _product(code: Code, form: Form, factors: Factors, ending: Ending) -> None:
-    _Product(code, form, factors, ending).write()
+def _product(code: Code, form: Form, factors: Factors, ending: Ending, has_runs: bool) -> None:
+    _Product(code, form, factors, ending, has_runs).write()
 
 
 class _Product:
-    def __init__(self, code: Code, form: Form, factors: Factors, ending: Ending) -> None:
+    def __init__(
+        self, code: Code, form: Form, factors: Factors, ending: Ending, has_runs: bool
+    ) -> None:
+        self._has_runs = has_runs
         self._code, self._method, self._panels, self._factors = (
             code,
             form.method,
@@ -138,6 +143,10 @@ class _Product:
         self._offsets = code.stack(np.int64, MOST_ROWS + 1)
         self._row_terms = code.stack(np.int32, MOST_ROWS + 1)
         self._run = self._rows.run + (-self._rows.run & form.method.step - 1)
+        words = (
+            self._rows.runs_down * self._rows.runs_across * self._run.unravel(form.method.word)[0]
+        )
+        self._panel_size, self._ahead = words * form.panels.width, code.variable(code.constant(0))
         self._lefts = range(0, form.panels.width, code.lanes)
 
     def write(self) -> None:
@@ -147,6 +156,7 @@ class _Product:
                 self._locate(task)
                 if self._method is Method.CROSSED:
                     self._cross_rows(task)
+            self._ahead.value = (task.panel + 1) * self._panel_size
             firsts, zeros = [], []
             for left in self._lefts:
                 column, mask = task.column + left, code.first(task.columns - left)
@@ -172,8 +182,9 @@ class _Product:
 
     def _starts(self) -> Iterator[Number]:
         """Of each run of a row."""
-        for i in self._code.range(self._rows.runs_down):
-            for j in self._code.range(self._rows.runs_across):
+        loop = self._code.range if self._has_runs else lambda _: [0]
+        for i in loop(self._rows.runs_down):
+            for j in loop(self._rows.runs_across):
                 yield i * self._rows.step_down + j * self._rows.step_across
 
     def _cross_rows(self, task: Task) -> None:
@@ -206,11 +217,7 @@ class _Product:
                     operands = (xs[0] + ws[1], xs[1] + ws[0]) if is_crossed else (xs[0], ws[0])
                     total.value = dot(*operands, total.value)
 
-        size = rows.runs_down * rows.runs_across * self._run.unravel(method.word)[0] * width
-        line = code.variable(task.panel * size)
-        # Four tiles in a row each fetch a quarter of the next panel.
-        quarter = top.unravel(self._panels.height)[0] & 3
-        ahead = code.variable((task.panel + 1) * size + quarter * (size >> 2))
+        line, ahead = code.variable(task.panel * self._panel_size), self._ahead
         for start in self._starts():
             for at in code.range(start, start + rows.run, method.step):
                 add(
@@ -222,7 +229,7 @@ class _Product:
                 )
                 self._packed.prefetch(ahead.value)
                 line.value += len(words) * width
-                ahead.value += len(words) * width // 4
+                ahead.value += len(words) * width // _TILES_FOR_PREFETCH
             if self._factors.weight_zero:  # the weight that pads an odd run lost it too
                 with code.when(rows.run & 1 == 1):
                     add(start + rows.run - 1, [[(zero << 16).view(np.int16)] for zero in zeros])

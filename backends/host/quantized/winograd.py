@@ -19,6 +19,7 @@ from opreg.backends.host.quantized.ending import Ended, Ending, Finisher, ending
 from opreg.backends.host.quantized.layer import Images, Launches, Layer, Scratch
 from opreg.backends.host.quantized.product import Factors, Form, Method, Rows
 from opreg.backends.host.quantized.staging import Staging
+from opreg.backends.host.quantized.tiles import MOST_ROWS
 from opreg.codegen import Code, Number, generated, vector_bytes
 from opreg.ops.fused import SUMS
 
@@ -31,8 +32,8 @@ _FILTER_TRANSFORM = np.array(
 _NINTH = pow(9, -1, 2**32)
 
 _CHANNELS = range(32, 2**29 // (9 * 255 * 128))  # fewer do not repay the transforms
-_LEAST_TILES = 16  # to repay reading weights of more than five times the size
-_PART_BYTES = 2**22  # of the points that are between the transforms at one time
+_LEAST_TILES = 8  # to repay reading weights of more than five times the size
+_PART_BYTES = 2**20  # of the points that are between the transforms at one time
 
 
 def suits(layer: Layer, images: Images) -> bool:
@@ -76,7 +77,7 @@ class Winograd(Launches):
         self._pack = _Pack(form)
 
         tiles = batch * grid[0] * grid[1]
-        most = max(_PART_BYTES // (_POINTS * (2 * channels + 4 * filters)), 4 * _LEAST_TILES)
+        most = max(_PART_BYTES // (_POINTS * (2 * channels + 4 * filters)), MOST_ROWS)
         part = -(-tiles // -(-tiles // most))
         self._sizes = part * _POINTS * channels * 2, part * _POINTS * filters * 4
         rows = Rows(1, 1, _POINTS * channels, 0, 0, channels, channels)
