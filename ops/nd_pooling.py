@@ -178,6 +178,7 @@ def _indexed_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
         ceil_mode=True,
     )
     yield Sample(values(rng, dtype, 1, 1, 2, 2), kernel_size=2, paddings=(2, 0))
+    yield Sample(rivals(rng, dtype, 2, 3, 7, 6), kernel_size=3, strides=2, paddings=1)
 
 
 def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:

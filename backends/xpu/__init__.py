@@ -18,6 +18,7 @@ __all__ = ["Statistics", "XpuBackend", "reset_statistics", "statistics"]
 _KERNEL_FILES = (
     "convolution",
     "elementwise",
+    "int8",
     "linalg",
     "manipulation",
     "pooling",

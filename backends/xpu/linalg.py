@@ -6,10 +6,8 @@ import numpy as np
 
 from opreg import register_kernel
 from opreg.backends.xpu.device import FLOATS, XpuArray, XpuContext, on_chip
-from opreg.backends.xpu.pipeline import Operand, Pipeline
+from opreg.backends.xpu.pipeline import POINTWISE, Operand, Pipeline
 from opreg.backends.xpu.weights import prepared_weights
-
-_POINTWISE = {"strides": (1, 1), "dilations": (1, 1), "paddings": (0, 0, 0, 0), "groups": 1}
 
 
 @register_kernel("linear", backend="xpu", dtypes=FLOATS)
@@ -17,7 +15,7 @@ def linear(ctx: XpuContext, x: XpuArray, weight: XpuArray, bias: XpuArray | None
     rows, (depth, columns) = prod(x.shape[:-1]), weight.shape
     out = ctx.output()
     transposed = np.empty((columns, rows), out.dtype)
-    Pipeline("linear", ctx.device, _POINTWISE).run(
+    Pipeline("linear", ctx.device, POINTWISE).run(
         x=Operand(on_chip(x).reshape(rows, depth).T[None, :, None]),
         filter=prepared_weights(ctx, "linear", "weight", weight),
         bias=on_chip(bias),

@@ -12,6 +12,8 @@ from opreg.op import Expr
 from opreg.ops.fused import SUMS
 from opreg.ops.quantized_convolution import levels, require_finite
 
+POINTWISE = {"strides": (1, 1), "dilations": (1, 1), "paddings": (0, 0, 0, 0), "groups": 1}
+
 
 class Operand(NamedTuple):
     """Values on the chip, and the magnitude that the top integer stands for, if that is known.

@@ -1,13 +1,15 @@
 """Pooling, which is not quantised."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numba import njit
 
-from opreg import register_kernel
+from opreg import Declined, Spec, register_kernel
 from opreg.backends.xpu.device import FLOATS, XpuArray, XpuContext, on_chip
 from opreg.backends.xpu.vector_unit import widened
+from opreg.ops.nd_pooling import pool2d_attrs
 from opreg.ops.pooling import window_bounds
 
 
@@ -26,6 +28,21 @@ def pool2d(ctx: XpuContext, x: XpuArray, **attrs: Any) -> XpuArray:
     else:
         on_chip(out)[...] = _means(widened(on_chip(x)), *window_bounds(x.shape[2:], attrs))
     return out
+
+
+@register_kernel("pool", backend="xpu", dtypes=["int8"], prepares=True)
+def pool(ctx: XpuContext, x: Spec, **attrs: Any) -> Callable[..., XpuArray]:
+    """Between quantised layers."""
+    planar = pool2d_attrs(x._replace(dtype=np.dtype(np.float32)), attrs)
+    if not planar or attrs["pooling_type"] != "max" or x.ndim != 4:
+        raise Declined("takes only the maxima that pool2d could")
+    window = planar | {"adaptive": False}
+
+    def run(ctx: XpuContext, x: XpuArray) -> XpuArray:
+        _pool_maxima(on_chip(x), on_chip(out := ctx.output()), window)
+        return out
+
+    return run
 
 
 def _pool_maxima(x: np.ndarray, out: np.ndarray, attrs: dict[str, Any]) -> np.ndarray:

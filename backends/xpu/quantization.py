@@ -1,7 +1,9 @@
 """Preparing a model for `conv2d_xpu`, on the host: folding, quantising and calibrating."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -17,6 +19,7 @@ from opreg.ops.quantized_convolution import (
     require_finite,
     require_magnitudes,
 )
+from opreg.quantization import Histogram
 from opreg.tensors import TensorLike
 
 __all__ = [
@@ -91,10 +94,16 @@ def quantize_weights(
 
 
 def calibrate(
-    run: Callable[[Input], Mapping[str, TensorLike]], samples: Iterable[Input]
+    run: Callable[[Input], Mapping[str, TensorLike]],
+    samples: Iterable[Input],
+    calibration: Literal["minmax", "percentile", "mse"] = "minmax",
+    percentile: float = 99.999,
 ) -> dict[str, Tensor]:
-    """The range of each tensor that `run(sample)` names, over all samples, as a max tensor."""
-    largest: dict[str, float] = {}
+    """The range of each tensor that `run(sample)` names, over all samples, as a max tensor.
+
+    It is found as `opreg.quantize` finds a symmetric one.
+    """
+    seen: defaultdict[str, Histogram] = defaultdict(Histogram)
     for sample in samples:
         named = run(sample)
         if not isinstance(named, Mapping):
@@ -102,12 +111,12 @@ def calibrate(
                 f"[calibrate] expected a mapping from names to tensors, got {type(named).__name__}"
             )
         for name, values in named.items():
-            found = np.abs(_host(values).astype(np.float32)).max(initial=0)
-            require_finite("calibrate", name, found)
-            largest[name] = max(largest.get(name, 0), found)
-    if not largest:
+            require_finite("calibrate", name, array := _host(values).astype(np.float32))
+            seen[name].add(array)
+    if not seen:
         raise InvalidArgumentError("[calibrate] expected a sample and a named tensor, got none")
-    return _max_tensors(largest)
+    find = partial(Histogram.range, method=calibration, percentile=percentile, symmetric=True)
+    return _max_tensors({name: find(each)[1] for name, each in seen.items()})
 
 
 def save_ranges(path: str | os.PathLike[str], ranges: Mapping[str, TensorLike]) -> None:

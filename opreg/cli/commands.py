@@ -12,7 +12,7 @@ import typer
 
 import opreg
 from opreg.cli import doctor as diagnosis
-from opreg.cli import model_files, models
+from opreg.cli import model_files, models, quantizing
 from opreg.cli.arguments import (
     parse_call,
     random_tensor,
@@ -212,7 +212,7 @@ def sweep(
 
 for command in (model_files.inspect, model_files.run, model_files.benchmark, model_files.compare):
     app.command()(command)
-for command in (models.coverage, models.profile, models.tune):
+for command in (models.coverage, models.profile, models.tune, quantizing.quantize):
     app.command()(command)
 
 

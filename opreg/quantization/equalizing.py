@@ -21,6 +21,7 @@ MAX_GAIN = 4
 MIN_GAIN = 2**-6
 MAX_WIDENING = 1.25  # of the range. More shows rare, tall peaks, and the samples will lack some
 LEAST_BENEFIT = 2  # by which the noise in the readers' results must fall
+LEAST_COUNT = 256  # of values in a channel. With fewer, which ones look loud is chance
 _COLUMNS = 512  # of a matrix, which are enough to estimate that noise
 
 
@@ -66,7 +67,7 @@ class Amplifier:
         def noise(gains: Any) -> float:
             return seen.step(gains, symmetric) ** 2 * (self._sensitivity / gains**2).sum()
 
-        if not np.any(seen.squares):
+        if seen.count < LEAST_COUNT:
             return None
         gains = np.minimum((seen.squares.max() / seen.squares) ** 0.25, MAX_GAIN)
         is_safe = seen.step(gains, symmetric) <= seen.step(1, symmetric) * MAX_WIDENING
@@ -91,6 +92,8 @@ class Attenuator:
             power = (seen.squares * gains**2).sum() / seen.count
             return of_input + power * np.square(weights.max(0) / 127).sum()
 
+        if seen.count < LEAST_COUNT:
+            return None
         peaks = np.maximum(seen.highs, -seen.lows).astype(np.float64)
         usual = np.quantile(peaks, 0.75)
         tried = [np.clip((usual / peaks) ** part, MIN_GAIN, 1) for part in (0, 0.25, 0.5, 0.75)]

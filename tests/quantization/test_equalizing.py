@@ -68,6 +68,13 @@ def test_no_gain_crosses_an_activation_that_it_would_change(file, errors):
     assert ours == pytest.approx(plain, rel=0.3)
 
 
+def test_a_few_samples_of_sparse_features_leave_the_range_wide(rng, error):
+    weight = opreg.constant(rng.standard_normal((64, 8), np.float32))
+    features = rng.uniform(0, 1, (64, 64)).astype(np.float32) + 20 * np.eye(64, dtype=np.float32)
+    model = opreg.capture(lambda x: x @ weight)
+    assert error(opreg.quantize(model, [features[:6]])(features), model(features)) < 0.03
+
+
 @pytest.mark.parametrize("mode", ["static", "dynamic"])
 def test_huge_channels_are_attenuated(file, errors, mode):
     ours, plain = errors(*uneven_products(file), mode=mode)

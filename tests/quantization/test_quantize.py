@@ -216,3 +216,26 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     opreg.quantize(linear_model(ONES.T), [ONES])
     assert "Calibrating" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("backend", ["onednn", "cpu", "xpu"])
+def test_values_stay_in_8_bits_between_layers(convnet, images, error, backend):
+    model = opreg.load(convnet())
+    quantized = opreg.quantize(model, images, symmetric=backend == "xpu")
+    with opreg.use(backend), opreg.options(fallback="allow"):
+        rows = [row for row in quantized.explain(images[0]).rows if row.kernel]
+        (got,) = quantized(images[0])
+    layers = ["quantize_linear", "conv2d_int8", "pool", *["conv2d_int8"] * 4]
+    assert [(row.op, row.kernel.backend) for row in rows[:7]] == [(op, backend) for op in layers]
+    assert all("int8[" in row.result for row in rows[:6]) and rows[-1].op == "linear_int8"
+    assert error(got, model(images[0])[0]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("settings", "op"),
+    [({"mode": "dynamic"}, "linear_int8"), ({"mode": "weights", "bits": 4}, "linear_weight_only")],
+)
+def test_a_graph_holds_no_float_weights(encoder, settings, op):
+    found = opreg.quantize(opreg.load(path := encoder()), **settings).explain(np.int64([[1, 2]]))
+    assert [row.op for row in found.rows].count(op) == 2
+    assert sum(x.spec.nbytes for x in found.graph.constants.values()) < 0.27 * path.stat().st_size

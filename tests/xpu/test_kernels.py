@@ -10,6 +10,7 @@ from opreg.testing import check_kernel
 ON_DEVICE = [
     *("conv2d_xpu", "conv2d", "fused_conv2d", "linear", "pool2d", "max_pool2d_v2"),
     *("reshape", "concat", "cast", "fused_elementwise"),
+    *("conv2d_int8", "linear_int8", "quantize_linear", "pool"),
     *(op.name for op in ELEMENTWISE_OPS),
 ]
 

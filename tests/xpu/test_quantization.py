@@ -53,6 +53,16 @@ def test_ranges_are_calibrated_saved_and_loaded(tmp_path):
         assert found == {"in": [5] * 6, 'é "out"': [float(samples[1, 0])] * 6}
 
 
+def test_calibration_may_clip_as_that_of_any_model_does():
+    x = np.random.default_rng(0).laplace(size=200_000).astype(np.float32)
+
+    def found(*method):
+        return q.calibrate(lambda x: {"x": x}, [x], *method)["x"].numpy().max()
+
+    assert found("percentile", 99) == pytest.approx(np.percentile(abs(x), 99), rel=0.01)
+    assert found("percentile", 99) < found("mse") < found() == abs(x).max()
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError("the disk is full")
