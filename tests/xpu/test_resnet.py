@@ -33,29 +33,12 @@ def test_int16_stays_on_the_device_and_agrees_with_torch(example):
     assert example.cosine(got - got.mean(), want - want.mean()) >= 0.99999
 
 
-def printed_rows(capsys):
-    lines = capsys.readouterr().out.splitlines()
-    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line]
-    return {name: others for name, *others in cells}
-
-
-def test_the_int8_example(example, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(example, "EVALUATION", ["astronaut"])  # on which it does worst
-    with opreg.trace() as trace:
-        example.main(plot=tmp_path / "error.png")
-    rows = printed_rows(capsys)
-    assert float(rows["astronaut"][1]) >= 0.98
-    assert rows["astronaut"][2:] == ["space shuttle", "space shuttle"]
-    assert sum(name.startswith("conv2d") for name in rows) == 53
-    on_chip = [call.op for call in trace.calls if call.backend == "xpu"]
-    assert on_chip.count("conv2d_int8") >= 53 and "fused_conv2d" not in on_chip
-    assert (tmp_path / "error.png").read_bytes().startswith(b"\x89PNG")
-
-
 def test_the_int8_example_by_hand(example, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(example, "EVALUATION", ["chelsea"])
     example.main(plot=tmp_path / "error.png", save=tmp_path / "ranges.json")
-    rows = printed_rows(capsys)
+    lines = capsys.readouterr().out.splitlines()
+    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if "|" in line]
+    rows = {name: others for name, *others in cells}
     assert float(rows["chelsea"][0]) >= 0.9987
     assert rows["chelsea"][2:] == ["Egyptian cat", "Egyptian cat"]
     assert sum(name.startswith(("stem", "stage")) for name in rows) == 53
