@@ -1,8 +1,9 @@
 """A pytest plug-in: `pytest -p opreg.testing.plugin --opreg-backend npu` checks its kernels."""
 
+from collections.abc import Generator, Iterator
 from functools import partial
 from pkgutil import resolve_name
-from typing import get_args
+from typing import Any, get_args
 
 import pytest
 
@@ -19,8 +20,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     option("--opreg-seed", type=int, default=0)
 
 
-@pytest.hookimpl(tryfirst=True)  # before -k picks among them
-def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.Item]) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    report = yield
+    if isinstance(collector, pytest.Session):
+        report.result += _checks(collector)
+    return report
+
+
+def _checks(session: pytest.Session) -> Iterator[pytest.Item]:
     option = session.config.option
     registry = _registry(option.opreg_registry) if option.opreg_registry else default_registry
     settings = {"effort": option.opreg_effort, "seed": option.opreg_seed, "registry": registry}
@@ -34,7 +42,7 @@ def pytest_collection_modifyitems(session: pytest.Session, items: list[pytest.It
             raise pytest.UsageError(f"{backend} has no kernels here; `opreg doctor` may say why")
         for op in ops:
             name = f"check[{backend}-{op}]"
-            items.append(_Check.from_parent(session, name=name, run=partial(check, op, backend)))
+            yield _Check.from_parent(session, name=name, run=partial(check, op, backend))
 
 
 def _registry(name: str) -> opreg.Registry:

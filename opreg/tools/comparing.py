@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -137,6 +137,7 @@ class _Comparer(Observer):
         inputs, attrs = call.op.regroup(operands), tuple(call.given_attrs.values())
         kernels: list[str] = []
         narrowed: dict[str, tuple[float, float]] = {}
+        plans: list[Plan] = []
         wants = None
 
         def results(backend: str, **settings: Any) -> list[np.ndarray]:
@@ -144,7 +145,8 @@ class _Comparer(Observer):
                 selection = dispatcher.select(call.op, inputs, attrs, backend, None)
                 kernels.append(selection.require().kernel.name)
                 narrowed.update(narrowing(selection.require().site.device))
-                result = Plan(dispatcher, selection, operands).run_on(operands)
+                plans.append(Plan(dispatcher, selection, operands))
+                result = plans[-1].run_on(operands)
             return [as_tensor(output).numpy().copy() for output in outputs_of(result)]
 
         def record(error: float, problem: str | None, verdict: Verdict) -> None:
@@ -178,7 +180,19 @@ class _Comparer(Observer):
                     exact_wants, exact_gots = (results(name, backends=exact) for name in backends)
                     if not _mismatch(exact_gots, exact_wants, bounds):
                         verdict = "lower precision"
-        record(max(map(relative_error, gots, wants)), problem, verdict)
+        if not (verdict == "fault" and self._blames_a_part(plans[1], operands)):
+            record(max(map(relative_error, gots, wants)), problem, verdict)
+
+    def _blames_a_part(self, plan: Plan, operands: Sequence[Any]) -> bool:
+        """Where the second backend puts an op together from others, one of those is at fault."""
+        if not plan.is_decomposition:
+            return False
+        parts = _Comparer(self._dispatcher, Comparison(self.comparison.backends), self._tolerances)
+        with observing(parts):
+            plan.run_on(operands)
+        faults = [call for call in parts.comparison.calls if call.verdict == "fault"]
+        self.comparison.calls += [replace(call, index=self._count) for call in faults]
+        return bool(faults)
 
 
 def _mismatch(

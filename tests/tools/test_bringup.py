@@ -115,6 +115,8 @@ def test_the_commands_take_a_private_registry(tmp_path):
         return done.returncode, json.loads(done.stdout)
 
     assert command("check", "twice", "--quick")[1][0]["calls"] > 0
+    plugin = "-p", "opreg.testing.plugin", "--opreg-backend", "cpu", "--opreg-registry", "mine:own"
+    assert "1 passed" in run(sys.executable, "-m", "pytest", *plugin, "-k", "twice", cwd=tmp_path)
     code, found = command("coverage", "mine.py:twice", "4", "--backend", "xpu")
     assert (code, found["missing"][0]["op"]) == (1, "twice")
     code, found = command("profile", "mine.py:twice", "4", "--save", "report.html")

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from opreg.tools.tuning.timing import best_times
 
 _SIDES = (256, 512, 1024, 2048, 4096, 8192)
 _LONG_ENOUGH = 0.005  # seconds of a product, beside which the call itself costs nothing
+_MOST_VARIANTS = 16
 _PAST_THE_CACHES = 2**26  # bytes
 
 
@@ -29,11 +30,13 @@ def measure_peak(dispatcher: Dispatcher, backend: str, device: Device, dtype: st
     """From a large `matmul` in `dtype`, and a large `add` in float32 or else in `dtype`."""
     backend = AUTO if device == HOST else backend
 
-    def seconds(op: str, shape: tuple[int, ...], dtype: str) -> float:
+    def seconds(op: str, shape: tuple[int, ...], dtype: str, kernel: Any = None) -> float:
         x = tensor(np.ones(shape, dtype), device)
         y = constant(np.ones(shape, dtype), device)
         with suppress(KernelNotFoundError), dispatcher.options(fallback="error"):
-            call = partial(dispatcher.dispatch, f"opreg::{op}", x, y, backend=backend)
+            call = partial(
+                dispatcher.dispatch, f"opreg::{op}", x, y, backend=backend, kernel=kernel
+            )
             return best_times([call], [device], rounds=2)[0]
         return np.inf
 
@@ -43,6 +46,10 @@ def measure_peak(dispatcher: Dispatcher, backend: str, device: Device, dtype: st
         flops = max(flops, 2 * side**3 / time)
         if time > _LONG_ENOUGH:
             break
+    if device != HOST:  # its own kernel may be the very one that is not tuned yet
+        tunable = [each for each in dispatcher.kernels("opreg::matmul", backend) if each.params]
+        for kernel in tunable[:: len(tunable) // _MOST_VARIANTS + 1]:
+            flops = max(flops, 2 * side**3 / seconds("matmul", (side, side), dtype, kernel))
     times = (
         seconds("add", (_PAST_THE_CACHES // np.dtype(each).itemsize,), each)
         for each in ("float32", dtype)
