@@ -29,13 +29,14 @@ from opreg.cli.options import (
     common,
     session,
 )
-from opreg.cli.output import kernel_data, plot_curves, plot_timings, progress_bar, show, timing_data
+from opreg.cli.output import kernel_data, plot_sweep, plot_timings, progress_bar, show, timing_data
 from opreg.cli.scaffold import write_backend
 from opreg.dispatching.backend_table import AUTO, REFERENCE
 from opreg.dtypes import ALL
 from opreg.registry import default_dispatcher
 from opreg.tables import duration, render
 from opreg.testing import Checked, Effort, check_kernel
+from opreg.tools.tuning.sweeps import curves
 
 app = typer.Typer(
     add_completion=False,
@@ -198,16 +199,14 @@ def sweep(
                 definition, [with_size(w, size) for w in words], random_tensor
             )
             found[size] = session.registry.bench(op, *inputs, **attrs, backend=backend)
-    curves: dict[str, dict[int, float]] = defaultdict(dict)
-    for size, timings in found.items():
-        for timing in timings:
-            label = f"{timing.kernel}{' differs' if timing.problem else ''}"
-            curves[label][size] = timing.time_with_conversions
-    rows = [(name, *(duration(times.get(n, inf)) for n in found)) for name, times in curves.items()]
+    rows = [
+        (name, *(duration(times.get(n, inf)) for n in found))
+        for name, times in curves(found).items()
+    ]
     data = [{"size": n, **timing_data(timing)} for n in found for timing in found[n]]
     show(as_json, data, render(("kernel", *(f"N={n}" for n in found)), rows))
     if plot:
-        plot_curves(curves, " ".join((op, *words)), plot)
+        plot_sweep(found, " ".join((op, *words)), plot)
 
 
 for command in (model_files.inspect, model_files.run, model_files.benchmark, model_files.compare):

@@ -138,7 +138,7 @@ def benchmark(
         with users_code(str(file)):
             calls[-1]()
         data.append({"backend": backend, "load": load_time, "first_call": perf_counter() - start})
-    rows, first = [], calls[0]()
+    rows, first = list[tuple[str, ...]](), calls[0]()
     for found, call, time in zip(data, calls, best_times(calls, ()), strict=True):
         error = max(map(relative_error, call(), first))
         found |= {"time": time, "error": finite(error)}

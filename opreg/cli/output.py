@@ -3,8 +3,7 @@
 import json
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
-from itertools import cycle
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from opreg.errors import InvalidArgumentError, OpregError
 from opreg.kernel.definition import Kernel
 from opreg.tables import duration
 from opreg.tools.tuning.autotuning import Timing
+from opreg.tools.tuning.sweeps import Sweep, draw
 
 _LONGEST_BAR = 8  # times the fastest
 
@@ -68,14 +68,8 @@ def plot_timings(timings: Sequence[Timing], title: str, path: Path) -> None:
     _save(figure, title, path)
 
 
-def plot_curves(curves: Mapping[str, Mapping[int, float]], title: str, path: Path) -> None:
-    axes = (figure := _figure(5.5)).subplots()
-    for style, (name, times) in zip(cycle(("o-", "s--", "^:")), curves.items()):
-        axes.loglog(list(times), list(times.values()), style, label=name.replace("$", r"\$"))
-    sizes = sorted({size for times in curves.values() for size in times})
-    axes.set_xticks(sizes, map(str, sizes))
-    axes.set_xticks([], minor=True)
-    axes.set(xlabel="N", ylabel="seconds per call, with conversions")
+def plot_sweep(sweep: Sweep, title: str, path: Path) -> None:
+    draw(sweep, (figure := _figure(5.5)).subplots())
     _save(figure, title, path)
 
 

@@ -42,14 +42,14 @@ def test_what_a_backend_lacks_is_listed_and_not_passed():
 def test_a_torch_module():
     class Odd(torch.nn.Module):
         def forward(self, x):
-            return torch.cumsum(x, 1)
+            return torch.special.i0(x)
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), Odd(), torch.nn.MaxPool2d(2)).eval()
     x = torch.randn(1, 3, 8, 8)
     report = opreg.compare(model, x, backends=("reference", "cpu"))
     assert (len(report.calls), report.first_divergence) == (2, None)
-    assert ["cumsum" in skipped.op for skipped in report.skipped] == [True]
+    assert ["i0" in skipped.op for skipped in report.skipped] == [True]
     assert "conv2d" in opreg.compare(model, x, backends=("cpu", "xpu")).first_divergence.op
 
 

@@ -118,11 +118,12 @@ def test_the_report_stands_alone_and_keeps_names_as_text(registry, tmp_path):
     registry.register_kernel("matmul", "cpu", name=name, priority=9)(lambda ctx, x, y, **_: x @ y)
     profile = registry.profile(registry.dispatch, "matmul", ones(4, 4), ones(4, 4))
     nothing = registry.profile(int)
-    profile.save(path := tmp_path / "report.html", baseline=nothing)
+    sweep = {n: registry.bench("matmul", ones(n, n), ones(n, n), kernel=name) for n in (2, 4)}
+    profile.save(path := tmp_path / "report.html", nothing, sweeps={name: sweep})
     page = Page(path.read_text())
     assert "script" not in page.tags
     assert {f"{name} (cpu, PLAIN)", "Roofline", "Beside the baseline"} <= set(page.texts)
-    assert len(page.sources) == 2
+    assert len(page.sources) == 3
     for source in page.sources:
         svg = ElementTree.fromstring(b64decode(source.removeprefix("data:image/svg+xml;base64,")))
         assert not any("script" in element.tag for element in svg.iter())

@@ -28,9 +28,11 @@ def _recurrence(call: Call, out: Any, x: Any, weight: Any, recurrence: Any, *_: 
 
 
 _FAMILIES: dict[str, Callable[..., int]] = {
-    "conv1d conv2d conv3d fused_conv2d conv2d_with_epilogue conv2d_integer": _convolution,
+    "conv1d conv2d conv3d fused_conv2d conv2d_with_epilogue": _convolution,
+    "conv2d_integer conv2d_int8": _convolution,
     "conv2d_transpose conv_transpose": _transposed_convolution,
-    "matmul matmul_integer linear linear_with_epilogue": _product,
+    "matmul linear linear_with_epilogue": _product,
+    "matmul_integer linear_int8 linear_weight_only": _product,
     "attention": _attention,
     "lstm gru": _recurrence,
 }

@@ -9,6 +9,7 @@ import numpy as np
 from opreg.devices.core import HOST, Device
 from opreg.dispatching.backend_table import AUTO
 from opreg.dispatching.dispatcher import Dispatcher
+from opreg.dtypes import is_inexact
 from opreg.errors import KernelNotFoundError
 from opreg.tensors.core import constant, tensor
 from opreg.tools.tuning.timing import best_times
@@ -40,16 +41,19 @@ def measure_peak(dispatcher: Dispatcher, backend: str, device: Device, dtype: st
             return best_times([call], [device], rounds=2)[0]
         return np.inf
 
-    flops = 0.0
-    for side in _SIDES:
-        time = seconds("matmul", (side, side), dtype)
-        flops = max(flops, 2 * side**3 / time)
-        if time > _LONG_ENOUGH:
-            break
-    if device != HOST:  # its own kernel may be the very one that is not tuned yet
-        tunable = [each for each in dispatcher.kernels("opreg::matmul", backend) if each.params]
+    def product_rate() -> float:
+        for side in _SIDES:
+            if (time := seconds("matmul", (side, side), dtype)) > _LONG_ENOUGH:
+                break
+        # On an accelerator, the default kernel may be the very one that is not tuned yet.
+        kernels = dispatcher.kernels("opreg::matmul", backend) if device != HOST else []
+        tunable = [kernel for kernel in kernels if kernel.params]
         for kernel in tunable[:: len(tunable) // _MOST_VARIANTS + 1]:
-            flops = max(flops, 2 * side**3 / seconds("matmul", (side, side), dtype, kernel))
+            time = min(time, seconds("matmul", (side, side), dtype, kernel))
+        return 2 * side**3 / time
+
+    # A product of integers says nothing of what quantised kernels can do.
+    flops = product_rate() if is_inexact(np.dtype(dtype)) else 0.0
     times = (
         seconds("add", (_PAST_THE_CACHES // np.dtype(each).itemsize,), each)
         for each in ("float32", dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opreg.errors import OpregError
 from opreg.files import write_atomically
@@ -11,6 +11,7 @@ from opreg.tables import duration, quantity, render
 from opreg.tools.profiling.peaks import Peak
 from opreg.tools.profiling.picture import Picture
 from opreg.tools.profiling.rows import Row, compared, summed, tabulated, total
+from opreg.tools.tuning.sweeps import Sweep
 
 
 class Profile:
@@ -46,14 +47,19 @@ class Profile:
         """A table of each op's time in `baseline` and in this profile."""
         return render(*compared(baseline.steps, self.steps))
 
-    def save(self, path: str | os.PathLike[str], baseline: Profile | None = None) -> None:
-        """Write an HTML page that needs no other file."""
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        baseline: Profile | None = None,
+        sweeps: Mapping[str, Sweep] | None = None,
+    ) -> None:
+        """Write an HTML page that needs no other file. A sweep has a `bench` for each size."""
         try:
             from opreg.tools.profiling.report import page
         except ModuleNotFoundError as error:
             raise OpregError(f"a report needs {error.name}: install the `plot` extra") from None
         before = baseline.steps if baseline else None
-        text = page(self._summary(), self.steps, self.peaks, self._pictures, before)
+        text = page(self._summary(), self.steps, self.peaks, self._pictures, before, sweeps or {})
         write_atomically(path, text.encode())
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """A profile as one HTML page."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from io import BytesIO
 from itertools import accumulate, cycle
@@ -15,6 +15,7 @@ from opreg.tables import duration
 from opreg.tools.profiling.peaks import Peak
 from opreg.tools.profiling.picture import Picture, lanes
 from opreg.tools.profiling.rows import Row, compared, summed, tabulated
+from opreg.tools.tuning.sweeps import Sweep, draw, literal
 
 _PALETTE = ("#0072b2", "#009e73", "#7b52ab", "#56b4e9", "#cc79a7", "#6b6b6b")
 _MOVES = {"conversion": "#e69f00", "transfer": "#d55e00"}
@@ -27,11 +28,13 @@ def page(
     peaks: dict[tuple[str, str], Peak],
     pictures: Sequence[Picture],
     baseline: Sequence[Row] | None,
+    sweeps: Mapping[str, Sweep],
 ) -> str:
     colours = _colours(steps)
     figures = {"Timeline": _timeline(steps, colours)}
     if products := [row for row in summed(steps, "call") if row.flops]:
         figures["Roofline"] = _roofline(products, peaks)
+    figures |= {f"Sweep of {title}": _curves(sweep) for title, sweep in sweeps.items()}
     tables = {"Beside the baseline": compared(baseline, steps)} if baseline else {}
     groupings = ["op", "kernel", "call", *["layer"] * any(step.layer for step in steps)]
     tables |= {f"By {by}": tabulated(steps, by) for by in groupings}
@@ -61,8 +64,8 @@ def _timeline(steps: Sequence[Row], colours: dict[str, str]) -> Figure:
         bars.setdefault(step.backend or step.kind, []).append(bar)
     for name, each in bars.items():
         lane, begin, end = np.transpose(each)
-        axes.hlines(lane, begin, end, colors=colours[name], linewidth=12, label=_literal(name))
-    axes.set_yticks(range(len(ops)), map(_literal, ops))
+        axes.hlines(lane, begin, end, colors=colours[name], linewidth=12, label=literal(name))
+    axes.set_yticks(range(len(ops)), map(literal, ops))
     axes.set(ylim=(len(ops), -1), xlabel="time in kernels, conversions and transfers")
     axes.xaxis.set_major_formatter(EngFormatter("s"))
     if bars:
@@ -80,13 +83,13 @@ def _roofline(products: Sequence[Row], peaks: dict[tuple[str, str], Peak]) -> Fi
             for row in products
             if (row.op, row.kernel) == label
         ]
-        axes.scatter(*np.transpose(dots), alpha=0.7, label=_literal(": ".join(label)))
+        axes.scatter(*np.transpose(dots), alpha=0.7, label=literal(": ".join(label)))
     intensities = [row.flops / row.bytes for row in products]
     span = np.geomspace(min(1, *intensities) / 2, max(100, *intensities) * 2, 200)
     for key, peak in peaks.items():
         if all(peak):
             roof = np.minimum(peak.flops, peak.bytes * span)
-            axes.plot(span, roof, "--", label=_literal(f"limit of {' in '.join(key)}"))
+            axes.plot(span, roof, "--", label=literal(f"limit of {' in '.join(key)}"))
     axes.set(xscale="log", yscale="log", xlabel="FLOP per byte")
     axes.yaxis.set_major_formatter(EngFormatter("FLOP/s"))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -95,9 +98,11 @@ def _roofline(products: Sequence[Row], peaks: dict[tuple[str, str], Peak]) -> Fi
     return figure
 
 
-def _literal(name: str) -> str:
-    """Matplotlib reads mathematics between dollars, and hides a label that begins with `_`."""
-    return " " + name.replace("$", r"\$")
+def _curves(sweep: Sweep) -> Figure:
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    draw(sweep, figure.subplots())
+    figure.legend(loc="outside right upper")
+    return figure
 
 
 def _encoded(figure: Figure) -> str:

@@ -115,7 +115,7 @@ _twins: WeakKeyDictionary[Schedule, _Marked | None] = WeakKeyDictionary()
 def _marked(schedule: Schedule) -> _Marked | None:
     if schedule not in _twins:
         clock = _clock(schedule)
-        _twins[schedule] = clock and _Marked(schedule, clock)
+        _twins[schedule] = _Marked(schedule, clock) if clock else None
     return _twins[schedule]
 
 
