@@ -2,6 +2,7 @@
 
 import platform
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from math import inf
@@ -209,9 +210,11 @@ def sweep(
         plot_sweep(found, " ".join((op, *words)), plot)
 
 
-for command in (model_files.inspect, model_files.run, model_files.benchmark, model_files.compare):
-    app.command()(command)
-for command in (models.coverage, models.profile, models.tune, quantizing.quantize):
+_ON_MODELS: tuple[Callable[..., None], ...] = (
+    *(model_files.inspect, model_files.run, model_files.benchmark, model_files.compare),
+    *(models.coverage, models.profile, models.tune, quantizing.quantize),
+)
+for command in _ON_MODELS:
     app.command()(command)
 
 
