@@ -1,7 +1,7 @@
 """Layers on 8-bit integers. Their sums are exact, are scaled to float32, and end in an epilogue."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -24,6 +24,28 @@ from opreg.ops.sampling import DType, Rng, channels_last, pick
 from opreg.tensors import TensorLike
 
 _FLOAT32 = np.dtype(np.float32)
+
+
+class Layer(NamedTuple):
+    """The inputs of a product, as specs or as arrays."""
+
+    x: Any
+    weights: Any
+    scale: Any
+    x_zero: Any
+    weight_zero: Any
+    bias: Any = None
+    operands: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, inputs: Sequence[Any]) -> "Layer":
+        """Those of `matmul_integer` and `conv2d_integer` have no scale."""
+        return cls(*inputs[:2], None, *inputs[2:]) if len(inputs) == 4 else cls(*inputs)
+
+    @property
+    def last(self) -> tuple[Any, ...]:
+        """Those that are read once the sums are known."""
+        return self.scale, self.bias, *self.operands
 
 
 def _scaled_specs(
@@ -171,7 +193,8 @@ def _conv2d_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
 
 
 def _linear_samples(rng: Rng, dtype: DType) -> Iterator[Sample]:
-    yield Sample(np.full((2, 64), 127, dtype), np.full((64, 3), -128, np.int8), np.float32(1))
+    extremes = np.full((2, 64), np.iinfo(dtype).max, dtype), np.full((64, 3), -128, np.int8)
+    yield Sample(*extremes, np.float32(1), None, None, None, [])
     for index, batch in enumerate([(), (0,), (1,), (17,), (2, 3), (2, 17, 3), (4,), (2,)]):
         depth, columns = pick(rng, 1, 70)
         weight = integers(rng, BYTES[index % 5 == 4], depth, columns)

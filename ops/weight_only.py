@@ -72,8 +72,7 @@ def _parts(call: Call, *inputs: Any, bits: int, block_size: int, epilogue: Expr)
         weight = call("slice", rows, 0, x.shape[-1])
     along = (0 if block_size else 1), block_size
     real = call("dequantize_linear", weight, widened(call, scale), zero_point, *along)
-    out = call("linear", widened(call, x), real, None if bias is None else widened(call, bias))
-    return with_epilogue(call, rounded(call, out, x), operands, epilogue)
+    return with_epilogue(call, call("linear", x, rounded(call, real, x), bias), operands, epilogue)
 
 
 def _samples(rng: Rng, dtype: DType) -> Iterator[Sample]:

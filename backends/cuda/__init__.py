@@ -23,6 +23,7 @@ _KERNEL_MODULES = (
     "elementwise",
     "grouped_convolution",
     "indexing",
+    "integer_products",
     "interpolation",
     "linalg",
     "manipulation",
@@ -43,6 +44,7 @@ _KERNEL_MODULES = (
     "vendor.attention",
     "vendor.convolution",
     "vendor.linalg",
+    "weight_only",
 )
 
 Dimensions = int | tuple[int, ...]

@@ -40,7 +40,7 @@ def patch_coordinates(patches: Patches, row: int, k: int) -> tuple[int, ...]:
 
 
 @inline
-def _patch_element(patches: Patches, row: int, k: int) -> tuple[int, bool]:
+def patch_element(patches: Patches, row: int, k: int) -> tuple[int, bool]:
     """The offset is a part for the row plus a part for `k`, so loops work out each only once."""
     rows, columns = patches.rows, patches.columns
     image, y, z, i, j, channel = patch_coordinates(patches, row, k)
@@ -88,7 +88,7 @@ def form_of(
 
 
 def _leads(ctx: Context, input: Spec, *others: Any, **attrs: Any) -> str | None:
-    _, product, _ = form_of(ctx, _patch_element, attrs)
+    _, product, _ = form_of(ctx, patch_element, attrs)
     epilogue = Epilogue.of(ctx, attrs, pixel_axes=2)
     return libraries_lead(ctx, input, product, attrs["groups"], epilogue)
 
@@ -99,5 +99,5 @@ _OPTIONS = {"layout": "NHWC", "args": _whole_words}
 @kernel(*CONVOLUTIONS, name="light", priority=PRIORITY, supports=_leads, **_OPTIONS)
 @kernel(*CONVOLUTIONS, **_OPTIONS)
 def implicit_gemm(ctx: Context, input: Spec, *others: Any, **attrs: Any) -> Run:
-    form = form_of(ctx, _patch_element, attrs)
+    form = form_of(ctx, patch_element, attrs)
     return prepare_product(ctx, input, *form, Epilogue.of(ctx, attrs, pixel_axes=2))

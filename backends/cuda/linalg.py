@@ -46,14 +46,14 @@ class Factors(NamedTuple):
         return cls(rows, columns, depth, transpose_x, transpose_y, batches)
 
 
-def _swapped(rank: int) -> Layout:
+def swapped(rank: int) -> Layout:
     return PLAIN.transposed((*range(rank - 2), rank - 1, rank - 2))
 
 
 def factors_as_they_lie(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
     """A factor whose last two axes are swapped in memory only changes its flag."""
     is_factor = name in ("y", "weight") or (name, key.op) == ("x", "matmul")
-    is_swapped = is_factor and spec.ndim > 1 and spec.layout == _swapped(spec.ndim)
+    is_swapped = is_factor and spec.ndim > 1 and spec.layout == swapped(spec.ndim)
     return Arg(layout=spec.layout) if is_swapped else None
 
 
@@ -62,10 +62,10 @@ def _dense_along_depth(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | Non
     if key.dtype.itemsize > 2 or name not in ("x", "y", "weight") or spec.ndim < 2:
         return factors_as_they_lie(name, spec, attrs, key)
     is_turned = attrs.get("transpose_x") if name == "x" else not attrs.get("transpose_y")
-    return Arg(layout=_swapped(spec.ndim)) if is_turned else None
+    return Arg(layout=swapped(spec.ndim)) if is_turned else None
 
 
-def _form(ctx: Context, attrs: Any) -> tuple[tuple[Any, Any], Product, list[Dimension]]:
+def form_of(ctx: Context, attrs: Any) -> tuple[tuple[Any, Any], Product, list[Dimension]]:
     rows, columns, depth, transpose_x, transpose_y, batches = Factors.of(ctx, attrs)
     left, run = ((1, rows), 1) if transpose_x else ((depth, Fixed(1)), depth)
     right = (1, depth) if transpose_y else (columns, 1)
@@ -74,7 +74,7 @@ def _form(ctx: Context, attrs: Any) -> tuple[tuple[Any, Any], Product, list[Dime
 
 
 def _leads(ctx: Context, x: Spec, *others: Any, **attrs: Any) -> str | None:
-    _, product, batches = _form(ctx, attrs)
+    _, product, batches = form_of(ctx, attrs)
     batch = prod(each.size for each in batches)
     return libraries_lead(ctx, x, product, batch, Epilogue.of(ctx, attrs))
 
@@ -82,4 +82,4 @@ def _leads(ctx: Context, x: Spec, *others: Any, **attrs: Any) -> str | None:
 @kernel(*PRODUCTS, name="light", args=_dense_along_depth, priority=PRIORITY, supports=_leads)
 @kernel(*PRODUCTS, args=_dense_along_depth)
 def tiled(ctx: Context, x: Spec, y: Spec, *others: Any, **attrs: Any) -> Run:
-    return prepare_product(ctx, x, *_form(ctx, attrs), Epilogue.of(ctx, attrs))
+    return prepare_product(ctx, x, *form_of(ctx, attrs), Epilogue.of(ctx, attrs))

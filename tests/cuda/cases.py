@@ -11,14 +11,14 @@ from opreg import ops
 from opreg.dtypes import is_inexact
 from opreg.layouts import PLAIN
 from opreg.op import Expr
+from opreg.ops.quantization import integers
 from opreg.ops.sampling import channels_last, contested, values
 from opreg.testing import assert_close
 
 HALF, BFLOAT, SINGLE, DOUBLE = "float16", "bfloat16", "float32", "float64"
 EXACT = {"cuda": {"options": {"round_attention": False}}}
 ON_THE_HOST = {"nonzero", "non_max_suppression", "conv2d_xpu"}  # data decides the first two's sizes
-DECOMPOSED = {"conv1d", "trilu", "matmul_integer", "conv2d_integer"}
-DECOMPOSED |= {"conv2d_int8", "linear_int8", "avg_pool2d_int8", "linear_weight_only"}
+DECOMPOSED = {"conv1d", "trilu", "avg_pool2d_int8"}
 X, Y, Z = map(Expr.input, range(3))
 ELEMENTWISE = [op for n in ops.__all__ if (op := getattr(ops, n).op).formula and n != "cast"]
 
@@ -253,11 +253,34 @@ def volumes(rng, scale):
     yield Case("dequantize_linear", (values(rng, "int8", *x.shape), steps, zeros))
 
 
+def quantized(rng, scale):
+    def ints(dtype, *shape):
+        return integers(rng, dtype, *shape)
+
+    residual = Expr.apply(ops.add, X, Expr.apply(ops.dequantize_per_tensor, Y, scale=0.5))
+    block = {"epilogue": Expr.apply(ops.quantize_per_tensor, residual, scale=2.0, zero_point=99)}
+    x, steps = ints("uint8", 2, 8 * scale, 3, 3), np.full(6, 2**-10, SINGLE)
+    terms = steps, np.uint8(7), None, np.arange(6, dtype=SINGLE), [ints("int8", 2, 6, 3, 3)]
+    yield Case(
+        "conv2d_int8", (x, ints("int8", 6, 8 * scale, 3, 3), *terms), block | {"paddings": 1}
+    )
+    depthwise = x, ints("uint8", 8 * scale, 1, 2, 2), np.uint8(200), ints("uint8", 8 * scale)
+    yield Case("conv2d_integer", depthwise, {"groups": 8 * scale, "paddings": (1, 0, 0, 1)})
+    yield Case("linear_int8", (ints("int8", 5, 7 * scale), ints("int8", 7 * scale, 6), steps[0]))
+    yield Case("matmul_integer", (ints("uint8", 2, 1, 3, 4), ints("int8", 2, 4, 5), np.uint8(9)))
+    for dtype, rows, bits, stored in ((HALF, 1, 4, "int8"), (SINGLE, 5, 8, "uint8")):
+        x, weight = values(rng, dtype, rows, 64 * scale), ints(stored, 8 * bits * scale, 3)
+        terms = rng.random((2 * scale, 3), SINGLE) / 2**bits, ints(stored, 2 * scale, 3) >> 8 - bits
+        inputs = x, weight, *terms, values(rng, dtype, 3)
+        yield Case("linear_weight_only", inputs, {"bits": bits, "block_size": 32})
+    yield Case("linear_weight_only", (x, ints("uint8", 32 * scale, 6), steps), {"bits": 4})
+
+
 FAMILIES = {
     family.__name__: family
     for family in (
         *(pooling, corners, patches, products, pointwise, expressions, epilogues),
-        *(norms, reductions, movements, attention, sequences, volumes),
+        *(norms, reductions, movements, attention, sequences, volumes, quantized),
     )
 }
 

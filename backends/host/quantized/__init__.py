@@ -11,11 +11,12 @@ from opreg.backends.host.kernel import AS_IT_LIES, PLAIN, kernel
 from opreg.backends.host.quantized import depthwise, pooling, winograd
 from opreg.backends.host.quantized.direct import Direct
 from opreg.backends.host.quantized.ending import ending_of
-from opreg.backends.host.quantized.layer import Images, Launches, Layer
+from opreg.backends.host.quantized.layer import Images, Launches
 from opreg.backends.host.quantized.weight_only import WeightOnly
 from opreg.op import Attrs, Expr
 from opreg.ops.convolution import sweeps
 from opreg.ops.fused import SUMS
+from opreg.ops.int8 import Layer
 from opreg.ops.quantization import BYTES
 from opreg.ops.windows import Sweep
 

@@ -11,16 +11,9 @@ import numpy as np
 from opreg import Context
 from opreg.backends.host.kernel import threads_of
 from opreg.backends.host.quantized.ending import Ended, Ending, Finisher
-from opreg.backends.host.quantized.layer import (
-    DType,
-    Images,
-    Launches,
-    Layer,
-    Reader,
-    Scratch,
-    Term,
-)
+from opreg.backends.host.quantized.layer import DType, Images, Launches, Reader, Scratch, Term
 from opreg.codegen import Code, generated, vector_bytes
+from opreg.ops.int8 import Layer
 
 _MOST_TAPS = 2**23 // 255**2
 _MOST_TAPS_ACROSS = 11  # they are unrolled

@@ -10,10 +10,11 @@ from opreg import Context, Declined
 from opreg.backends.host.kernel import threads_of
 from opreg.backends.host.quantized import product
 from opreg.backends.host.quantized.ending import Ended
-from opreg.backends.host.quantized.layer import Images, Launches, Layer, Scratch, Term
+from opreg.backends.host.quantized.layer import Images, Launches, Scratch, Term
 from opreg.backends.host.quantized.product import Factors, Form, Method, Rows
 from opreg.backends.host.quantized.staging import Staging
 from opreg.codegen import has_byte_dots
+from opreg.ops.int8 import Layer
 
 ByColumn = Callable[[np.ndarray], np.ndarray]  # views weights as `[columns, ...]`, in a row's order
 

@@ -6,9 +6,10 @@ import numpy as np
 
 from opreg import Spec
 from opreg.backends.host.epilogue import Epilogue, Writer, epilogue_of
-from opreg.backends.host.quantized.layer import DType, Layer, Reader, Term
+from opreg.backends.host.quantized.layer import DType, Reader, Term
 from opreg.codegen import Code, Number
 from opreg.op import Expr, lower
+from opreg.ops.int8 import Layer
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
 

@@ -1,4 +1,4 @@
-"""What the kernels of int8 layers share: their inputs, their small terms and their `run`."""
+"""What the kernels of int8 layers share: their geometry, their small terms and their `run`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,28 +11,6 @@ from opreg.ops.windows import Sweep
 
 DType = np.dtype[Any]
 Scratch = Callable[[int], np.ndarray]  # gives that many bytes
-
-
-class Layer(NamedTuple):
-    """The inputs of a product, as specs or as arrays."""
-
-    x: Any
-    weights: Any
-    scale: Any
-    x_zero: Any
-    weight_zero: Any
-    bias: Any = None
-    operands: Sequence[Any] = ()
-
-    @classmethod
-    def of(cls, inputs: Sequence[Any]) -> "Layer":
-        """Those of `matmul_integer` and `conv2d_integer` have no scale."""
-        return cls(*inputs[:2], None, *inputs[2:]) if len(inputs) == 4 else cls(*inputs)
-
-    @property
-    def last(self) -> tuple[Any, ...]:
-        """Those that a `Finisher` reads."""
-        return self.scale, self.bias, *self.operands
 
 
 class Images(NamedTuple):

@@ -9,9 +9,10 @@ import numpy as np
 from opreg import Context, Declined
 from opreg.backends.host.kernel import threads_of
 from opreg.backends.host.quantized.ending import Ending, Finisher, ending_of
-from opreg.backends.host.quantized.layer import DType, Launches, Layer, Reader, Scratch, Term
+from opreg.backends.host.quantized.layer import DType, Launches, Reader, Scratch, Term
 from opreg.codegen import Code, Function, Launch, Number, Pointer, generated, vector_bytes
 from opreg.op import Attrs, Expr
+from opreg.ops.int8 import Layer
 
 _MOST_PIXELS = 2**23  # in a window, whose sum is an int32
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from opreg import Declined
-from opreg.backends.host.quantized.layer import DType, Images, Layer, Reader, Term
+from opreg.backends.host.quantized.layer import DType, Images, Reader, Term
 from opreg.codegen import Code, Number, Threads, generated
+from opreg.ops.int8 import Layer
 
 _MOST_PADDING = 2**28  # elements
 _SLACK = 4  # elements past the end, which the last word of a window may cover

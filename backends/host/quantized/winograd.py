@@ -16,12 +16,13 @@ from opreg.backends.host.kernel import threads_of
 from opreg.backends.host.quantized import product
 from opreg.backends.host.quantized.direct import takes_bytes
 from opreg.backends.host.quantized.ending import Ended, Ending, Finisher, ending_of
-from opreg.backends.host.quantized.layer import Images, Launches, Layer, Scratch
+from opreg.backends.host.quantized.layer import Images, Launches, Scratch
 from opreg.backends.host.quantized.product import Factors, Form, Method, Rows
 from opreg.backends.host.quantized.staging import Staging
 from opreg.backends.host.quantized.tiles import MOST_ROWS
 from opreg.codegen import Code, Number, generated, vector_bytes
 from opreg.ops.fused import SUMS
+from opreg.ops.int8 import Layer
 
 _INT16, _INT32 = np.dtype(np.int16), np.dtype(np.int32)
 _TILE, _SPAN = 3, 5
