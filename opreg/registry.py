@@ -291,7 +291,9 @@ class Registry:
             settings = Recipe.of(mode, bits, block_size, symmetric, kept)
         else:
             settings = Recipe.read(recipe)
-        return quantize(for_inference(self, model), samples, settings, keep_float, calibration, percentile)
+        return quantize(
+            for_inference(self, model), samples, settings, keep_float, calibration, percentile
+        )
 
     def compare(
         self,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg.backends.host.vectors import transposed
+from opreg.backends.host.vectors import joined, transposed
 from opreg.codegen import Code, Number, Pointer, Threads, generated, vector_bytes
 
 Axis = tuple[int, int, int]  # its length, and its step in the source and in the target
@@ -16,6 +16,7 @@ _SHARES = 1024  # a task is one share of every box, so a thread keeps to its own
 _TILE = 2048  # elements
 _SIDE = 8  # of a square that is transposed in registers
 _TRANSPOSED_TILE = 64, 32
+_MOST_STRANDS = 4  # that are woven in registers, as colours and shuffled channels are
 _NO_AXIS = (1, 0, 0)
 
 
@@ -54,7 +55,7 @@ class Copy:
     def __init__(self, threads: Threads, dtype: np.dtype[Any], arrays: int, boxes: Iterable[Box]):
         size = min(dtype.itemsize, 8)
         self._words = words = dtype.itemsize // size
-        numbers, count, work = [], 0, 0
+        numbers, weaves, count, work = [], set(), 0, 0
         for axes, source_start, target_start, source, target in boxes:
             if words > 1:
                 axes = [(words, 1, 1), *((n, a * words, b * words) for n, a, b in axes)]
@@ -62,9 +63,11 @@ class Copy:
             if elements := prod([length for length, _, _ in merged]):
                 starts = target_start * words, source_start * words
                 numbers += [*starts, 1 + target % arrays, 1 + source % arrays, *_tiled(merged)]
+                weaves.add(_weave(merged))
                 count, work = count + 1, work + elements
         self._table = np.array(numbers, np.int64)
-        self._launch = _copy(size).prepare(threads, _SHARES, work * size // 4, count)
+        function = _copy(size, tuple(sorted(weaves - {0})))
+        self._launch = function.prepare(threads, _SHARES, work * size // 4, count)
 
     def __call__(self, *arrays: np.ndarray) -> None:
         self._launch(self._table, *arrays)
@@ -95,6 +98,16 @@ def _merged(axes: Iterable[Axis]) -> list[Axis]:
     return merged
 
 
+def _weave(axes: Sequence[Axis]) -> int:
+    """How many dense runs of the source are interleaved in the target. The reverse is negative."""
+    if len(axes) < 2 or axes[0][2] != 1:
+        return 0
+    (length, step, _), rows = axes[0], next((axis for axis in axes[1:] if axis[1] == 1), _NO_AXIS)
+    if length <= _MOST_STRANDS and rows[0] >= _SIDE and rows[2] == length:
+        return length
+    return -step if 1 < step == rows[0] <= _MOST_STRANDS and length >= _SIDE else 0
+
+
 def _tiled(axes: Sequence[Axis]) -> list[int]:
     """The rest of a `_Record`, and its outer axes."""
     columns, *outer = axes or [(1, 1, 1)]
@@ -113,7 +126,7 @@ def _tiled(axes: Sequence[Axis]) -> list[int]:
 
 
 @generated
-def _copy(code: Code, size: int) -> None:
+def _copy(code: Code, size: int, weaves: tuple[int, ...]) -> None:
     table, boxes, fields = code.array(np.int64), code.number(), len(_Record._fields)
     cursor = code.variable(code.constant(0))
     for number in code.range(boxes):
@@ -133,7 +146,7 @@ def _copy(code: Code, size: int) -> None:
                 source.value += index * record[at + 1]
                 target.value += index * record[at + 2]
             corner = row * box.tile_height, column * box.tile_width
-            _copy_tile(code, box, x + source.value, out + target.value, *corner)
+            _copy_tile(code, box, x + source.value, out + target.value, *corner, weaves)
 
 
 def _quotient(dividend: Number, divisor: Number) -> Number:
@@ -141,7 +154,13 @@ def _quotient(dividend: Number, divisor: Number) -> Number:
 
 
 def _copy_tile(
-    code: Code, box: _Record, x: Pointer, out: Pointer, top: Number, left: Number
+    code: Code,
+    box: _Record,
+    x: Pointer,
+    out: Pointer,
+    top: Number,
+    left: Number,
+    weaves: Sequence[int],
 ) -> None:
     bottom = np.minimum(top + box.tile_height, box.height)
     width = np.minimum(box.tile_width, box.width - left)
@@ -177,8 +196,34 @@ def _copy_tile(
                     if mask is not None and not has_masks:
                         at, mask = width - code.lanes, None
                     target.store(at, source[0] if is_filling else source.load(at, mask), mask)
-    with code.when(~is_vectorised & ~is_transposing):
+    is_done, code.lanes = is_vectorised | is_transposing, _SIDE
+    for weave in weaves:  # each strand is a row, and all of them are in the tile
+        strands, sides = (
+            abs(weave),
+            [(box.source_pitch, box.source_step), (box.target_pitch, box.target_step)],
+        )
+        (_, dense), (pitch, step) = sides if weave > 0 else sides[::-1]
+        is_woven = (dense == 1) & (pitch == 1) & (step == strands) & (box.height == strands)
+        is_woven &= (box.width >= _SIDE) & (bottom - top == strands) & ~is_done
+        with code.when(is_woven):
+            for column in code.range(left, left + width, _SIDE):
+                _copy_woven(box, *corners(0, np.minimum(column, box.width - _SIDE)), weave)
+        is_done |= is_woven
+    with code.when(~is_done):
         for row in code.range(top, bottom):
             source, target = corners(row, left)
             for at in code.range(width):
                 target[at * box.target_step] = source[at * box.source_step]
+
+
+def _copy_woven(box: _Record, source: Pointer, target: Pointer, weave: int) -> None:
+    """A vector of each strand."""
+    strands, pitches = (
+        abs(weave),
+        (box.source_pitch, _SIDE) if weave > 0 else (_SIDE, box.target_pitch),
+    )
+    vectors = [source.load(at * pitches[0]) for at in range(strands)]
+    whole = joined(vectors + vectors[: strands % 2])
+    order = np.arange(strands * _SIDE).reshape((strands, -1) if weave > 0 else (-1, strands)).T
+    for at, lanes in enumerate(order.reshape(strands, -1).tolist()):
+        target.store(at * pitches[1], whole.shuffle(lanes))

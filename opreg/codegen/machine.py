@@ -41,7 +41,12 @@ def host() -> tuple[str, str]:
 
 
 def has(feature: str) -> bool:
-    return f"+{feature}" in host()[1].split(",")
+    return f"+{feature}" in _features(host()[1])
+
+
+@cache
+def _features(text: str) -> frozenset[str]:
+    return frozenset(text.split(","))
 
 
 def vector_bytes() -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from opreg.devices.core import HOST, Array, Device
 from opreg.runtime.scheduling import Schedule
-from opreg.runtime.steps import Launch, Slot
+from opreg.runtime.steps import Convert, Launch, Slot
 
 ALIGNMENT = 256
 GROWTH = 1.5  # so that ever larger shapes leave few smaller arenas behind
@@ -87,7 +87,9 @@ def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
 
 
 def _planned(step: Any) -> Iterator[tuple[Slot, Device]]:
-    """The outputs that a kernel leaves as they are returned."""
+    """The outputs that a kernel leaves as they are returned, and those of reorders."""
+    if isinstance(step, Convert) and step.conversion.reorder:
+        yield step.writes[0], step.writes[0].device
     if isinstance(step, Launch) and step.plan.outputs and step.overwrites is None:
         for slot, left in zip(step.writes, step.plan.site.placement.outputs or (), strict=True):
             if (slot.spec.held.dtype, slot.device) == (left.dtype, left.device):

@@ -12,7 +12,7 @@ from opreg.kernel.context import Context
 from opreg.runtime.buffers import Arenas
 from opreg.runtime.device_graphs import DeviceGraph, is_worth_recording
 from opreg.runtime.scheduling import Schedule
-from opreg.runtime.steps import Launch, Live, Mark, Step, Update, boundary, last_uses, run
+from opreg.runtime.steps import Convert, Launch, Live, Mark, Step, Update, boundary, last_uses, run
 from opreg.tensors.core import Tensor
 
 
@@ -25,7 +25,7 @@ class Program:
         self._state = [step.reads[1] for step in schedule.steps if type(step) is Update]
         updated = [x for step in schedule.steps if type(step) is Update for x in step.reads]
         self._steps: list[Step] = []
-        steps = [_Planned(x, buffers) if type(x) is Launch else x for x in schedule.steps]
+        steps = [_with_buffers(step, buffers) for step in schedule.steps]
         frees = iter(schedule.frees)
         for device, group in groupby(steps, lambda step: step.device):
             members: list[Step] = list(group)
@@ -62,6 +62,10 @@ class Program:
                 steady[step.writes[0].number] = live[step.writes[0].number]
             elif type(step) is Mark:
                 calls[step] = step.event.record
+            elif type(step) is _Reorder:
+                steady[step.writes[0].number] = live[step.writes[0].number]
+                if is_steady:
+                    calls[step] = step.bound(live)
             elif type(step) is _Planned:
                 if is_steady and (call := step.bound(live, self._arenas)):
                     calls[step] = call
@@ -81,6 +85,30 @@ class Program:
             freed = [next(frees) for _ in members]
             bound = [calls[step] for step in members if is_bound and calls[step]]
             yield from [_Bound(members, freed, bound, steady)] if is_bound else members
+
+
+def _with_buffers(step: Step, buffers: dict[int, Array]) -> Step:
+    if type(step) is Convert and step.writes[0].number in buffers:
+        return _Reorder(step, buffers[step.writes[0].number])
+    return _Planned(step, buffers) if type(step) is Launch else step
+
+
+class _Reorder(Step):
+    """A change of layout that has its buffer."""
+
+    def __init__(self, convert: Convert, buffer: Array) -> None:
+        self.reads, self.writes = convert.reads, convert.writes
+        self._reorder, self._result = (
+            convert.conversion.reorder,
+            Tensor(buffer, self.writes[0].spec),
+        )
+
+    def __call__(self, live: Live) -> None:
+        self._reorder.into(live[self.reads[0].number]._array, self._result._array)
+        live[self.writes[0].number] = self._result
+
+    def bound(self, live: Live) -> Callable[[], None]:
+        return self._reorder.bound(live[self.reads[0].number]._array, self._result._array)
 
 
 class _Planned(Step):

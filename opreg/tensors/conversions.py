@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
-from typing import Literal
+from typing import Any, Literal
 
 from opreg import observers
 from opreg.devices.core import HOST, Array, Spec, Step
@@ -89,10 +89,19 @@ class Conversion:
         self._shape = target.physical_shape
         self._steps: list[tuple[Transform, Step]] | None = None  # until it first runs
 
-    def __call__(self, array: Array) -> Array:
+    @property
+    def reorder(self) -> Any:
+        """Its only step, if that can also fill a given array, by `into` and `bound`."""
+        is_reorder = [transform.kind for transform in self.transforms] == ["layout"]
+        return step if is_reorder and hasattr(step := self._prepared()[0][1], "bound") else None
+
+    def _prepared(self) -> list[tuple[Transform, Step]]:
         if self._steps is None:
             self._steps = [(transform, transform.prepare()) for transform in self.transforms]
-        for transform, step in self._steps:
+        return self._steps
+
+    def __call__(self, array: Array) -> Array:
+        for transform, step in self._steps or self._prepared():
             array = transform.apply(step, array)
         return array if array.shape == self._shape else array.reshape(self._shape)
 

@@ -194,3 +194,12 @@ def test_a_reorder_fills_a_given_array_and_its_padding():
     step.bound(x, second := np.full_like(want, np.nan))()
     assert np.array_equal(first, want)
     assert np.array_equal(second, want)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "int64"])
+@pytest.mark.parametrize("strands", [2, 3, 4])
+def test_a_short_axis_is_woven_in_and_out(dispatch, strands, dtype, rng):
+    for length in (7, 8, 29, 300):
+        x = rng.integers(100, size=(3, strands, length)).astype(dtype)
+        for each in (x, np.ascontiguousarray(x.mT)):
+            assert np.array_equal(dispatch("transpose", each, (0, 2, 1)), each.mT)

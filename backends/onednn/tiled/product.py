@@ -6,7 +6,7 @@ each as wide as a tile. A task is a tile; in order, tasks take a block of rows t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ SLICE_BYTES = 96 << 10  # of a panel: two stay in the cache, beside the block th
 _TILES_IN_A_BLOCK = 16
 _LINE = 16  # floats in a cache line
 _UNROLLED = 4
+_STREAMS = 4
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,11 @@ def prepare(
     `numbers` are the epilogue's. `geometry` is the step from one group's input to the next, and
     then the numbers of `kind`. By default each row of a matrix holds its groups in turn.
     """
+    if rows == panels.groups == 1 and kind is Rows:
+        function, work = _one_row(panels.vectors, epilogue), depth * panels.columns // 2
+        return function.prepare(
+            library_threads(), panels.count, work, depth, panels.columns, *numbers
+        )
     tiles, count = -(-rows // panels.rows), panels.groups * panels.count
     blocks, width = -(-tiles // _TILES_IN_A_BLOCK), panels.vectors * panels.lanes
     block, slices = -(-tiles // blocks), -(-depth * width * 4 // SLICE_BYTES)
@@ -107,6 +113,34 @@ def _product(code: Code, height: int, vectors: int, kind: type[Rows], epilogue: 
     work = _Product(code, height, vectors * code.lanes, kind, epilogue)
     for number, start, stop in code.passes(work.block):
         work.do_pass(number, start * height, stop * height)
+
+
+@generated
+def _one_row(code: Code, vectors: int, epilogue: Epilogue) -> None:
+    """A task is a panel. Memory sets the pace, and delivers most when read in several places."""
+    x, packed, (depth, columns) = code.array(np.float32), code.array(np.float32), code.numbers(2)
+    writer, width = Writer(code, epilogue, columns), vectors * code.lanes
+    sums, places, part = (
+        code.stack(np.float32, width),
+        range(0, width, code.lanes),
+        depth // _STREAMS,
+    )
+    for panel in code.tasks():
+        weights, left = packed + panel * depth * width, panel * width
+        totals = [[code.variable(code.full(0)) for _ in places] for _ in range(_STREAMS)]
+        for streams, steps in (totals, (0, part)), (totals[:1], (_STREAMS * part, depth)):
+            for step in code.range(*steps):
+                for stream, own in enumerate(streams):
+                    line, element = (
+                        weights + (stream * part + step) * width,
+                        x[stream * part + step],
+                    )
+                    for at, total in zip(places, own, strict=True):
+                        total.value = line.load(at).fma(element, total.value)
+        for at, parts in zip(places, zip(*totals, strict=True), strict=True):
+            sums.store(at, reduce(np.add, [total.value for total in parts]))
+        for at, mask in code.vectors(np.minimum(columns - left, width)):
+            writer.store(sums.load(at) + writer.bias(left + at, mask), 0, left + at, mask)
 
 
 class _Pass(NamedTuple):

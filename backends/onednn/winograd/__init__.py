@@ -10,7 +10,7 @@ PROPERTIES: Attrs = {"dtypes": ["float32"], "args": {"filter": Arg(layout="PLAIN
 
 # Of the direct kernel's estimated time. The margin is for CPUs on which the estimate is off.
 MOST_COST = 0.8
-LEAST_DIRECT_COST = 3e7  # below it, three steps take longer to start than they save
+LEAST_DIRECT_COST = 1.25e6  # for each of at least four threads, or three steps cost more to start
 
 
 def best_tiling(ctx: Context, problem: Problem, filter: Spec, attrs: Attrs) -> Tiling:
@@ -26,7 +26,7 @@ def best_tiling(ctx: Context, problem: Problem, filter: Spec, attrs: Attrs) -> T
     is_forced = ctx.options.winograd == "always"
     if not is_forced and not filter.constant:
         raise Refused("pays only for a filter that is a constant")
-    if not is_forced and problem.direct_cost < LEAST_DIRECT_COST:
+    if not is_forced and problem.direct_cost < LEAST_DIRECT_COST * max(dnnl.threads, 4):
         raise Refused("would save too little at these sizes")
     require_modest([problem.x, problem.out], attrs["strides"], attrs["paddings"])  # for `direct`
     tiling = min(problem.tilings(), key=lambda each: (not each.is_modest, each.cost))

@@ -45,12 +45,13 @@ class Filtering:
         self._product = product.prepare(panels, tiling.at_once, problem.channels[0], NO_EPILOGUE)
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
-        self._call(out := ctx.output(), ctx, arrays, fresh_scratch, partial)()
+        for call in self._calls(out := ctx.output(), ctx, arrays, fresh_scratch, partial):
+            call()
         return out
 
-    def for_replay(self, ctx: Context, scratch: Scratch, *arrays: Any) -> Call | None:
+    def for_replay(self, ctx: Context, scratch: Scratch, *arrays: Any) -> list[Call] | None:
         is_packed = ctx.inputs[1].constant
-        return self._call(ctx.output(), ctx, arrays, scratch, Launch.bound) if is_packed else None
+        return self._calls(ctx.output(), ctx, arrays, scratch, Launch.bound) if is_packed else None
 
     @cached_property
     def _rounds(self) -> list[tuple[Launch, Launch]]:
@@ -61,20 +62,24 @@ class Filtering:
         outward = *tiling.over(out, problem.crop, problem.strides), *parameters
         before = input_transform(tiling.scheme, lanes_of(x))
         after = output_transform(tiling.scheme, lanes_of(out), steps, self._inlined)
-        shared = library_threads(), tiling.at_once, max(self._bytes)
+        threads, work = library_threads(), max(self._bytes)
+        tasks = [tiling.at_once * images.shape[1] // lanes_of(images) for images in (x, out)]
         return [
-            (before.prepare(*shared, first, *inward), after.prepare(*shared, first, *outward))
+            (
+                before.prepare(threads, tasks[0], work, first, *inward),
+                after.prepare(threads, tasks[1], work, first, *outward),
+            )
             for first in range(0, tiling.tiles, tiling.at_once)
         ]
 
-    def _call(
+    def _calls(
         self,
         out: Any,
         ctx: Context,
         arrays: Sequence[Any],
         scratch: Scratch,
         bind: Callable[..., Call],
-    ) -> Call:
+    ) -> list[Call]:
         x, _, bias, more, *_ = *arrays, None, None
         bias, operands = self._no_bias if bias is None else bias, operands_of(more)
         (points, products), alarm = map(scratch, self._bytes), np.zeros(1, np.float32)
@@ -86,11 +91,9 @@ class Filtering:
         if self._afterwards:
             steps.append(self._afterwards.bound(out, out, *operands))
 
-        def call() -> None:
-            for step in steps:
-                step()
+        def check() -> None:
             if alarm[0]:
                 alarm[:] = 0
                 np.copyto(out, self._direct()(ctx, *arrays))
 
-        return call
+        return [*steps, check]

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from math import hypot, prod
 
 import numpy as np
 
 from opreg import Spec
 from opreg.backends.onednn.batching import cache_budget
 from opreg.backends.onednn.kernel import Step
+from opreg.backends.onednn.library import dnnl
 from opreg.backends.onednn.winograd.scheme import POINTS, Scheme
 from opreg.backends.onednn.winograd.transforms import Tiles
+from opreg.codegen import vector_bytes
 
 Pair = tuple[int, int]
 
 ITEM = 4  # bytes
 
-# In multiplications: the time to fetch one weight from memory, and to transform one number.
-FETCH_COST, TRANSFORM_COST = 16, 24
+# In multiplications for each lane of a vector: the time to fetch one weight from memory, and to
+# transform one number.
+FETCH_COST, TRANSFORM_COST = 1.5, 1.5
+THREADS_THAT_FILL_MEMORY = 6  # more get no more weights from it
 # A batch of tiles should stay in the cache from step to step, and yet repay fetching the weights.
 LEAST_TILES = 128
 MODEST_FILTER_BYTES = 2**24
@@ -52,7 +56,7 @@ class Problem:
     @property
     def direct_cost(self) -> float:
         pixels = self.out.size / self.channels[1]
-        return self.taps**2 * prod(self.channels) * (pixels + FETCH_COST)
+        return self.taps**2 * prod(self.channels) * _cost_of_a_weight(pixels)
 
     def tilings(self) -> Iterator["Tiling"]:
         return (Tiling(self, Scheme(side, self.taps)) for side in POINTS)
@@ -77,8 +81,9 @@ class Tiling:
     @property
     def cost(self) -> float:
         channels = self.problem.channels
-        products = prod(channels) * (self.tiles + FETCH_COST * self._rounds)
-        return self.points * (products + TRANSFORM_COST * sum(channels) * self.tiles)
+        products = prod(channels) * _cost_of_a_weight(self.at_once) * self._rounds
+        transforms = TRANSFORM_COST * vector_bytes() / ITEM * sum(channels) * self.tiles
+        return self.points * (products + transforms)
 
     def over(self, images: Spec, corner: Pair, steps: Pair) -> Tiles:
         (batch, channels, height, width), lanes = images.shape, lanes_of(images)
@@ -89,6 +94,13 @@ class Tiling:
         )
 
 
+def _cost_of_a_weight(rows: float) -> float:
+    """It is fetched while others are multiplied, so the longer of the two nearly hides the other."""
+    crowding = max(dnnl.threads / THREADS_THAT_FILL_MEMORY, 1)
+    return hypot(rows, FETCH_COST * vector_bytes() / ITEM * crowding)
+
+
 def lanes_of(images: Spec) -> int:
     """How many channels the transforms take at a time."""
-    return dict(images.layout.blocks).get(1, 16)
+    widest = 16 if vector_bytes() == 16 * ITEM and images.shape[1] % 16 == 0 else 8
+    return dict(images.layout.blocks).get(1, widest)
