@@ -21,7 +21,7 @@ from opreg.backends.onednn.kernel import (
 )
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.primitive import Call, Eltwise
-from opreg.backends.onednn.tiled import tiled_convolution
+from opreg.backends.onednn.tiled import convolutions
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
 from opreg.op import Attrs
@@ -81,7 +81,7 @@ def tiled(
     ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Run:
     epilogue = epilogue_of(attrs, bool(more))
-    return tiled_convolution(ctx, input, filter, bias, operands_of(more), epilogue, attrs)
+    return convolutions.convolution(ctx, input, filter, bias, operands_of(more), epilogue, attrs)
 
 
 @_for_each_op(args=_arguments)

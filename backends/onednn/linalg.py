@@ -13,7 +13,7 @@ from opreg.backends.onednn.kernel import Fitted, Operand, Role, Run, kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Eltwise, Primitive, reorder
-from opreg.backends.onednn.tiled import tiled_product
+from opreg.backends.onednn.tiled.matrices import by_matrices, by_matrix
 from opreg.op import Attrs, Expr
 from opreg.ops.fused import SUMS
 
@@ -75,14 +75,16 @@ def tiled(
     *,
     epilogue: Expr = SUMS,
 ) -> Run:
-    return tiled_product(ctx, "weight", weight, bias, operands, epilogue)
+    return by_matrix(ctx, "weight", weight, bias, operands, epilogue)
 
 
 @kernel("matmul", ["PLAIN"], ["float32"], args=_arguments, name="tiled")
 def tiled_matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool) -> Run:
-    if y.ndim != 2 or transpose_x:
-        raise Refused("is for rows times one matrix")
-    return tiled_product(ctx, "y", y.transposed((1, 0)) if transpose_y else y, None, (), SUMS)
+    if y.ndim < 2 or transpose_x or (x.ndim < 2 < y.ndim):
+        raise Refused("is for rows times matrices")
+    if y.ndim > 2:
+        return by_matrices(ctx, x, y, transpose_y == y.layout.is_plain)
+    return by_matrix(ctx, "y", y.transposed((1, 0)) if transpose_y else y, None, (), SUMS)
 
 
 @kernel("linear", ["PLAIN"], args=_arguments)

@@ -1,6 +1,5 @@
 """Transposed convolution."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, ke
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import reorder
+from opreg.backends.onednn.tiled.convolutions import ByPhase, transposed_convolution
 from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.onednn.winograd.filtering import Filtering
 from opreg.layouts import NHWC, strides_of
@@ -27,18 +27,6 @@ def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg:
     return Arg("bfloat16" if rounds else None, "PLAIN" if name == "filter" else None)
 
 
-@dataclass(frozen=True)
-class ByOffset:
-    """Makes a plain convolution's filter for the pixels at each offset within the stride."""
-
-    strides: tuple[int, int]
-
-    def __call__(self, filter: np.ndarray) -> np.ndarray:
-        (sh, sw), (inputs, outputs, kh, kw) = self.strides, filter.shape
-        taps = filter.reshape(inputs, outputs, kh // sh, sh, kw // sw, sw)[:, :, ::-1, :, ::-1]
-        return np.ascontiguousarray(taps.transpose(3, 5, 1, 0, 2, 4))
-
-
 @convolution_kernel("conv2d_transpose", **PROPERTIES)  # first, to win where it accepts
 def minimal_filtering(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
     """The output pixels at one offset within the stride are a convolution with stride 1."""
@@ -50,9 +38,61 @@ def minimal_filtering(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **
     if attrs["mkldnn_data_type"] != "float32":
         raise Refused("has no bfloat16 mode")
     padding, crop = (taps - 1 - top // down, taps - 1 - left // across), (top % down, left % across)
-    problem = Problem(x, ctx.outputs[0], taps, padding, strides, crop, ByOffset(strides))
+    problem = Problem(x, ctx.outputs[0], taps, padding, strides, crop, ByPhase(strides))
     tiling = best_tiling(ctx, problem, filter, attrs)
     return Filtering(tiling, partial(deconvolution, ctx, x, filter, bias, **attrs))
+
+
+@convolution_kernel("conv2d_transpose", ["NHWC"], **PROPERTIES)
+def tiled(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
+    if attrs["mkldnn_data_type"] != "float32":
+        raise Refused("has no bfloat16 mode")
+    return transposed_convolution(ctx, x, filter, bias, attrs)
+
+
+@kernel("conv2d_transpose", ["NHWC"], follows_option=True, args=_arguments)
+def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
+    """For an image's few colours, which would leave most vector lanes idle.
+
+    The output pixels at one offset within the stride are a plain convolution of `x`. So all offsets
+    are computed at once, as channels, and then interleaved.
+    """
+    out, strides = ctx.outputs[0], attrs["strides"]
+    (batch, colours, *_), (sh, sw), (kh, kw) = out.shape, strides, filter.shape[2:]
+    if colours > _FEW_CHANNELS or attrs["groups"] > 1 or attrs["dilations"] != (1, 1):
+        raise Refused(f"is for up to {_FEW_CHANNELS} output channels, ungrouped and undilated")
+    if kh % sh or kw % sw or sh * sw == 1 or any(attrs["output_padding"]):
+        raise Refused("needs strides above 1 that divide the kernel, and no output padding")
+    require_modest([x, out], strides, attrs["paddings"])
+    (th, tw), channels = (kh // sh, kw // sw), sh * sw * colours
+    rows, columns = x.shape[2] + th - 1, x.shape[3] + tw - 1
+
+    def repeated(values: np.ndarray) -> np.ndarray:
+        return np.tile(values, sh * sw)
+
+    weights = Spec((channels, x.shape[1], th, tw), filter.dtype)
+    inputs = [
+        Operand(Slot.SRC, "x", x),
+        Operand(Slot.WEIGHTS, "filter", weights, Role.WEIGHTS, ByPhase(strides)),
+        bias and Operand(Slot.BIAS, "bias", Spec((channels,), bias.dtype), Role.FLOAT32, repeated),
+    ]
+    window = {"strides": (1, 1), "dilations": (1, 1), "paddings": (th - 1, th - 1, tw - 1, tw - 1)}
+    offsets = Spec((batch, channels, rows, columns), out.dtype, NHWC)
+    convolve = Fitted(describer("convolution", window), inputs, offsets, DETOURS)
+
+    stacked = Spec((batch, rows, columns, sh, sw * colours), out.dtype).transposed((0, 1, 3, 2, 4))
+    interleave = reorder(Memory.of(stacked), Memory.of(Spec(stacked.shape, out.dtype)))
+    padded = Spec((batch, colours, rows * sh, columns * sw), out.dtype, NHWC)
+    steps, (top, left) = strides_of(padded.shape, NHWC), attrs["paddings"][::2]
+    crop = reorder(Memory.strided(out.shape, out.dtype, steps), Memory.of(out)).into
+    corner = (top * steps[2] + left * steps[3]) * out.dtype.itemsize
+
+    def run(ctx: Context, *arrays: Any) -> np.ndarray:
+        planes = convolve.into(ctx.empty(offsets.physical_shape, out.dtype), ctx, arrays)
+        crop(interleave(planes)[corner:], result := ctx.output())
+        return result
+
+    return run
 
 
 @convolution_kernel("conv2d_transpose", args=_arguments)
@@ -77,48 +117,3 @@ def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
         out,
     )
     return lambda ctx, x, filter, bias: run(ctx, x, filter, None, bias)
-
-
-@kernel("conv2d_transpose", ["NHWC"], follows_option=True, args=_arguments, priority=1)
-def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
-    """For an image's few colours, which would leave most vector lanes idle.
-
-    The output pixels at one offset within the stride are a plain convolution of `x`. So all offsets
-    are computed at once, as channels, and then interleaved.
-    """
-    out, strides = ctx.outputs[0], attrs["strides"]
-    (batch, colours, *_), (sh, sw), (kh, kw) = out.shape, strides, filter.shape[2:]
-    if colours > _FEW_CHANNELS or attrs["groups"] > 1 or attrs["dilations"] != (1, 1):
-        raise Refused(f"is for up to {_FEW_CHANNELS} output channels, ungrouped and undilated")
-    if kh % sh or kw % sw or sh * sw == 1 or any(attrs["output_padding"]):
-        raise Refused("needs strides above 1 that divide the kernel, and no output padding")
-    require_modest([x, out], strides, attrs["paddings"])
-    (th, tw), channels = (kh // sh, kw // sw), sh * sw * colours
-    rows, columns = x.shape[2] + th - 1, x.shape[3] + tw - 1
-
-    def repeated(values: np.ndarray) -> np.ndarray:
-        return np.tile(values, sh * sw)
-
-    weights = Spec((channels, x.shape[1], th, tw), filter.dtype)
-    inputs = [
-        Operand(Slot.SRC, "x", x),
-        Operand(Slot.WEIGHTS, "filter", weights, Role.WEIGHTS, ByOffset(strides)),
-        bias and Operand(Slot.BIAS, "bias", Spec((channels,), bias.dtype), Role.FLOAT32, repeated),
-    ]
-    window = {"strides": (1, 1), "dilations": (1, 1), "paddings": (th - 1, th - 1, tw - 1, tw - 1)}
-    offsets = Spec((batch, channels, rows, columns), out.dtype, NHWC)
-    convolve = Fitted(describer("convolution", window), inputs, offsets, DETOURS)
-
-    stacked = Spec((batch, rows, columns, sh, sw * colours), out.dtype).transposed((0, 1, 3, 2, 4))
-    interleave = reorder(Memory.of(stacked), Memory.of(Spec(stacked.shape, out.dtype)))
-    padded = Spec((batch, colours, rows * sh, columns * sw), out.dtype, NHWC)
-    steps, (top, left) = strides_of(padded.shape, NHWC), attrs["paddings"][::2]
-    crop = reorder(Memory.strided(out.shape, out.dtype, steps), Memory.of(out)).into
-    corner = (top * steps[2] + left * steps[3]) * out.dtype.itemsize
-
-    def run(ctx: Context, *arrays: Any) -> np.ndarray:
-        planes = convolve.into(ctx.empty(offsets.physical_shape, out.dtype), ctx, arrays)
-        crop(interleave(planes)[corner:], result := ctx.output())
-        return result
-
-    return run

@@ -14,6 +14,8 @@ from opreg.files import write_atomically
 
 ffi = FFI()
 
+VECTOR_BYTES = {"avx512f": 64, "avx": 32}
+
 # A child that is forked in the middle of a compilation would find LLVM locked.
 _compiling = threading.RLock()
 if hasattr(os, "register_at_fork"):
@@ -50,7 +52,7 @@ def _features(text: str) -> frozenset[str]:
 
 
 def vector_bytes() -> int:
-    return 64 if has("avx512f") else 32 if has("avx") else 16
+    return next((size for feature, size in VECTOR_BYTES.items() if has(feature)), 16)
 
 
 def load(text: str, signature: Any) -> Any:

@@ -1,44 +1,31 @@
 """The kernels that cpu and onednn share, on sizes and layouts beyond their ops' samples."""
 
-import gc
-from functools import _lru_cache_wrapper
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from widths import other_vectors
 
 import opreg
 from opreg import ops
 from opreg.backends.cpu.device import CPU
-from opreg.codegen import machine
 from opreg.layouts import as_layout, plain
 from opreg.ops.sampling import values
 from opreg.testing import assert_close
 
 
-def forget_code():
-    for each in gc.get_objects():
-        if type(each) is _lru_cache_wrapper and each.__module__.startswith("opreg.backends.host"):
-            each.cache_clear()
-
-
-@pytest.fixture(scope="module", params=["cpu", "onednn", "AVX2"])
+@pytest.fixture(scope="module", params=["cpu", "onednn", "other vectors"])
 def dispatch(request):
     """That of a new registry, with fallbacks forbidden."""
-    registry, backend = opreg.Registry(), request.param.replace("AVX2", "cpu")
+    registry, backend = opreg.Registry(), request.param.replace("other vectors", "cpu")
     try:
         registry.explain("relu", 1.0, backend=backend)
     except opreg.BackendUnavailableError as error:
         pytest.skip(str(error))
-    with pytest.MonkeyPatch.context() as patch, registry.options(fallback="error"):
-        if is_narrowed := request.param == "AVX2":
-            if not machine.has("avx512f"):
-                pytest.skip("this CPU's own vectors are no wider")
-            patch.setattr(machine, "host", lambda: ("haswell", "+avx,+avx2,+fma"))
-            forget_code()
+    vectors = nullcontext() if backend == request.param else other_vectors()
+    with vectors, registry.options(fallback="error"):
         yield lambda op, *inputs, **attrs: registry.dispatch(op, *inputs, **attrs, backend=backend)
-    if is_narrowed:
-        forget_code()
 
 
 def lying(array, order):

@@ -1,14 +1,16 @@
 """The generated products and convolutions against torch, at each width of vectors."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
+from widths import other_vectors
 
 import opreg
 from opreg import ops
 from opreg.backends.onednn.library import dnnl
-from opreg.codegen import machine
 from opreg.op import Expr
 from opreg.ops.sampling import pick, values
 from opreg.testing import assert_close, check_kernel
@@ -17,23 +19,11 @@ TILED = {"backend": "onednn", "kernel": "tiled"}
 X, Y, Z = map(Expr.input, range(3))
 
 
-@pytest.fixture(params=[None, 32])
-def dispatch(request, monkeypatch):
-    """That of a new registry, whose kernels use this CPU's vectors, or those of AVX2."""
-    from opreg.backends.onednn import recurrent
-    from opreg.backends.onednn.tiled import depthwise, dots, pooling, product, windows
-
-    caches = product.panels_of, product._product, depthwise._depthwise, dots._dots, recurrent._scan
-    caches += pooling._pool, pooling._sums, windows._pad
-    if request.param:
-        if not machine.has("avx512f"):
-            pytest.skip("this CPU's own vectors are no wider")
-        monkeypatch.setattr(machine, "host", lambda: ("haswell", "+avx,+avx2,+fma"))
-    for cache in caches:
-        cache.cache_clear()
-    yield opreg.Registry().dispatch
-    for cache in caches:
-        cache.cache_clear()
+@pytest.fixture(scope="module", params=["own", "other"])
+def dispatch(request):
+    """That of a new registry, with this CPU's vectors, or those that it does not have."""
+    with other_vectors() if request.param == "other" else nullcontext():
+        yield opreg.Registry().dispatch
 
 
 def swapped(tensor):
@@ -53,7 +43,7 @@ def test_products(dispatch, rng):
         bias, stored = values(rng, "f", columns), np.ascontiguousarray(weight.T)
         want = (x.astype("d") @ weight + bias).astype("f")
         forms = [opreg.constant(weight), swapped(opreg.constant(stored))]
-        for given in forms + [swapped(opreg.tensor(stored))] * (rows <= 32):
+        for given in forms + [swapped(opreg.tensor(stored))] + [weight] * (rows > 32):
             assert_close(dispatch("linear", x, given, bias, **TILED), want)
 
 
@@ -83,6 +73,40 @@ def test_convolutions(dispatch, rng):
         assert_close(
             dispatch("fused_conv2d", x, opreg.constant(filter), bias, **attrs, **TILED), want
         )
+
+
+def test_batches_of_products(dispatch, rng):
+    for turn in range(40):
+        rows, depth, columns = (int(2 ** rng.uniform(0, 7)) for _ in range(3))
+        x = values(rng, "f", *[(2, 3), ()][turn % 5 == 0], rows, depth)
+        y, flag = values(rng, "f", 2, 3, depth, columns), bool(turn & 1)
+        given = y.mT if flag else y
+        given = swapped(opreg.tensor(given.mT)) if turn & 2 else given
+        got = dispatch("matmul", x, given, transpose_y=flag, **TILED)
+        assert_close(got, (x.astype("d") @ y).astype("f"))
+
+
+def test_transposed_convolutions(dispatch, rng):
+    for _ in range(40):
+        (inputs, outputs), strides = rng.choice([1, 5, 24], 2).tolist(), pick(rng, 1, 3)
+        kernel = np.multiply(strides, pick(rng, 1, 3))
+        x, filter = (
+            values(rng, "f", 2, inputs, *pick(rng, 6, 12)),
+            values(rng, "f", inputs, outputs, *kernel),
+        )
+        pads, extra = (rng.integers(each).tolist() for each in (kernel, strides))
+        bias, attrs = values(rng, "f", outputs), {"output_padding": extra, **TILED}
+        got = dispatch("conv2d_transpose", x, opreg.constant(filter), bias, strides, pads, **attrs)
+        want = torch.conv_transpose2d(*wide(x, filter, bias), strides, pads, extra)
+        assert_close(got, want.float())
+
+
+@pytest.mark.parametrize(("channels", "size"), [(40, 18), (32, 30)])
+def test_winograd(dispatch, channels, size, rng):
+    x, filter = values(rng, "f", 8, channels, size, size), values(rng, "f", 64, channels, 3, 3) / 8
+    choice = {"backend": "onednn", "kernel": "minimal_filtering"}
+    got = dispatch("conv2d", x, opreg.constant(filter), paddings=1, **choice)
+    assert_close(got, functional.conv2d(*wide(x, filter), padding=1).float())
 
 
 def test_pools_over_windows(dispatch, rng):
@@ -145,7 +169,10 @@ def test_a_nan_stays_in_its_window_and_passes_relu():
 
 def test_new_sizes_pack_nothing_and_create_no_primitive(monkeypatch, rng):
     shapes = (48, 40), (32, 32, 1, 1), (32, 1, 5, 5)
-    weight, pointwise, depthwise = (opreg.constant(values(rng, "f", *shape)) for shape in shapes)
+    shapes += (8, 3, 3, 3), (32, 8, 2, 2)
+    weight, pointwise, depthwise, stem, spreading = (
+        opreg.constant(values(rng, "f", *shape)) for shape in shapes
+    )
 
     first, *others = (
         opreg.tensor(values(rng, "f", 1, 32, 6, size), layout="NHWC") for size in range(1, 40)
@@ -154,6 +181,10 @@ def test_new_sizes_pack_nothing_and_create_no_primitive(monkeypatch, rng):
     def run(images):
         ops.linear(values(rng, "f", images.shape[3], 48), weight)
         ops.conv2d(ops.conv2d(images, pointwise), depthwise, paddings=2, groups=32)
+        ops.conv2d(values(rng, "f", 1, 3, 5, images.shape[3]), stem, paddings=1)
+        ops.conv2d_transpose(ops.pool2d(images, 3, 2, 1), spreading, strides=2)
+        rows = values(rng, "f", 2, images.shape[3], 8)
+        ops.softmax(ops.matmul(rows, rows, transpose_y=True))
 
     with opreg.options(backends={"onednn": {"options": {"layout": "NHWC"}}}), opreg.use("onednn"):
         run(first)

@@ -5,6 +5,7 @@ The pixels that a strip reads are listed once for all its channels, so borders c
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -47,12 +48,16 @@ def suits(filter: Spec, groups: int) -> bool:
     return is_narrow and rows <= _MOST_ROWS and taps * group <= _MOST_UNROLLED
 
 
-def by_tap(filter: np.ndarray) -> np.ndarray:
-    """Pack `[channels, group, kh, kw]` as `[vectors, kh, group, kw, lanes]`, after a zero pixel."""
-    lanes = vector_bytes() // 4
-    padded = np.pad(filter, [(0, -len(filter) % lanes), (0, 0), (0, 0), (0, 0)])
-    taps = padded.reshape(-1, lanes, *filter.shape[1:]).transpose(0, 3, 2, 4, 1)
-    return aligned(np.concatenate([np.zeros(len(padded), filter.dtype), taps.ravel()]))
+@dataclass(frozen=True)
+class ByTap:
+    """Packs `[channels, group, kh, kw]` as `[vectors, kh, group, kw, lanes]` after a zero pixel."""
+
+    lanes: int
+
+    def __call__(self, filter: np.ndarray) -> np.ndarray:
+        padded = np.pad(filter, [(0, -len(filter) % self.lanes), (0, 0), (0, 0), (0, 0)])
+        taps = padded.reshape(-1, self.lanes, *filter.shape[1:]).transpose(0, 3, 2, 4, 1)
+        return aligned(np.concatenate([np.zeros(len(padded), filter.dtype), taps.ravel()]))
 
 
 def prepare(

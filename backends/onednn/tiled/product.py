@@ -40,13 +40,17 @@ class Panels:
         return min((24 if self.lanes == 16 else 12) // self.vectors, 8)
 
     @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
     def count(self) -> int:
         """In a group."""
-        return -(-self.columns // (self.lanes * self.vectors))
+        return -(-self.columns // self.width)
 
     def __call__(self, matrices: np.ndarray) -> np.ndarray:
         """Pack `[groups, depth, columns]`, or one matrix, as `[groups, panels, depth, width]`."""
-        width = self.lanes * self.vectors
+        width = self.width
         packed = allocate((self.groups, self.count, matrices.shape[-2], width), matrices.dtype)
         packed[:, -1] = 0
         for at in range(self.count):
@@ -87,11 +91,13 @@ def prepare(
     numbers: Sequence[Any] = (),
     kind: type[Rows] = Rows,
     geometry: Sequence[int] = (),
+    is_batch: bool = False,
 ) -> Launch:
     """It takes the input, the panels, the arrays of `kind`, and those of the epilogue.
 
     `numbers` are the epilogue's. `geometry` is the step from one group's input to the next, and
     then the numbers of `kind`. By default each row of a matrix holds its groups in turn.
+    So does each row of the result, unless `is_batch` gives each group a matrix of its own.
     """
     if rows == panels.groups == 1 and kind is Rows:
         function, work = _one_row(panels.vectors, epilogue), depth * panels.columns // 2
@@ -99,13 +105,18 @@ def prepare(
             library_threads(), panels.count, work, depth, panels.columns, *numbers
         )
     tiles, count = -(-rows // panels.rows), panels.groups * panels.count
-    blocks, width = -(-tiles // _TILES_IN_A_BLOCK), panels.vectors * panels.lanes
+    blocks, width = -(-tiles // _TILES_IN_A_BLOCK), panels.width
     block, slices = -(-tiles // blocks), -(-depth * width * 4 // SLICE_BYTES)
     sizes = rows, depth, panels.groups, panels.columns, panels.count, block, -(-depth // slices)
     geometry = geometry or (depth, panels.groups * depth)
+    placing = (
+        (panels.columns, rows, 0)
+        if is_batch
+        else (panels.groups * panels.columns, 0, panels.columns)
+    )
     tasks, work = blocks * count * block, max(rows, panels.rows) * count * panels.vectors * depth
     function = _product(panels.rows, panels.vectors, kind, epilogue)
-    return function.prepare(library_threads(), tasks, work, *sizes, *geometry, *numbers)
+    return function.prepare(library_threads(), tasks, work, *sizes, *placing, *geometry, *numbers)
 
 
 @generated
@@ -148,7 +159,7 @@ class _Pass(NamedTuple):
 
     x: Pointer  # from the group's first channel
     weights: Pointer
-    top: Number
+    top: Number  # in the result
     start: Number
     stop: Number
     column: Number
@@ -179,9 +190,10 @@ class _Product:
         self._code, self._height, self._width = code, height, width
         self._x, self._packed = code.array(np.float32), code.array(np.float32)
         self._count, self._depth, self._groups, self._columns, self._panels = code.numbers(5)
-        self.block, self._slice_depth, self._group_step = code.numbers(3)
+        self.block, self._slice_depth, out_width = code.numbers(3)
+        self._group_rows, self._group_columns, self._group_step = code.numbers(3)
         self._rows = kind(code, _TILES_IN_A_BLOCK * height)
-        self._writer = Writer(code, epilogue, self._groups * self._columns)
+        self._writer = Writer(code, epilogue, out_width)
         self._biases = code.stack(np.float32, width)
         self._sums = code.stack(np.float32, _TILES_IN_A_BLOCK * height * width)
 
@@ -190,9 +202,9 @@ class _Product:
         block, group, panel = number.unravel(self._groups, self._panels)
         top, left = block * self.block * height, panel * width
         stop, filled = np.minimum(stop, self._count - top), np.minimum(self._columns - left, width)
-        x, column = self._x + group * self._group_step, group * self._columns + left
+        x, column = self._x + group * self._group_step, group * self._group_columns + left
         weights = self._packed + (group * self._panels + panel) * depth * width
-        own = _Pass(x, weights, top, start, stop, column, filled)
+        own = _Pass(x, weights, top + group * self._group_rows, start, stop, column, filled)
         for at in range(0, width, code.lanes):
             self._biases.store(at, self._writer.bias(column + at, code.first(filled - at)))
         self._rows.begin(top, self.block * height)

@@ -25,6 +25,11 @@ class Window(NamedTuple):
         return [size for pair in self for size in pair]
 
     @property
+    def is_pointwise(self) -> bool:
+        is_single = self.kernel == self.strides == (1, 1) and not any(self.before)
+        return is_single and tuple(self.windows) == self.size
+
+    @property
     def reach(self) -> tuple[int, int]:
         """The pixels that windows cover, padding included."""
         height, width = (

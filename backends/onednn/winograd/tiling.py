@@ -95,7 +95,7 @@ class Tiling:
 
 
 def _cost_of_a_weight(rows: float) -> float:
-    """It is fetched while others are multiplied, so the longer of the two nearly hides the other."""
+    """It is fetched while others are multiplied, so the longer job nearly hides the other."""
     crowding = max(dnnl.threads / THREADS_THAT_FILL_MEMORY, 1)
     return hypot(rows, FETCH_COST * vector_bytes() / ITEM * crowding)
 

@@ -1,0 +1,77 @@
+"""Choosing the way for a matrix product."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from opreg import Context, Declined, Spec
+from opreg.backends.host.copying import Box, Copy
+from opreg.backends.host.epilogue import NO_EPILOGUE, epilogue_of
+from opreg.backends.onednn.threads import library_threads
+from opreg.backends.onednn.tiled import dots, product
+from opreg.backends.onednn.tiled.product import PackColumns, Panels, panels_of
+from opreg.backends.onednn.tiled.running import Staging, Tiled, require_threads
+from opreg.op import Expr
+
+_ZERO = np.zeros(1, np.float32)
+
+
+def by_matrix(
+    ctx: Context,
+    name: str,
+    weight: Spec,
+    bias: Spec | None,
+    operands: Sequence[Spec],
+    expression: Expr,
+) -> Tiled:
+    """The first input's rows times `weight`, which is a matrix and the input `name`."""
+    out, (depth, columns) = ctx.outputs[0], weight.shape
+    _require_sums(depth)
+    rows, is_transposed = out.size // columns, not weight.layout.is_plain
+    epilogue = epilogue_of(out, bias, operands, expression)
+    if not weight.constant and rows <= dots.MAX_ROWS:
+        if not is_transposed:
+            raise Declined(f"would copy weights that are no constant for only {rows} rows")
+        return Tiled(dots.prepare(rows, depth, columns, *epilogue))
+    launch = product.prepare(panels := panels_of(1, columns), rows, depth, *epilogue)
+    if weight.constant:
+        return Tiled(launch, name, PackColumns(panels) if is_transposed else panels)
+    return Tiled(launch, of_weights=_packing(panels, depth, is_transposed))
+
+
+def by_matrices(ctx: Context, x: Spec, y: Spec, is_transposed: bool) -> Tiled:
+    """One matrix or a batch, times a batch whose matrices lie as they are or transposed."""
+    (*batch, rows, columns), depth = ctx.outputs[0].shape, x.shape[-1]
+    _require_sums(depth)
+    count, is_shared = prod(batch), x.size == rows * depth
+    if y.size != count * depth * columns or not (is_shared or x.size == count * rows * depth):
+        raise Declined("broadcasts only a single matrix")
+    panels, geometry = panels_of(count, columns), (0 if is_shared else rows * depth, depth)
+    launch = product.prepare(panels, rows, depth, NO_EPILOGUE, geometry=geometry, is_batch=True)
+    return Tiled(launch, of_weights=_packing(panels, depth, is_transposed))
+
+
+def _require_sums(depth: int) -> None:
+    require_threads()
+    if not depth:
+        raise Declined("needs something to sum")
+
+
+def _packing(panels: Panels, depth: int, is_transposed: bool) -> Staging:
+    width, columns = panels.width, panels.columns
+    (whole, rest), size = divmod(columns, width), panels.count * depth * width
+    down, across = (1, depth) if is_transposed else (columns, 1)
+    outer, last = [(panels.groups, depth * columns, size), (depth, down, width)], whole * width
+    boxes = [
+        Box([*outer, (whole, width * across, depth * width), (width, across, 1)]),
+        Box([*outer, (rest, across, 1)], last * across, last * depth),
+        Box(
+            [*[(n, 0, step) for n, _, step in outer], (-rest % width, 0, 1)],
+            0,
+            last * depth + rest,
+            1,
+        ),
+    ]
+    copy = Copy(library_threads(), _ZERO.dtype, 3, boxes)
+    return Staging(copy, panels.groups * size * _ZERO.itemsize, (_ZERO,))
