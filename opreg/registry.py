@@ -286,14 +286,12 @@ class Registry:
         from opreg.quantization.recipe import Recipe
         from opreg.tools.models import for_inference
 
-        if recipe is None:
-            kept = self.dispatcher.loaded_scope().config.settings.quantization.keep_float
-            settings = Recipe.of(mode, bits, block_size, symmetric, kept)
-        else:
-            settings = Recipe.read(recipe)
-        return quantize(
-            for_inference(self, model), samples, settings, keep_float, calibration, percentile
-        )
+        model = for_inference(self, model)
+        if recipe is not None:
+            return quantize(model, samples, Recipe.read(recipe), keep_float, None)
+        kept = self.dispatcher.loaded_scope().config.settings.quantization.keep_float
+        settings = Recipe.of(mode, bits, block_size, symmetric, kept)
+        return quantize(model, samples, settings, keep_float, (calibration, percentile))
 
     def compare(
         self,

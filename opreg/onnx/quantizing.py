@@ -30,7 +30,7 @@ from opreg.quantization.samples import Sample
 from opreg.runtime.model import Model, Port
 
 _OPSET_WITH_AXES, _OPSET_WITH_BLOCKS = 13, 21
-_LAYERS = {"conv2d": ("Conv",), "linear": ("MatMul", "Gemm"), "embedding": ("Gather",)}
+_LAYERS = ("Conv", "MatMul", "Gemm", "Gather")
 
 
 def write(model: Any, recipe: Recipe, example: Sample | None, path: Path) -> None:
@@ -135,7 +135,7 @@ class _Splicer:
 
     def _layer(self, quantized: QuantizedLayer, parts: Sequence[Node], is_rounded: bool) -> None:
         layer = quantized.layer
-        products = [each for each in parts if each.op in _LAYERS[layer.kind]]
+        products = [each for each in parts if each.op in _LAYERS]
         if len(products) != 1:
             raise _unwritable(layer.name, f"it is part of a {parts[0].op}")
         (node,) = products
@@ -148,7 +148,7 @@ class _Splicer:
             x = self._add("Mul", x, quantized.attenuation)
         if quantized.input and not is_rounded:
             x = self._rounded(x, quantized.input)
-        if layer.kind == "conv2d":
+        if layer.is_convolution:
             bias = node.inputs[2:]
             if quantized.bias_scales:
                 bias = (

@@ -13,13 +13,14 @@ from opreg.graph.core import Graph, Node, Stage, Value
 from opreg.graph.examples import Examples
 from opreg.quantization.recipe import Mode
 
-Kind = Literal["conv2d", "linear", "embedding"]
+Kind = Literal["conv1d", "conv2d", "linear", "embedding"]
 Key = tuple[str, int]  # a layer's name and checksum
 
 MIN_TABLE_SHAPE = (1024, 128)  # a smaller table is apt to hold positions, and saves nothing
 _HASHED = 2**14  # elements of a weight
 
 _KINDS: dict[str, Kind] = {
+    "opreg::conv1d": "conv1d",
     "opreg::conv2d": "conv2d",
     "opreg::fused_conv2d": "conv2d",
     "opreg::linear": "linear",
@@ -58,7 +59,11 @@ class Layer(NamedTuple):
     @property
     def channel_axis(self) -> int:
         """Of its input."""
-        return 1 if self.node.attrs.get("data_format", "NHWC") != "NHWC" else -1
+        return 1 if self.is_convolution and self.node.attrs.get("data_format") != "NHWC" else -1
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.kind in ("conv1d", "conv2d")
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -120,8 +125,8 @@ class Flow:
         self._readers = Counter([*graph.roots, *(x for node in graph.nodes for x in node.values)])
         self._finishing = set(self._layers)  # what a layer's own kernel could write
         for node in graph.nodes:
-            is_epilogue = node.op.formula or _is_max_pool(node)
-            if is_epilogue and any(map(self._is_passed_on, node.values)):
+            passed_on = list(map(self._is_passed_on, node.values))
+            if (node.op.formula and any(passed_on)) or (_only_picks(node) and all(passed_on)):
                 self._finishing.update(node.outputs)
 
     def _is_passed_on(self, value: Value) -> bool:
@@ -133,13 +138,13 @@ class Flow:
     def stored_as(self, value: Value) -> Iterator[Value]:
         """The values that need never exist in float, if this input of a layer is quantised.
 
-        Rounding commutes with a maximum, so it is done before a pooling too.
+        Rounding commutes with picking elements, so it is done before a pooling or a concat too.
         """
-        while value in self._finishing and value not in self._graph.roots:
-            yield value
-            if not _is_max_pool(producer := self._producer(value)):
-                return
-            value = producer.inputs[0]
+        pending = [value] if value in self._finishing and value not in self._graph.roots else []
+        while pending:
+            yield (value := pending.pop())
+            if _only_picks(producer := self._producer(value)):
+                pending += producer.values
 
     def readers(self, kind: Kind) -> dict[Value, list[Layer]]:
         reading: dict[Value, list[Layer]] = {}
@@ -186,3 +191,7 @@ def _scales_with_its_weights(layer: Layer) -> bool:
 def _is_max_pool(node: Node) -> bool:
     is_pool = node.op.key in ("opreg::pool2d", "opreg::pool")
     return is_pool and node.call.attrs["pooling_type"] == "max"
+
+
+def _only_picks(node: Node) -> bool:
+    return _is_max_pool(node) or node.op.key == "opreg::concat"

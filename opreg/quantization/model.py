@@ -162,26 +162,26 @@ def quantize(
     samples: Iterable[Any] | None,
     recipe: Recipe,
     keep_float: Iterable[str],
-    method: Method,
-    percentile: float,
+    calibration: tuple[Method, float] | None,
 ) -> QuantizedModel:
-    """A recipe that has no layers yet gets them from the samples."""
+    """With a `calibration`, which is a method and a percentile, the samples complete the recipe."""
     if isinstance(model, QuantizedModel) or not callable(model):
         raise InvalidTypeError(f"[quantize] expected a float model, got {type(model).__name__}")
-    check_method(method, percentile)
     names = _names(keep_float)
     recipe = msgspec.structs.replace(recipe, keep_float=(*recipe.keep_float, *names))
-    calibrates = recipe.mode != "weights" and not recipe.layers
+    if calibration:
+        check_method(*calibration)
     if samples is None:
-        if calibrates and recipe.mode == "static":
+        if calibration and recipe.mode == "static":
             raise InvalidArgumentError(
                 "[quantize] expected samples to calibrate on; the modes 'dynamic' and 'weights' "
                 "need none"
             )
         return QuantizedModel(model, recipe)._tried(names)
-    example = next(calls := samples_of(samples, "Calibrating" if calibrates else None))
-    if calibrates:
-        recipe = calibrated(model, chain([example], calls), recipe, method, percentile)
+    if not calibration or recipe.mode == "weights":
+        return QuantizedModel(model, recipe, next(samples_of(samples)))._tried(names)
+    example = next(calls := samples_of(samples, "Calibrating"))
+    recipe = calibrated(model, chain([example], calls), recipe, *calibration)
     return QuantizedModel(model, recipe, example)._tried(names)
 
 

@@ -94,7 +94,7 @@ def placed(graph: Graph, known: Examples, recipe: Recipe) -> Placement:
                 placement.layers.append(_uncalibrated(call, layer, recipe, is_last))
             else:
                 placement.uncalibrated.append(layer)
-        except InvalidArgumentError as error:
+        except ValueError as error:
             raise InvalidArgumentError(f"[quantize] {layer.name}: {error}") from None
     for each in placement.layers:
         if each.input and not each.attenuation:
@@ -137,7 +137,7 @@ def _uncalibrated(call: Builder, layer: Layer, recipe: Recipe, is_last: bool) ->
 def _calibrated(
     call: Builder, layer: Layer, input: Affine | None, gains: Gains, seen: Calibrated
 ) -> QuantizedLayer:
-    weight, bias, is_convolution = layer.weight, layer.bias, layer.kind == "conv2d"
+    weight, bias, is_convolution = layer.weight, layer.bias, layer.is_convolution
     axis, has_fixed_bias = int(not is_convolution), bias.is_constant if bias else is_convolution
     attenuation = None
     if is_convolution and (gains.input is not None or gains.output is not None):

@@ -83,7 +83,7 @@ def corrected_bias(
 ) -> Array:
     """Rounded weights shift each output's mean by their errors times the inputs' means."""
     errors = weight - rounded * _along(scales, axis, weight.ndim)
-    by_input = errors.T if axis else errors.sum((2, 3))
+    by_input = errors.T if axis else errors.reshape(*errors.shape[:2], -1).sum(2)
     groups, rest = divmod(len(means), by_input.shape[1])
     if rest or len(scales) % groups or (gains is not None and len(gains) != len(means)):
         raise InvalidArgumentError("its means are not those of its input's channels")

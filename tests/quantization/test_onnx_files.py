@@ -39,6 +39,21 @@ def test_a_convolutional_network(convnet, images, rng, check, opset):
     assert written.count("QuantizeLinear") == 7
 
 
+@pytest.mark.parametrize("window", [(3,), (3, 3)])
+def test_branches_are_joined_in_8_bits(file, rng, check, window):
+    def convolved(x, inputs, outputs):
+        filter = file.random(outputs, inputs, *window) / 2
+        return file("Relu", file("Conv", x, filter, file.random(outputs)))
+
+    joined = file("Concat", convolved("x", 4, 8), convolved("x", 4, 6), axis=1)
+    x = rng.standard_normal((2, 4, *[9] * len(window)), np.float32)
+    model = opreg.load(file.save({"x": (np.float32, x.shape)}, convolved(joined, 14, 5), x.ndim))
+    check(quantized := opreg.quantize(model, [x]), model, x)
+    rows = quantized.explain(x).rows
+    assert [row.op for row in rows].count("conv2d_int8") == 3
+    assert [row.result[:5] for row in rows if row.op == "concat"] == ["uint8"]
+
+
 def test_a_symmetric_file_is_signed_and_has_no_offsets(convnet, images, tmp_path, error):
     quantized = opreg.quantize(opreg.load(convnet()), images, symmetric=True, keep_float=["stem"])
     quantized.save(path := tmp_path / "int8.onnx")

@@ -146,6 +146,12 @@ def test_a_damaged_recipe_is_refused(rng, tmp_path, old, new, complaint):
         opreg.quantize(model, [x], recipe=path)
 
 
+def test_the_tools_see_the_quantised_model(convnet, images):
+    quantized = opreg.quantize(opreg.load(convnet()), images)
+    assert "conv2d_int8" in str(opreg.profile(quantized, images[0]))
+    assert "conv2d_int8" in str(opreg.compare(quantized, images[0], backends=["cpu", "onednn"]))
+
+
 def test_its_graphs_go_with_it(convnet, images):
     quantized = opreg.quantize(model := opreg.load(convnet()), images)
     graph = weakref.ref(quantized.explain(images[0]).graph)
