@@ -127,3 +127,12 @@ def product(call: Builder, x: Value, y: Value) -> Value:
         return squeezed(call, product(call, unsqueezed(call, x, [0]), y), [-2])
     terms = call("multiply", unsqueezed(call, x, [-1]), unsqueezed(call, y, [-3]))
     return call("reduce_sum", terms, -2)
+
+
+def dynamically_quantized(call: Builder, x: Value) -> tuple[Value, Value, Value]:
+    """uint8 over the range that `x` has in each call, with its scale and its zero point."""
+    low = call("minimum", call("reduce_min", x), 0)
+    span = call("subtract", call("maximum", call("reduce_max", x), 0), low)
+    scale = call("where", call("equal", span, 0), 1, call("divide", span, 255))
+    zero_point = call("quantize_linear", call("negative", low), scale)
+    return call("quantize_linear", x, scale, zero_point), scale, zero_point

@@ -82,7 +82,7 @@ def _node(node: Node) -> onnx.NodeProto:
     proto = helper.make_node(
         node.op_type, node.inputs, node.outputs, node.name, None, node.domain, node.overload or None
     )
-    schema = schema_of(node.domain, node.op_type, node.opset)
+    schema: Any = schema_of(node.domain, node.op_type, node.opset)
     kinds = {name: int(each.type) for name, each in schema.attributes.items()} if schema else {}
     proto.attribute.extend(_attribute(name, x, kinds.get(name)) for name, x in node.attrs.items())
     return proto

@@ -221,7 +221,7 @@ class _Splicer:
     def _constant(self, given: Value | np.ndarray, key: Any = None) -> str:
         """Layers that share their weights share what has the same `key`."""
         if isinstance(given, Value):
-            given, key = self._known.array(given), ("as it is", given.key)
+            return self._constant(self._known.array(given), ("as it is", given.key))
         name = self._constants.setdefault(key or object(), self._name("constant"))
         self._weights[name] = given
         return name

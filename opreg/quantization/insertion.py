@@ -13,6 +13,7 @@ import numpy as np
 from opreg.graph.builder import Builder
 from opreg.graph.core import Graph, Node, Value
 from opreg.graph.examples import Examples
+from opreg.graph.idioms import dynamically_quantized
 from opreg.graph.rewriting import Sweep
 from opreg.quantization.placement import Affine, Placement, QuantizedLayer
 
@@ -77,11 +78,7 @@ def _rows(call: Builder, quantized: QuantizedLayer, node: Node) -> Value:
 
 
 def _dynamic_product(call: Builder, x: Value, quantized: QuantizedLayer) -> Value:
-    low = call("minimum", call("reduce_min", x), 0)
-    span = call("subtract", call("maximum", call("reduce_max", x), 0), low)
-    scale = call("where", call("equal", span, 0), 1, call("divide", span, 255))
-    zero_point = call("quantize_linear", call("negative", low), scale)
-    integers = call("quantize_linear", x, scale, zero_point)
+    integers, scale, zero_point = dynamically_quantized(call, x)
     sums = call("matmul_integer", integers, quantized.integers, zero_point)
     scales = call("multiply", scale, quantized.scales)
     return call("multiply", call("cast", sums, np.float32), scales)

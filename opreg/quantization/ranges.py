@@ -58,8 +58,8 @@ class Histogram:
         low, high = float(self._low), float(self._high)
         below, above = self._tail(_BINS // 2, -low), self._tail(0, high)
         if symmetric:
-            both = _Tail(*map(np.append, below[:2], above[:2]), max(high, -low))
-            below = above = both
+            magnitudes, counts = map(np.append, below[:2], above[:2])
+            below = above = _Tail(magnitudes, counts, max(high, -low))
         if method == "minmax":
             return -below.extreme, above.extreme
         if method == "percentile":

@@ -7,7 +7,7 @@ import numpy as np
 from opreg.dtypes import is_inexact
 from opreg.errors import Declined
 from opreg.graph import Builder, Value
-from opreg.graph.idioms import Ints, along, as_type
+from opreg.graph.idioms import Ints, along, as_type, dynamically_quantized
 from opreg.onnx.lowerings.shapes import squeeze, unsqueeze
 from opreg.onnx.lowerings.windows import Window
 from opreg.onnx.table import register_lowering as lowers
@@ -50,11 +50,7 @@ def dequantize_linear(
 
 @lowers("DynamicQuantizeLinear")
 def dynamic_quantize_linear(call: Builder, x: Value) -> Any:
-    low = call("minimum", call("reduce_min", x), 0)
-    span = call("subtract", call("maximum", call("reduce_max", x), 0), low)
-    scale = call("where", call("equal", span, 0), 1, call("divide", span, 255))
-    zero_point = call("quantize_linear", call("negative", low), scale)
-    return call("quantize_linear", x, scale, zero_point), scale, zero_point
+    return dynamically_quantized(call, x)
 
 
 def _per_row(call: Builder, given: Value | None) -> Any:
