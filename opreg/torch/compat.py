@@ -56,6 +56,11 @@ def is_module_state(node: Node) -> bool:
     return is_static and (is_parameter or "_buffers_" in node.name)
 
 
+def is_held_state(node: Node) -> bool:
+    """Whether an attribute that a graph reads is a parameter or a buffer."""
+    return "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
+
+
 def holders(storage: torch.UntypedStorage) -> int:
     """The tensors that share it, and its Python object."""
     return _use_count(storage._cdata)

@@ -116,6 +116,7 @@ class CompiledGraph:
 
     def __call__(self, *arguments: Any) -> Any:
         graph = self._graph
+        arguments += graph.held
         if graph.makes_tangents or compat.is_in_forward_mode():
             self.leave_to_torch("opreg's ops have no forward-mode derivatives")
             return graph.module(*arguments)

@@ -96,10 +96,26 @@ def reshapes_in_place(node: Node) -> bool:
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
+def _with_weights_as_inputs(module: torch.fx.GraphModule) -> tuple[Any, tuple[torch.Tensor, ...]]:
+    """Under inductor's `freezing`, dynamo leaves them in the module. Here they are last inputs."""
+    held = list(filter(compat.is_held_state, module.graph.find_nodes(op="get_attr")))
+    if not held:
+        return module, ()
+    graph, copies = torch.fx.Graph(), dict[Node, Node]()
+    for node in module.graph.find_nodes(op="placeholder"):
+        copies[node] = graph.node_copy(node)
+    for node in held:
+        copies[node] = graph.placeholder(f"held_buffers_{node.name}")  # as dynamo names state
+        copies[node].meta = node.meta
+    graph.output(graph.graph_copy(module.graph, copies))
+    weights = tuple(operator.attrgetter(node.target)(module) for node in held)
+    return torch.fx.GraphModule(module, graph), weights
+
+
 class Graph:
     def __init__(self, module: torch.fx.GraphModule) -> None:
-        self.module = module
-        self.nodes: list[Node] = list(module.graph.nodes)
+        self.module, self.held = _with_weights_as_inputs(module)
+        self.nodes: list[Node] = list(self.module.graph.nodes)
         self.inputs = [node for node in self.nodes if node.op == "placeholder"]
         self._tensors = {node: tensors_of(node) for node in self.nodes}
         self.aliases = self._find_aliases()

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch._inductor.config
 from compiling import HOST, assert_same, check, compiled, left_in_torch, ops_in
 from torch import nn
 
@@ -110,6 +111,15 @@ def count_snapshots():
     for _ in range(2):  # the weights go in the first pass, and their snapshot in the second
         gc.collect()
     return sum(type(each) is Snapshot for each in gc.get_objects())
+
+
+def test_weights_are_folded_and_watched_under_inductors_freezing(strict):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).eval()
+    fast, x = compiled(model, freeze=True), torch.randn(1, 3, 8, 8)
+    with torch._inductor.config.patch(freezing=True):
+        for _ in range(2):
+            assert ops_in(check(fast, model, x)) == {"fused_conv2d": 1}
+            model[1].running_mean.add_(1)
 
 
 def test_frozen_twins_share_a_graph_and_not_their_weights(strict):
