@@ -75,7 +75,7 @@ class Trace(Observer):
         self.calls.append(record)
 
     def on_view(self, op: str, source: Spec, moment: float) -> None:
-        where = op, str(source.device), "view", source.layout, (source,)
+        where = op, source.device.partition(":")[0], "view", source.layout, (source,)
         self.calls.append(CallRecord(*where, start=moment - self._began, time=0.0, layer=layer()))
 
     def on_transform(self, transform: Transform, start: float, end: float) -> None:

@@ -97,6 +97,16 @@ def test_exhaustive_search(registry, costs):
         assert kernel_for(registry, SMALL) + kernel_for(registry, LARGE) == ["scaling", "usual"]
 
 
+def test_exhaustive_search_in_a_graph(registry, costs):
+    def model(x):
+        return registry.dispatch("twice", registry.dispatch("exp", registry.dispatch("relu", x)))
+
+    captured = registry.capture(model, optimize=True)
+    with registry.options(exhaustive_search=True):
+        assert captured.explain(SMALL).rows[-1].kernel.name == "scaling"
+        assert (captured(SMALL).numpy() == 2).all()
+
+
 def test_tuning_from_other_hardware_warns_and_is_ignored(registry, costs, configure):
     overlay = registry.tune(lambda: registry.dispatch("twice", SMALL)).overlay
     for hardware in ({"cpu": "an abacus"}, {"npu:3": "a prototype"}):

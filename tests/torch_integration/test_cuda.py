@@ -76,7 +76,7 @@ def test_a_replay_is_one_graph(small, strict, monkeypatch):
 
     monkeypatch.setattr(device, "record", record_and_count)
     check(compiled(small, freeze=True), small, torch.randn(2, 3, 8, 8, device="cuda"))
-    assert len(replays) == 2
+    assert len(replays) == 1  # the call before it recorded
 
 
 def test_threads_on_streams_of_their_own(small, strict):

@@ -17,12 +17,14 @@ from opreg.dtypes import is_inexact
 from opreg.errors import BackendUnavailableError, KernelNotFoundError, raised
 from opreg.kernel.definition import Kernel
 from opreg.observers import unobserved
+from opreg.runtime.steps import Slot
 from opreg.tensors.core import Tensor, as_tensor, constant, outputs_of, tensor
 from opreg.tensors.operands import is_literal
 from opreg.tools.closeness import mismatch, narrowing, relative_error
 from opreg.tools.tuning.timing import best_times
 
 MARGIN = 1.1  # a smaller gain is noise, and not worth leaving the default choice for
+MOST_CHECKED = 1 << 16  # elements
 
 
 @dataclass
@@ -45,11 +47,11 @@ class Timing:
 class Autotuner:
     """The candidates to replace `default`, the plan that selection made for `operands`."""
 
-    def __init__(self, default: Plan, operands: Sequence[Any]) -> None:
+    def __init__(self, default: Plan, operands: Sequence[Any], checks: bool = True) -> None:
         self.default = default
         self.operands = [o if is_literal(o) else as_tensor(o) for o in operands]
         with np.errstate(all="ignore"):
-            self.checks = list(self._expected_results())
+            self.checks = list(self._expected_results()) if checks else []
 
     def winner(self) -> tuple[Timing, Timing]:
         """The right kernel that is fastest on the same device, and the default one.
@@ -147,9 +149,23 @@ def _beats(candidate: Timing, baseline: Timing) -> bool:
 
 def searched(default: Plan, operands: Sequence[Any]) -> Plan:
     """The plan that `exhaustive_search` puts in the place of the default one."""
+    scope, call = default.planner.scope(), default.call
+    # The reference takes seconds for what takes an accelerator a moment, and ours are tested.
+    is_large = any(spec.size > MOST_CHECKED for spec in call.present)
+    is_trusted = default.site.device != HOST and not any(
+        map(scope.is_users, scope.kernels(call.op))
+    )
     with unobserved():
-        kernel = Autotuner(default, operands).winner()[0].kernel
+        filled = [_stand_in(x.spec) if type(x) is Slot else x for x in operands]
+        kernel = Autotuner(default, filled, not (is_large and is_trusted)).winner()[0].kernel
     return default if kernel == default.kernel else default.redone(operands, kernel.backend, kernel)
+
+
+def _stand_in(spec: Spec) -> Tensor:
+    """For a value of a graph, which has no data yet. Zeros are valid indices and lengths."""
+    noise = np.random.default_rng(0).uniform(0.5, 1.5, 1021) * is_inexact(spec.dtype)
+    values = np.resize(noise.astype(spec.dtype), spec.shape)
+    return tensor(values, spec.device).to(layout=spec.layout)
 
 
 def _run_and_convert(plan: Plan, operands: Sequence[Any], forms: Sequence[Spec]) -> None:
