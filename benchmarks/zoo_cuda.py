@@ -21,7 +21,8 @@ from benchmarks.zoo_models import ZOO, build, chosen
 
 BATCHES = [int(size) for size in os.environ.get("BATCHES", "1 64").split()]
 MODES = os.environ.get("MODES", "default reduce-overhead").split()
-OURS, LIVE, EAGER, INDUCTOR = "ours, frozen", "without freeze", "torch eager", "inductor, frozen"
+OURS, EAGER, INDUCTOR = "ours", "torch eager", "inductor, frozen"
+LIVE, HELD = "without freeze", "under inductor's freezing"  # in which dynamo guards less
 CALLS, ROUNDS = 10, 3
 
 
@@ -37,9 +38,10 @@ def contenders(name: str, batch: int) -> tuple[dict[str, Callable[[], Any]], tor
     model = model.to(torch.half, memory_format=torch.channels_last)
     compile = partial(torch.compile, model, dynamic=False)
     models = {EAGER: model, OURS: compile(backend="opreg", options={"freeze": True})}
-    models |= {mode: compile(mode=mode) for mode in MODES}
-    if batch == min(BATCHES):  # where watching the weights costs the largest share
+    if batch == min(BATCHES):  # where the host's work has the largest share
         models[LIVE] = compile(backend="opreg")
+        models[HELD] = compile(backend="opreg", options={"freeze": True, "backend": "cuda"})
+    models |= {mode: compile(mode=mode) for mode in MODES}
     return {who: partial(each, *inputs) for who, each in models.items()}, exact
 
 
@@ -59,12 +61,15 @@ def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Ro
 
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = True
-    config.freezing, config.compile_threads = True, 1  # the other cases have the other processors
+    config.compile_threads = 1  # the other cases have the other processors
     with torch.no_grad(), opreg.options(fallback="error"), opreg.use("cuda"):
         try:
             calls, exact = contenders(name, batch)
             allowed = 4 * (calls[EAGER]() - exact).abs().max() + 1e-3 * exact.abs().max()
-            costs = {who: warmed_up(call, exact, allowed) for who, call in calls.items()}
+            costs = {}
+            for who, call in calls.items():
+                with config.patch(freezing=who in (*MODES, HELD)):
+                    costs[who] = warmed_up(call, exact, allowed)
             weights = sum(each.nbytes for each in calls[EAGER].func.parameters()) / 1e6
         finally:
             all_compiled.wait()
@@ -72,8 +77,7 @@ def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Ro
             times = interleave({who: host_timer(f, CALLS) for who, f in calls.items()}, ROUNDS)
     case, ours = f"{name}, batch {batch}", times[OURS]
     rows = [Row(case, EAGER, ours, times[EAGER], 1)]
-    if LIVE in times:
-        rows.append(Row(f"{case}, {LIVE}", OURS, times[LIVE], ours))
+    rows += [Row(case, f"ours, {who}", ours, times[who]) for who in (LIVE, HELD) if who in times]
     if MODES:
         best = min(MODES, key=times.__getitem__)
         first, memory = zip(costs[OURS], costs[MODES[0]], strict=True)

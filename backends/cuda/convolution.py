@@ -8,13 +8,14 @@ from opreg.backends.cuda.language import Divisor, Fixed, divisor, inline, inside
 from opreg.backends.cuda.language.matrices import LANES
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.product_form import matrix_element
-from opreg.backends.cuda.products import Product, libraries_lead, prepare_product
+from opreg.backends.cuda.products import Limits, Product, libraries_lead, prepare_product
 from opreg.backends.cuda.striding import Dimension
 from opreg.backends.cuda.tiles import Axis, axis_of
 from opreg.backends.cuda.vendor import PRIORITY
 from opreg.layouts import NHWC
 from opreg.ops import convolution
 
+_LIMITS = Limits(usual=256, narrow=512, few_columns=256, awkward=2048, split_loads=16 << 20)
 _BLOCKED = Layout("aBcd4b", (0, 1, 2, 3), ((1, 4),)), "nChw8c"
 
 
@@ -90,7 +91,7 @@ def form_of(
 def _leads(ctx: Context, input: Spec, *others: Any, **attrs: Any) -> str | None:
     _, product, _ = form_of(ctx, patch_element, attrs)
     epilogue = Epilogue.of(ctx, attrs, pixel_axes=2)
-    return libraries_lead(ctx, input, product, attrs["groups"], epilogue)
+    return libraries_lead(ctx, input, product, attrs["groups"], epilogue, _LIMITS)
 
 
 _OPTIONS = {"layout": "NHWC", "args": _whole_words}

@@ -1,6 +1,7 @@
 """Strided copies, of which layout changes, `transpose` and `concat` are made."""
 
 from collections.abc import Callable
+from functools import partial
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from opreg.backends.cuda.language import (
     VECTOR_BYTES,
     ZEROS,
+    Config,
     Divisor,
     Fixed,
     Pointer,
@@ -21,12 +23,14 @@ from opreg.backends.cuda.language import (
     unrolled,
     vector_lanes,
 )
-from opreg.backends.cuda.launching import raw
+from opreg.backends.cuda.language.arguments import NARROW
+from opreg.backends.cuda.launching import BUSY_THREADS, raw
 from opreg.backends.cuda.striding import Counters, Dimension, counters, merged, offsets
 from opreg.layouts import Shape
 
 # Of a warp's threads, this many write side by side and the others read side by side.
 WRITERS = 4
+MOST_TURNS = 4
 
 
 class Walk(NamedTuple):
@@ -36,7 +40,7 @@ class Walk(NamedTuple):
     byte_offset: int = 0
 
 
-class Turn(NamedTuple):
+class Transposition(NamedTuple):
     """The two axes of a transposition. One is dense in the source, and the other in the target."""
 
     read_lanes: Fixed
@@ -49,19 +53,53 @@ class Turn(NamedTuple):
     teams: Divisor
 
 
+class Turns(NamedTuple):
+    """A thread moves several narrow words, or too few bytes would be in flight."""
+
+    count: Fixed
+    threads: int
+    words: int
+
+
+def turns_for(words: int, word_bytes: int) -> tuple[int, Turns]:
+    count = min(VECTOR_BYTES // word_bytes, MOST_TURNS) if words >= 2 * BUSY_THREADS else 1
+    threads = -(-words // count)
+    return threads, Turns(Fixed(count), threads, words)
+
+
+@inline
+def word_of(thread: int, turn: int, turns: Turns) -> tuple[int, bool]:
+    word = thread + turn * turns.threads
+    return word, (turn == 0) | (word < turns.words)
+
+
 @inline
 def _copy(
-    item: int, source: Pointer, target: Pointer, starts: tuple[int, int], walk: Counters
+    item: int,
+    source: Pointer,
+    target: Pointer,
+    starts: tuple[int, int],
+    walk: Counters,
+    turns: Turns,
 ) -> None:
-    start, end = offsets(item, walk)
     values = registers(source)
-    fetch(values, source + (starts[0] + start), 1, True, ZEROS)
-    put(target + (starts[1] + end), values, 1)
+    for turn in unrolled(turns.count):
+        word, is_real = word_of(item, turn, turns)
+        fetch(values + turn, source + (starts[0] + offsets(word, walk)[0]), 1, is_real, ZEROS)
+    for turn in unrolled(turns.count):
+        word, is_real = word_of(item, turn, turns)
+        if is_real:
+            put(target + (starts[1] + offsets(word, walk)[1]), values + turn, 1)
 
 
 @inline
 def _transpose(
-    item: int, source: Pointer, target: Pointer, starts: tuple[int, int], walk: Counters, turn: Turn
+    item: int,
+    source: Pointer,
+    target: Pointer,
+    starts: tuple[int, int],
+    walk: Counters,
+    turn: Transposition,
 ) -> None:
     """Each thread turns a small tile in its registers, so both sides move whole vectors."""
     item, writer = split(item, turn.writers)
@@ -104,17 +142,21 @@ def prepare_walk(
     walk = merged([*walk, Dimension(run.size // word, 1, 1)])
     pointer = raw(np.dtype(f"V{word}"))
     arguments = (pointer, pointer, (starts[0] // word, starts[1] // word))
+    reach = max(starts) // word + sum(d.size * max(abs(d.first), abs(d.second)) for d in walk)
+    is_narrow = max(reach, WRITERS * prod(each.size for each in walk)) < NARROW
+    launch = partial(device.prepare_launch, config=Config(is_narrow=is_narrow))
     dense = [each for each in walk[:-1] if each.first == 1]
     if not dense or walk[-1].second != 1 or walk[-1].first == 1:
-        return device.prepare_launch(_copy, prod(d.size for d in walk), *arguments, counters(walk))
+        count, turns = turns_for(prod(each.size for each in walk), word)
+        return launch(_copy, count, *arguments, counters(walk), turns)
     walk.remove(dense[0])
     count, turn = _turn(word, arguments[2], walk[:-1], read=dense[0], write=walk[-1])
-    return device.prepare_launch(_transpose, count, *arguments, counters(walk[:-1]), turn)
+    return launch(_transpose, count, *arguments, counters(walk[:-1]), turn)
 
 
 def _turn(
     word: int, starts: tuple[int, int], rest: list[Dimension], read: Dimension, write: Dimension
-) -> tuple[int, Turn]:
+) -> tuple[int, Transposition]:
     reads = (starts[0], read.size, write.first, *(each.first for each in rest))
     writes = (starts[1], write.size, read.second, *(each.second for each in rest))
     read_lanes = vector_lanes(word, *reads, most=8)
@@ -123,7 +165,7 @@ def _turn(
     writers = min(write_groups, WRITERS)
     teams = -(-write_groups // writers)
     count = prod(each.size for each in rest) * teams * read_groups * writers
-    return count, Turn(
+    return count, Transposition(
         *(read_lanes, divisor(read_groups), read.second),
         *(write_lanes, write_groups, write.first),
         *(divisor(writers), divisor(teams)),

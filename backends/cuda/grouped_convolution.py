@@ -28,7 +28,16 @@ from opreg.backends.cuda.language import (
     unrolled,
     vector_lanes,
 )
-from opreg.backends.cuda.launching import Run, dtypes_of, kernel, narrowed, prepare, present
+from opreg.backends.cuda.language.matrices import has_tensor_cores
+from opreg.backends.cuda.launching import (
+    Run,
+    dtypes_of,
+    kernel,
+    narrowed,
+    prefetching,
+    prepare,
+    present,
+)
 from opreg.backends.cuda.tiles import Axis, reach
 from opreg.dtypes import sum_dtype
 from opreg.ops import convolution
@@ -145,6 +154,9 @@ def _narrow_groups(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: A
     groups = attrs["groups"]
     if groups == 1 or max(filter.shape[0] // groups, filter.shape[1]) > WIDEST_GROUP:
         return f"takes several groups of up to {WIDEST_GROUP} channels"
+    fills_fragments = min(filter.shape[0] // groups, filter.shape[1]) == WIDEST_GROUP
+    if fills_fragments and x.dtype.itemsize == 2 and has_tensor_cores(ctx):
+        return "leaves groups this wide to tensor cores"
     return tiles.too_large(convolution.sweeps(x.shape[2:], filter, attrs))
 
 
@@ -156,6 +168,7 @@ def grouped(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any)
     arguments = input.dtype, wide, *dtypes_of(epilogue.bias), *ending, form
     overhang = tiles.MAX_SPAN * input.shape[1] * input.shape[3]
     config = narrowed(ctx, max(count, overhang), Config(blocks=2))
+    config = prefetching(config, filter.size * wide.itemsize)
     launch = prepare(ctx, _convolve_tile, count, *arguments, config=config)
     turn = ctx.device.prepare_reorder(filter, _OUTPUTS_LAST)
     widen = ctx.device.prepare_cast(filter, wide)

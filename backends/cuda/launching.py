@@ -22,6 +22,7 @@ ANY_ORDER = ("ELEMENTWISE", "PLAIN")  # the second is for what `refuse_blocks` t
 AS_THE_INPUT = ("BROADCAST", "PLAIN")  # the same, for a result of another shape
 
 BUSY_THREADS = 1 << 17  # about what it takes to keep a large GPU's memory busy
+MOST_PREFETCHED = 16 << 20  # bytes, well within the cache
 
 
 def kernel(*ops: str, **options: Any) -> Callable[[F], F]:
@@ -46,6 +47,11 @@ def narrowed(ctx: Context, count: int = 0, config: Config | None = None) -> Conf
     specs = (*present(ctx.inputs), *ctx.outputs)
     is_narrow = max(count, *(prod(spec.physical_shape) for spec in specs)) < NARROW
     return (config or Config())._replace(is_narrow=is_narrow)
+
+
+def prefetching(config: Config, weight_bytes: int) -> Config:
+    """For a kernel whose second array holds weights, which are seldom still in the cache."""
+    return config._replace(prefetched_bytes=weight_bytes if weight_bytes <= MOST_PREFETCHED else 1)
 
 
 def options_for(ctx: Context, count: int, team: int) -> dict[str, Any]:

@@ -8,12 +8,13 @@ from opreg.backends.cuda.epilogues import Epilogue
 from opreg.backends.cuda.language import Fixed
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.product_form import matrix_element
-from opreg.backends.cuda.products import Product, libraries_lead, prepare_product
+from opreg.backends.cuda.products import Limits, Product, libraries_lead, prepare_product
 from opreg.backends.cuda.striding import Dimension, broadcast_strides, merged
 from opreg.backends.cuda.vendor import PRIORITY
 from opreg.layouts import PLAIN
 
 PRODUCTS = ("matmul", "linear", "linear_with_epilogue")
+_LIMITS = Limits(usual=128, narrow=384, few_columns=128, awkward=1024, split_loads=7 << 20)
 
 
 class Factors(NamedTuple):
@@ -76,7 +77,7 @@ def form_of(ctx: Context, attrs: Any) -> tuple[tuple[Any, Any], Product, list[Di
 def _leads(ctx: Context, x: Spec, *others: Any, **attrs: Any) -> str | None:
     _, product, batches = form_of(ctx, attrs)
     batch = prod(each.size for each in batches)
-    return libraries_lead(ctx, x, product, batch, Epilogue.of(ctx, attrs))
+    return libraries_lead(ctx, x, product, batch, Epilogue.of(ctx, attrs), _LIMITS)
 
 
 @kernel(*PRODUCTS, name="light", args=_dense_along_depth, priority=PRIORITY, supports=_leads)

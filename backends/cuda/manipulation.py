@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.cuda.copying import Walk, prepare_walk
+from opreg.backends.cuda.copying import Turns, Walk, prepare_walk, turns_for, word_of
 from opreg.backends.cuda.language import (
     VECTOR_BYTES,
     ZEROS,
@@ -26,10 +26,12 @@ from opreg.backends.cuda.language import (
 )
 from opreg.backends.cuda.launching import (
     AS_THE_INPUT,
+    BUSY_THREADS,
     PLAIN_OR_NHWC,
     Run,
     as_they_lie,
     kernel,
+    narrowed,
     prepare,
     raw,
     refuse_blocks,
@@ -38,7 +40,7 @@ from opreg.backends.cuda.launching import (
 from opreg.backends.cuda.striding import broadcast_strides
 from opreg.layouts import Shape, strides_of
 
-MOST_PARTS = 16  # that one launch joins or cuts
+MOST_PARTS = 8  # that one launch joins or cuts; with more, finding a word's part is the limit
 
 
 class Part(NamedTuple):
@@ -57,17 +59,38 @@ def _join_or_cut(
     columns: Divisor,
     width: int,
     is_joining: int,
+    turns: Turns,
 ) -> None:
     """The whole is a matrix of `width`, and the parts make up `columns` of it."""
-    row, column = split(item, columns)
+    values = registers(whole)
+    for turn in unrolled(turns.count):
+        word, is_real = word_of(item, turn, turns)
+        own, place = _places(word, whole, arrays, parts, columns, width)
+        fetch(values + turn, own if is_joining else place, 1, is_real, ZEROS)
+    for turn in unrolled(turns.count):
+        word, is_real = word_of(item, turn, turns)
+        own, place = _places(word, whole, arrays, parts, columns, width)
+        if is_real:
+            put(place if is_joining else own, values + turn, 1)
+
+
+@inline
+def _places(
+    word: int,
+    whole: Pointer,
+    arrays: tuple[Pointer, ...],
+    parts: tuple[Part, ...],
+    columns: Divisor,
+    width: int,
+) -> tuple[Pointer, Pointer]:
+    """Where a word lies in its part, and where in the whole."""
+    row, column = split(word, columns)
     column += parts[0].first
-    array, part, values = arrays[0], parts[0], registers(whole)
+    array, part = arrays[0], parts[0]
     for at in unrolled(len(parts)):
         if column >= parts[at].first:
             array, part = arrays[at], parts[at]
-    own, place = array + (row * part.width + column - part.first), whole + (row * width + column)
-    fetch(values, own if is_joining else place, 1, True, ZEROS)
-    put(place if is_joining else own, values, 1)
+    return array + (row * part.width + column - part.first), whole + (row * width + column)
 
 
 def _prepare_parts(ctx: Context, whole: Spec, parts: Sequence[Spec], axis: int, joins: bool) -> Run:
@@ -77,13 +100,15 @@ def _prepare_parts(ctx: Context, whole: Spec, parts: Sequence[Spec], axis: int, 
     widths = [part.shape[axis] * step // word for part in parts]
     (*firsts, width), pointer = accumulate(widths, initial=0), raw(np.dtype(f"V{word}"))
     filled, launches = [at for at, each in enumerate(widths) if each], []
-    for chosen in (filled[at : at + MOST_PARTS] for at in range(0, len(filled), MOST_PARTS)):
+    most = MOST_PARTS * (2 if whole.nbytes // word < BUSY_THREADS else 1)
+    for chosen in (filled[at : at + most] for at in range(0, len(filled), most)):
         columns = sum(widths[at] for at in chosen)
-        chosen += chosen[-1:] * (team_for(len(chosen), MOST_PARTS) - len(chosen))  # fewer compiles
+        chosen += chosen[-1:] * (team_for(len(chosen), most) - len(chosen))  # fewer compiles
         places = tuple(Part(firsts[at], widths[at]) for at in chosen)
-        form = (pointer,) * len(chosen), places, divisor(columns), width, Fixed(joins)
-        count = whole.nbytes // word // width * columns
-        launches.append((chosen, prepare(ctx, _join_or_cut, count, pointer, *form)))
+        count, turns = turns_for(whole.nbytes // word // width * columns, word)
+        form = (pointer,) * len(chosen), places, divisor(columns), width, Fixed(joins), turns
+        config = narrowed(ctx, whole.nbytes // word)
+        launches.append((chosen, prepare(ctx, _join_or_cut, count, pointer, *form, config=config)))
 
     def copy(whole: Any, parts: Sequence[Any]) -> None:
         for chosen, launch in launches:

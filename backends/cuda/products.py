@@ -33,6 +33,7 @@ from opreg.backends.cuda.launching import (
     Run,
     dtypes_of,
     narrowed,
+    prefetching,
     prepare,
     present,
 )
@@ -52,8 +53,7 @@ BOTH_STAGES = 2 * STAGE
 FEWEST_TILED_COLUMNS = 8
 LOADS = 4  # of each factor, that a thread of `_direct` has in flight
 SMALL = 8192 * BLOCK  # multiplications
-SHALLOW = 128  # a depth at which memory is the limit, whatever the kernel
-MOST_SPLIT_LOADS = 8 << 20  # in elements; past it, the cache is too slow for small tiles
+SHALLOW = 128  # a depth that is not worth splitting
 
 
 @inline
@@ -177,31 +177,36 @@ def _is_direct(ctx: Context, x: Spec, product: Product, batch: int) -> bool:
 
 
 def _is_split(ctx: Context, x: Spec, product: Product, batch: int) -> bool:
-    is_few = product.rows <= 32 or batch * product.tiles(32, 32) <= 2 * PROCESSORS
+    is_few = product.rows <= 32 or batch * product.tiles(32, 32) <= PROCESSORS
     is_deep = product.depth > SHALLOW and product.run % LANES == 0
     return is_few and is_deep and tensor_cores.suits(ctx, x, product)
 
 
-def libraries_lead(
-    ctx: Context, x: Spec, product: Product, batch: int, epilogue: Epilogue
-) -> str | None:
-    """Why cuDNN or cuBLAS is the quicker, if so.
+class Limits(NamedTuple):
+    """The depths up to which our products are ahead of a library's."""
 
-    They are on deep products. Ours start sooner, take odd sizes as they are, and fuse any epilogue.
-    """
+    usual: int
+    narrow: int  # for up to `few_columns`, where memory stays the limit for longer
+    few_columns: int
+    awkward: int  # for odd sizes, or an epilogue that the library would need a second pass for
+    split_loads: int  # for few results it is no depth, but all the elements that blocks load
+
+
+def libraries_lead(
+    ctx: Context, x: Spec, product: Product, batch: int, epilogue: Epilogue, limits: Limits
+) -> str | None:
+    """Why cuDNN or cuBLAS is the quicker, if so."""
     if _is_direct(ctx, x, product, batch):
         return None
     if not tensor_cores.suits(ctx, x, product):
         return "is for small products, and for 16-bit floats on tensor cores"
-    is_odd = product.run % LANES or product.columns % LANES
-    if is_odd or epilogue.expression not in (SUMS, RELU):
-        deepest = 8 * SHALLOW
-    else:
-        deepest = 2 * SHALLOW if product.columns <= 128 else SHALLOW
+    deepest = limits.narrow if product.columns <= limits.few_columns else limits.usual
+    if product.run % LANES or product.columns % LANES or epilogue.expression not in (SUMS, RELU):
+        deepest = limits.awkward
     if _is_split(ctx, x, product, batch):
         tile, _ = split_products.tile_for(product, batch)
         lines = batch * product.tiles(tile.rows, tile.columns) * (tile.rows + tile.columns)
-        deepest = max(deepest, MOST_SPLIT_LOADS // lines)
+        deepest = max(deepest, limits.split_loads // lines)
     return f"is for a depth of up to {deepest} here" if product.depth > deepest else None
 
 
@@ -238,7 +243,7 @@ def prepare_product(
     ending = prepare_epilogue(epilogue._replace(bias=None, residual=None), lanes)
     work = Work(product, counters(batches), divisor(across), divisor(down), left[1])
     arguments = *dtypes_of(x, x, epilogue.bias, epilogue.residual), *ending, work, left[0], *form
-    config = narrowed(ctx, max(count, epilogue.out.size), config)
+    config = prefetching(narrowed(ctx, max(count, epilogue.out.size), config), ctx.inputs[1].nbytes)
     launch = prepare(ctx, body, count, *arguments, together=together, config=config)
     absent = () if epilogue.residual else (None,)
 

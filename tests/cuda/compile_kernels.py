@@ -35,7 +35,7 @@ class CompilingDevice(KernelDevice):
                 # libdevice's sine keeps the digits of a huge angle in memory.
                 "spills": "__local_depot" in ptx and "i2opi" not in ptx,
                 "parameters": ptx.partition(".entry")[2].partition(")")[0].count(".param"),
-                "words": len(list(compiler.words(arguments))) + 1,
+                "words": len(list(compiler.words(arguments))) + 2,
                 "is_elf": compiler.assemble(ptx, CAPABILITY).startswith(b"\x7fELF"),
             }
         return lambda *arrays: None

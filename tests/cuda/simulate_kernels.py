@@ -10,7 +10,7 @@ from numba import cuda
 
 import opreg
 from opreg import ops
-from opreg.backends.cuda import elementwise, formulas
+from opreg.backends.cuda import copying, elementwise, formulas
 from opreg.ops.sampling import values
 from tests.cuda.cases import (
     DECOMPOSED,
@@ -65,6 +65,13 @@ def test_extreme_values_match_the_reference(op):
 def test_what_vectors_leave_over_is_computed_too(monkeypatch, rng):
     monkeypatch.setattr(elementwise, "FEWEST_IN_TWO_LAUNCHES", 1)
     Case("subtract", (values(rng, "float16", 3, 7), values(rng, "float16", 7))).check()
+
+
+def test_a_thread_may_move_several_words(monkeypatch, rng):
+    monkeypatch.setattr(copying, "BUSY_THREADS", 1)
+    x = values(rng, "float16", 3, 7)
+    Case("concat", ([x, x[:, :2]],), {"axis": 1}).check()
+    Case("slice", (x,), {"starts": (0, 6), "stops": (3, 1), "steps": (1, -1)}).check()
 
 
 def test_no_name_of_a_users_reaches_the_code(monkeypatch):

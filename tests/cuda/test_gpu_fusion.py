@@ -68,7 +68,7 @@ def test_sums_past_float16_reach_the_epilogue(either_library):
 def test_narrow_groups(seed):
     rng = np.random.default_rng(seed)
     dtype, (side,) = FLOATS[seed % 4], pick(rng, 2, 7, 1)
-    inputs, outputs = [(1, 1), (1, 1), (1, 1), (4, 4), (1, 2), (6, 8), (16, 16)][seed % 7]
+    inputs, outputs = [(1, 1), (1, 1), (1, 1), (4, 4), (1, 2), (6, 8), (16, 12)][seed % 7]
     groups = int(rng.choice([96, 35, 70])) // inputs
     x = values(rng, dtype, 1 + seed % 3 * 6, groups * inputs, *pick(rng, 20, 60))
     filter = opreg.constant(values(rng, dtype, groups * outputs, inputs, side, side))

@@ -104,6 +104,14 @@ def test_products_take_a_transposed_factor_as_it_lies(sizes, dtype, either_libra
     Case("matmul", (lying(x, 1, 0), weight)).check()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float64"])
+def test_large_copies_in_narrow_words(dtype, rng):
+    x = values(rng, dtype, 9001, 117)
+    Case("split", (x,), {"sections": (58, 59), "axis": 1}).check()
+    Case("concat", ([x[:, : 2 * at + 2] for at in range(19)],), {"axis": 1}).check()
+    Case("slice", (x,), {"starts": (1, 116), "stops": (9000, 1), "steps": (1, -1)}).check()
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_our_tiles_of_every_shape(seed):
     """Few rows and many, depths in words and in vectors, and columns that fill no tile."""

@@ -27,6 +27,7 @@ class Config(NamedTuple):
     # Whether ints, offsets and what is divided stay below NARROW. Then an address takes one
     # instruction in place of five.
     is_narrow: bool = False
+    prefetched_bytes: int = 0  # of the second array, while the kernel before this one still runs
 
 
 class Divisor(NamedTuple):

@@ -384,6 +384,18 @@ def sync_block() -> None:
 
 
 @intrinsic
+def prefetch(typing: Any, pointer: Any, byte: Any) -> Intrinsic:
+    """Into the cache that all processors share, so that a later write is still seen."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        address = builder.add(builder.ptrtoint(args[0], _I64), args[1])
+        kind = ir.FunctionType(ir.VoidType(), [_I64])
+        builder.asm(kind, "prefetch.global.L2 [$0];", "l", [address], True)
+
+    return types.void(pointer, types.int64), emit
+
+
+@intrinsic
 def take_turn(typing: Any) -> Intrinsic:
     """Wait for the kernel before this one, and then let the next be made ready.
 

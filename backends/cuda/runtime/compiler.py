@@ -14,12 +14,13 @@ from cuda.bindings import nvjitlink, nvvm
 from cuda.core.utils import FileStreamProgramCache
 
 from opreg.backends.cuda.language import BLOCK, Config, Divisor, Fixed
-from opreg.backends.cuda.language.compiled import Pointer, take_turn
+from opreg.backends.cuda.language.compiled import Pointer, prefetch, take_turn
 from opreg.backends.cuda.language.toolchain import cuda, from_dtype, function_type, types
 
 Capability = tuple[int, int]
 
 OVERLAPS_LAUNCHES = (9, 0)  # from which on a kernel may start before the one that it follows ends
+PREFETCH_STEP = 64  # the bytes that memory gives at once
 CACHE_FORMAT = 1
 CACHE_BYTES = 256 << 20
 
@@ -75,27 +76,32 @@ class Job(NamedTuple):
     @property
     def key(self) -> str:
         """What the machine code depends on."""
-        config = self.config._replace(shared_bytes=0)
+        config = self.config._replace(
+            shared_bytes=0, prefetched_bytes=self.config.prefetched_bytes > 0
+        )
         return f"{self.capability} {config} {variant((self.kernel, *self.arguments))}"
 
     def ptx(self) -> str:
-        """An entry point `(*arguments, count)` that gives each of `count` items a thread.
+        """An entry point `(*arguments, count, prefetched_bytes)` with a thread for each item.
 
         It is written out, since numba forgets what is constant when it unpacks a tuple.
         """
         kernel, arguments, capability, config = self
-        name = kernel.py_func.__name__
+        name, overlaps = kernel.py_func.__name__, capability >= OVERLAPS_LAUNCHES
         names = ", ".join(f"argument{at}" for at in range(len(arguments)))
-        namespace = {"__name__": __name__, "cuda": cuda, "kernel": kernel, "take_turn": take_turn}
-        exec(
-            f"def {name}({names}, count):\n"
-            f"    item = cuda.blockIdx.x * {BLOCK} + cuda.threadIdx.x\n"
-            f"    {'take_turn()' if capability >= OVERLAPS_LAUNCHES else 'pass'}\n"
-            f"    if item < count:\n"
-            f"        kernel(item, {names})",
-            namespace,
-        )
-        signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0))
+        lines = [f"item = cuda.blockIdx.x * {BLOCK} + cuda.threadIdx.x"]
+        if overlaps and config.prefetched_bytes:
+            lines += [
+                f"byte = item * {PREFETCH_STEP}",
+                "while byte < prefetched_bytes:",
+                "    prefetch(argument1, byte)",
+                f"    byte += cuda.gridDim.x * {BLOCK * PREFETCH_STEP}",
+            ]
+        lines += ["take_turn()"] * overlaps + ["if item < count:", f"    kernel(item, {names})"]
+        namespace = {"__name__": __name__, "cuda": cuda, "kernel": kernel}
+        namespace |= {"prefetch": prefetch, "take_turn": take_turn}
+        exec("\n    ".join([f"def {name}({names}, count, prefetched_bytes):", *lines]), namespace)
+        signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0, 0))
         bounds = (BLOCK, config.blocks) if config.blocks else BLOCK
         return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)[0]
 

@@ -121,7 +121,8 @@ class Launcher:
         if (function := self._built_in.get(key := (job.key, config.shared_bytes))) is None:
             function = Function(self._allocator, partial(self._cubin, job), config.shared_bytes)
             self._built_in.keep(key, function)
-        launch = Launch(function, [*compiler.words(arguments), count], max(-(-count // BLOCK), 1))
+        words = [*compiler.words(arguments), count, config.prefetched_bytes]
+        launch = Launch(function, words, max(-(-count // BLOCK), 1))
         if "handle" not in vars(function):
             with writing:
                 self._waiting[launch] = job
