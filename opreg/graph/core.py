@@ -86,6 +86,11 @@ class Value:
         node = self.origin
         return node if type(node) is Node and node.op.key == f"opreg::{op}" else None
 
+    def assume(self, sizes: tuple[Any, ...]) -> None:
+        """Take its sizes from a front end that knows them for every call, which saves guards."""
+        vars(self).update(sizes=sizes, whole_shape=derive(tuple, sizes))
+        self.guards = self.guards if sizes_in(sizes) else None
+
     def with_shape(self, shape: Shape) -> Spec:
         return Spec(shape, *self.spec[1:])
 

@@ -145,6 +145,11 @@ class Update(Step):
         self.reads = source, target
         self._conversion = Conversion(source.spec, target.spec, "update")
 
+    @property
+    def device(self) -> Device | None:
+        source, target = (slot.device for slot in self.reads)
+        return target if source == target and target.can_record else None
+
     def __call__(self, live: Live) -> None:
         source, target = (live[slot.number]._array for slot in self.reads)
         if source is not target:

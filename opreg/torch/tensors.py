@@ -95,7 +95,7 @@ def to_torch(tensor: Tensor, device: torch.device, strides: Sequence[int]) -> to
 
 def _shared(tensor: Tensor) -> torch.Tensor:
     if tensor.device == HOST and tensor.dtype != bfloat16:
-        return torch.from_numpy(tensor.numpy())
+        return torch.as_tensor(tensor.numpy(), device="cpu")  # dynamo slows `from_numpy`
     kind, index = tensor.__dlpack_device__()
     if kind == dlpack.CPU:
         return torch.from_dlpack(tensor)

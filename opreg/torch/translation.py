@@ -139,7 +139,15 @@ class Translation:
         expected = [self._symbols.describe(node, tensor) for tensor in tensors_of(node)]
         if len(values) != len(expected) or any(type(value) is not Value for value in values):
             raise NotImplementedError(f"it has {len(expected)} result(s), its lowering {values}")
-        return list(map(self._as_described, values, expected))
+        values = list(map(self._as_described, values, expected))
+        for value, tensor in zip(values, tensors_of(node), strict=True):
+            self._assume_sizes(value, tensor)
+        return values
+
+    def _assume_sizes(self, value: Value, example: torch.Tensor) -> None:
+        """What dynamo knows to be fixed or equal, patterns need not check for each shape."""
+        if value.guards and self._symbols.is_exact(shape := tuple(example.shape)):
+            value.assume(in_terms_of(shape, self._symbol))
 
     def _as_described(self, value: Value, example: Example) -> Value:
         if value.is_guess:
@@ -180,6 +188,7 @@ class Translation:
             raise NotImplementedError(f"its argument {node.name} is no tensor and no number")
         self.given[node] = found = self._outside(node)
         if type(found) is Value:
+            self._assume_sizes(found, example_of(node))
             found = View(Memory(found), found)
             self._owners[found.memory] = node
             self._note_sizes(node, found)
