@@ -18,7 +18,8 @@ def compiled(model, dynamic=None, **options):
 def assert_same(ours, theirs, share=1e-5):
     """Each tensor is within `share` of its largest value, and lies in memory as torch's does."""
     for got, expected in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
-        tolerance = share * expected.abs().max().item() if expected.numel() else 0
+        is_inexact = expected.numel() and (expected.is_floating_point() or expected.is_complex())
+        tolerance = share * expected.abs().max().item() if is_inexact else 0
         torch.testing.assert_close(got, expected, rtol=0, atol=tolerance)
         assert got.is_contiguous() == expected.is_contiguous()
 

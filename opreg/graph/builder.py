@@ -208,7 +208,8 @@ class Builder:
     def _constant(self, key: Hashable, make: Callable[[], Tensor]) -> Value:
         known = self.known
         if key not in known.constants:
-            tensor = known.shared(key, make)
+            # A weak entry whose key is its own tensor would never go.
+            tensor = make() if type(key) is _Identity else known.shared(key, make)
             known.constants[key] = value = Value(tensor.spec, Stage.CONSTANT, None, key=key)
             known.tensors[value] = tensor
         return known.constants[key]

@@ -59,12 +59,16 @@ def expression_of(op: Op, attrs: Attrs) -> Expr:
 
 
 def broadcast_shape(specs: Sequence[Spec]) -> Shape:
-    shapes = [spec.shape for spec in specs]
-    try:
-        return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
-    except ValueError:
-        got = " and ".join(map(str, shapes))
-        raise InvalidArgumentError(f"expected shapes that broadcast, got {got}") from None
+    """By comparisons alone, so that it also works on a compiler's symbolic sizes."""
+    shape = [1] * max(spec.ndim for spec in specs)
+    for spec in specs:
+        for axis, size in enumerate(spec.shape, len(shape) - spec.ndim):
+            if shape[axis] == 1:
+                shape[axis] = size
+            elif size != 1 and size != shape[axis]:
+                got = " and ".join(str(each.shape) for each in specs)
+                raise InvalidArgumentError(f"expected shapes that broadcast, got {got}")
+    return tuple(shape)
 
 
 def _program(op: Op, dtypes: Sequence[DType], attrs: Attrs) -> Program:

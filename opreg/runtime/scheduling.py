@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 from typing import Any
+from weakref import proxy
 
 import numpy as np
 
@@ -70,7 +72,7 @@ class Scheduler:
         self, graph: Graph, inputs: Sequence[Any], plans: Plans, passes: Passes | None
     ) -> None:
         self._graph, self._plans, self._passes = graph, plans, passes
-        self._sizing = Sizing(graph, inputs, self)
+        self._sizing = Sizing(graph, inputs, proxy(self))  # a cycle would keep the inputs alive
         self._live: Live = {at: x for at, x in enumerate(inputs) if isinstance(x, Tensor)}
         self._operands: dict[Any, Tensor] = dict(graph.constants.items())
         self._operands |= {graph.inputs[at]: Slot(at, x.spec) for at, x in self._live.items()}
@@ -85,7 +87,7 @@ class Scheduler:
             raise Mismatch
         self._advance(len(self._graph.nodes))
         outputs = self._fresh([self._operand(value) for value in self._graph.outputs])
-        self._update_inputs()
+        self._update_inputs(outputs)
         return Schedule(self._graph, self._steps, outputs)
 
     def finish(self, schedule: Schedule) -> Live:
@@ -258,30 +260,38 @@ class Scheduler:
 
     def _fresh(self, results: Sequence[Tensor]) -> list[Slot]:
         """No result shares its memory with an input, a constant or another result."""
-        sources = {step.writes[0].number: step.reads[0] for step in self._steps if step.is_alias}
+        owners = self._owners()
         taken, slots = set(range(len(self._graph.inputs))), []
         for result in results:
             if type(result) is not Slot:
                 self._steps.append(fetch := _Fetch(result, self._slot(result.spec)))
                 taken.add((result := fetch.writes[0]).number)
-            owner = result
-            while owner.number in sources:
-                owner = sources[owner.number]
-            if owner.number in taken:
+            owner = owners.get(result.number, result.number)
+            if owner in taken:
                 spec = result.spec._replace(constant=False)
                 copying = Conversion(result.spec, spec, "result", copies=True)
                 self._steps.append(Convert(None, copying, result, result := self._slot(spec)))
-            taken.add(owner.number)
+            taken.add(owner)
             slots.append(result)
         return slots
 
-    def _update_inputs(self) -> None:
+    def _owners(self) -> dict[int, int]:
+        """For each view, the slot whose memory it is in."""
+        owners: dict[int, int] = {}
+        for step in filter(attrgetter("is_alias"), self._steps):
+            source = step.reads[0].number
+            owners[step.writes[0].number] = owners.get(source, source)
+        return owners
+
+    def _update_inputs(self, outputs: Sequence[Slot]) -> None:
         graph, pairs = self._graph, []
+        owners = self._owners() if graph.updates else {}
+        returned = {owners.get(slot.number, slot.number) for slot in outputs}
         may_rerun = bool(self._ran)
         for old, new in graph.updates.items():
             target: Any = self._operands[old]
             (source,) = self._fresh([made := self._operand(new)])
-            if source is made and not may_rerun and new not in graph.outputs:
+            if source is made and not may_rerun and source.number not in returned:
                 _overwrite_in_place(self._steps, source, target)
             pairs.append(Update(source, target))
         self._steps += pairs

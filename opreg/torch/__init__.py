@@ -6,6 +6,7 @@ from opreg.torch.compiler import compile_graph
 from opreg.torch.compiler import report_recompile_limit as _report_recompile_limit
 from opreg.torch.functions import wrap
 from opreg.torch.opacity import hide_from_dynamo as _hide_from_dynamo
+from opreg.torch.subgraph import explain
 from opreg.torch.table import register_lowering
 
 _hide_from_dynamo()
@@ -25,6 +26,7 @@ __all__ = [
     "bottom_pool",
     "col2im",
     "compile_graph",
+    "explain",
     "fold",
     "im2col",
     "left_pool",

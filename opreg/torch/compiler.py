@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -177,9 +178,13 @@ class CompiledGraph:
         return programs.keep(sized, partition.program)
 
     def _are_apart(self, arguments: Sequence[Any]) -> bool:
-        """Dynamo does not guard against two inputs that share memory."""
+        """Dynamo does not guard against an input that shares memory with one that is written."""
         storages = list(map(torch.Tensor.untyped_storage, compress(arguments, self._is_data)))
-        return len(set(map(id, storages))) == len(storages)
+        if len(set(map(id, storages))) == len(storages):
+            return True
+        counts = Counter(map(id, storages))
+        written = (arguments[at] for at in self._graph.written if self._is_data[at])
+        return all(counts[id(tensor.untyped_storage())] == 1 for tensor in written)
 
 
 def _drop_lost(snapshots: list[Snapshot]) -> None:

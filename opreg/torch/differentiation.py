@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from opreg.dtypes import is_inexact
 from opreg.graph import Builder, Value
 from opreg.graph.sizes import examples
 from opreg.tensors.core import outputs_of
@@ -25,9 +26,9 @@ _PREFERRED = ("fold", "max_pool2d_v2", "unfold")
 def require_gradients(node: Node, call: Builder) -> None:
     lowering = table.find_lowering(node)
     is_asked_for = lowering and not table.is_built_in(lowering)
-    for op, dtype in ((made.op, made.call.present[0].dtype) for made in call.nodes):
-        is_wanted = op.gradient and (is_asked_for or op.name in _PREFERRED)
-        if not is_wanted and dtype.kind not in "biu":
+    for made in call.nodes:
+        is_wanted = made.op.gradient and (is_asked_for or made.op.name in _PREFERRED)
+        if not is_wanted and any(is_inexact(x.dtype) for x in made.values):
             raise NotImplementedError(NO_GRADIENT)
 
 

@@ -15,7 +15,9 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
 from opreg.torch import compat, table
+from opreg.torch.decompositions import decomposition_of
 from opreg.torch.graph import (
+    SYMBOLIC,
     Graph,
     example_of,
     is_dense,
@@ -112,9 +114,12 @@ class _Recorder(compat.DispatchMode):
 
     def named(self, tree: Any) -> Any:
         """With a node for each example. A real tensor is a constant that the call has made."""
-        return map_aggregate(
-            tree, lambda x: self._nodes[id(x)] if isinstance(x, compat.FakeTensor) else x
-        )
+        return map_aggregate(tree, self._named)
+
+    def _named(self, leaf: Any) -> Any:
+        if isinstance(leaf, SYMBOLIC):
+            self.calls.append(self._holding(self._graph.placeholder("size"), leaf))
+        return self._nodes[id(leaf)] if isinstance(leaf, (compat.FakeTensor, *SYMBOLIC)) else leaf
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, lowering = kwargs or {}, table.lowering_of(op)
@@ -130,10 +135,10 @@ class _Recorder(compat.DispatchMode):
         return result
 
     def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
-        with self:
+        with self, torch.overrides.enable_reentrant_dispatch():  # for autocast to see the parts
             result = op.decompose(*args, **kwargs)
-            if result is NotImplemented and op in compat.decompositions:
-                result = compat.decompositions[op](*args, **kwargs)
+            if result is NotImplemented and (decomposition := decomposition_of(op)):
+                result = decomposition(*args, **kwargs)
         if result is NotImplemented:
             raise NotImplementedError(op)
         return result

@@ -188,13 +188,20 @@ def _traceable(op: str, arguments: str, tensors: list[torch.Tensor]) -> list[tor
     return _compute(default_dispatcher, op, _decoded(arguments), tensors)
 
 
+def _validated(op: Op, arguments: str, tensors: list[torch.Tensor], size: Any) -> Call:
+    specs = [Spec(tuple(map(size, tensor.shape)), as_dtype(tensor.dtype)) for tensor in tensors]
+    given = _filled(_decoded(arguments), specs)
+    inputs = specs_of(op.flatten([given[name] for name in op.inputs]))
+    return Call.validate(op, inputs, [given[name] for name in op.attrs])
+
+
 @_traceable.register_fake
 def _empty_results(name: str, arguments: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     op = default_dispatcher.op(name)
-    specs = [Spec(tuple(map(int, tensor.shape)), as_dtype(tensor.dtype)) for tensor in tensors]
-    given = _filled(_decoded(arguments), specs)
-    inputs = specs_of(op.flatten([given[name] for name in op.inputs]))
-    call = Call.validate(op, inputs, [given[name] for name in op.attrs])
+    try:  # most shape rules work on torch's symbols, and then one graph serves every size
+        call = _validated(op, arguments, tensors, lambda size: size)
+    except (TypeError, ValueError, AttributeError):
+        call = _validated(op, arguments, tensors, int)
     if call.outputs is None:
         raise InvalidArgumentError(f"[{op.name}] expected a shape rule, to be part of a graph")
     results, new_size = [], torch.library.get_ctx().new_dynamic_size

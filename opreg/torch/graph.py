@@ -122,7 +122,13 @@ class Graph:
         self.reshaped = {
             alias for node in filter(reshapes_in_place, self.nodes) for alias in self.aliases[node]
         }
-        self.numbers = [at for at, node in enumerate(self.inputs) if _holds_number(node)]
+        # Dynamo passes a dynamic int as it is, and a dynamic float in a tensor.
+        self.floats = set(filter(compat.is_float_in_tensor, self.inputs))
+        self.numbers = [
+            at
+            for at, node in enumerate(self.inputs)
+            if node in self.floats or isinstance(example_of(node), SYMBOLIC)
+        ]
         self.weights = [at for at, node in enumerate(self.inputs) if self._is_weight(node)]
         self.written = [at for at, node in enumerate(self.inputs) if self._is_written(node)]
         devices = (tensor.device for tensors in self._tensors.values() for tensor in tensors)
@@ -167,11 +173,6 @@ class Graph:
     def _is_weight(self, node: Node) -> bool:
         is_state = compat.is_module_state(node) and is_dense(example_of(node))
         return is_state and not self._is_written(node)
-
-
-def _holds_number(node: Node) -> bool:
-    """Dynamo passes a dynamic int as it is, and a dynamic float in a tensor."""
-    return compat.is_float_in_tensor(node) or isinstance(example_of(node), SYMBOLIC)
 
 
 def _memory(tensor: torch.Tensor) -> Any:

@@ -15,6 +15,7 @@ _ENTRANCES = (
     Dispatcher.call,
     Dispatcher.dispatch,
     Registry.dispatch,
+    Registry.load,
     Captured.__call__,
     Model.__call__,
     Tensor.to,

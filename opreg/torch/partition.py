@@ -84,7 +84,7 @@ class Partition:
             self._misdescribed.add(node)
         if node.op == "output":
             return self._keep(node)
-        is_float = name_of(node) == "item" and compat.is_float_in_tensor(inputs[0])
+        is_float = name_of(node) == "item" and inputs[0] in self._graph.floats
         if (
             is_float
             or node.op == "get_attr"

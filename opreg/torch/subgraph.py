@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from opreg.cache import BoundedCache
 from opreg.errors import InvalidArgumentError
-from opreg.graph import Builder, Graph
+from opreg.graph import Builder, Graph, fixed
 from opreg.runtime.explanation import ModelExplanation
 from opreg.runtime.runner import Runner
 from opreg.tensors.core import Tensor
@@ -32,6 +32,16 @@ from opreg.torch.tensors import (
 MAX_SPLITS = 16
 
 explained: ContextVar[list[ModelExplanation] | None] = ContextVar("explained", default=None)
+
+
+def explain(compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[ModelExplanation]:
+    """Call a compiled model, and say for each subgraph what runs, is fused and was declined."""
+    token = explained.set(reports := list[ModelExplanation]())
+    try:
+        compiled(*args, **kwargs)
+    finally:
+        explained.reset(token)
+    return reports
 
 
 class Result(NamedTuple):
@@ -92,7 +102,7 @@ class Subgraph:
         self.reads = [*{x: None for node in nodes for x in node.all_input_nodes if x not in own}]
         self._splits: BoundedCache[Hashable, Callable[[Env], None]] = BoundedCache(MAX_SPLITS)
         outputs = [*(result.node for result in results), *self._copied]
-        build = _Build(setting, nodes, self._inputs, outputs, self._state)
+        build = _Build(setting, nodes, self._inputs, outputs, self._state, {})
         self._runner = Runner(setting.dispatcher, build, setting.backend, folded=FOLDED)
 
     def _taker(self, node: Node) -> Callable[[Any], Any]:
@@ -143,9 +153,14 @@ class _Build(NamedTuple):
     inputs: Sequence[Node]
     outputs: Sequence[Node]
     state: Sequence[Node]
+    first_floats: dict[Node, float]
 
     def __call__(self, call: Builder, inputs: Any) -> Graph:
         given = {x: declared(call, x, it) for x, it in zip(self.inputs, inputs, strict=True)}
+        for node, number in zip(self.inputs, inputs, strict=True):
+            # Most are a module's settings, which patterns and fusion need as plain numbers.
+            if type(number) is float and self.first_floats.setdefault(node, number) == number:
+                given[node] = fixed(given[node])
         symbols = Symbols(self.setting.graph, inputs.arguments)
         translation = self.setting.translation(call, symbols, given.__getitem__)
         try:

@@ -87,13 +87,13 @@ class Translation:
             return tuple(map(self.read, tree))
         if isinstance(tree, dict):
             return {key: self.read(item) for key, item in tree.items()}
-        if isinstance(tree, torch.Tensor):
-            return self._call.constant(from_torch(tree))
-        return self._symbolic(tree) if isinstance(tree, SYMBOLIC) else tree
+        return self._call.constant(from_torch(tree)) if isinstance(tree, torch.Tensor) else tree
 
     def _translated(self, node: Node, label: str) -> Any:
         if is_aside(node):
             return None
+        if node.op == "placeholder":  # a size within an expansion
+            return self._symbolic(example_of(node))
         if is_about_sizes(node) or is_arithmetic(node):
             return self._number(node)
         if is_member(node):

@@ -20,13 +20,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from opreg.tensors.core import Tensor, as_constant, constant
 from opreg.torch import compat
 from opreg.torch.tensors import DTYPES, from_torch
 
 _MAPPINGS = Path("/proc/self/maps")
-_marked: weakref.WeakValueDictionary[Hashable, _Marked] = weakref.WeakValueDictionary()
+_marked = WeakIdKeyDictionary()
 
 
 class _Marked:
@@ -35,32 +36,38 @@ class _Marked:
     changes = 0  # of any weight: whoever marks one again hides the write from the other graphs
 
     def __init__(self, weight: torch.Tensor) -> None:
-        self._storage = weight.untyped_storage()
+        self._place, self._storage = _place_of(weight), weight.untyped_storage()
         self._memory = from_torch(weight.detach())
         self._holders = compat.holders(self._storage)
         self._checksum: int | None = None
-        self.constant: Tensor | None = None
+        self._constant: Callable[[], Tensor | None] = lambda: None
 
     @classmethod
     def of(cls, weight: torch.Tensor) -> _Marked | None:
-        key = compat.address_of(weight), weight.shape, weight.stride(), weight.dtype, weight.device
-        if key not in _marked and _is_alone_in_its_memory(weight) and _mark(weight):
-            return _marked.setdefault(key, cls(weight))
-        return _marked.get(key)
+        if weight in _marked and _marked[weight]._place != _place_of(weight):
+            del _marked[weight]
+        if weight not in _marked and _is_alone_in_its_memory(weight) and _mark(weight):
+            _marked[weight] = cls(weight)
+        return _marked.get(weight)
 
     def current(self, weight: torch.Tensor) -> Tensor | None:
         """None if a write could go unseen, as through an array that is still around."""
-        if self.constant is not None and compat.is_copy_on_write(weight):
-            return self.constant
+        known = self._constant()
+        if known is not None and compat.is_copy_on_write(weight):
+            return known
         if compat.holders(self._storage) > self._holders or not _mark(weight):
-            self.constant = None
             return None
         array, spec = self._memory._array, self._memory.spec
         checksum = zlib.crc32(spec.device.copy_out(array).reshape(-1).view(np.uint8))
-        if checksum != self._checksum or self.constant is None:
-            self._checksum, self.constant = checksum, as_constant(Tensor(array, spec))
+        if checksum != self._checksum or known is None:
+            known = as_constant(Tensor(array, spec))
+            self._checksum, self._constant = checksum, weakref.ref(known)
             _Marked.changes += 1
-        return self.constant
+        return known
+
+
+def _place_of(weight: torch.Tensor) -> Hashable:
+    return compat.address_of(weight), weight.shape, weight.stride(), weight.dtype
 
 
 def _is_alone_in_its_memory(weight: torch.Tensor) -> bool:

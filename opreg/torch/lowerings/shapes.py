@@ -94,6 +94,13 @@ def _slice(
     return call("slice", input, (start,), (end,), (step,), (dim,))
 
 
+@lowers(aten.narrow)
+def _narrow(call: Builder, input: Value, dim: int, start: Any, length: Any) -> Any:
+    require(type(start) is not Value, "its start depends on the data")
+    first = start + input.sizes[dim] if start < 0 else start
+    return cut(call, input, dim, first, first + length)
+
+
 @lowers(aten.select)
 def _select(call: Builder, input: Value, dim: int, index: Any) -> Any:
     one = cut(call, input, dim, index, None if index == -1 else index + 1)
