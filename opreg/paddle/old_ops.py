@@ -161,6 +161,7 @@ FORMS = {
     "scatter": Form("scatter", "X Ids Updates"),
     "scatter_nd_add": Form("scatter_nd_add", "X Index Updates"),
     "select_input": Form("select_input", "Mask X*"),
+    "sequence_mask": Form("sequence_mask", "X MaxLenTensor|maxlen", "Y"),
     "set_value": Form(
         "set_value_with_tensor",
         "Input ValueTensor StartsTensorList*|starts EndsTensorList*|ends StepsTensorList*|steps",

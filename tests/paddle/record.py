@@ -79,7 +79,7 @@ def suppressed(c, *attrs):
     return P._C_ops.multiclass_nms3(boxes, scores, None, *attrs)
 
 
-def counted(x):
+def counted(x, joined=lambda items: ()):
     def body(at, total, items):
         P.tensor.array_write(total * 2, at, items)
         return at + 1, total + x[:, 1] * at.astype("float32"), items
@@ -88,13 +88,7 @@ def counted(x):
     _, total, items = P.static.nn.while_loop(
         lambda at, *_: at < size(x, 0).astype("int64") + 1, body, start
     )
-    return (
-        total,
-        P.tensor.array_read(items, ints(1)),
-        P.tensor.array_length(items),
-        P.concat(items, 0),
-        P.stack(items, 1),
-    )
+    return total, P.tensor.array_read(items, ints(1)), P.tensor.array_length(items), *joined(items)
 
 
 # x is float32[?, 4, ?, ?], v one row of it, c a corner of fixed size, and last has its channels last.
@@ -134,6 +128,7 @@ FAMILIES = {
         "P.assign(np.array([[0.5, -2]], 'float32')), P.assign(np.array([True, False])), P.assign(v)",
         "P.arange(size(x, 2)), P.arange(5, 0, -2), P.arange(0, 1, 0.25, 'float32')",
         "P.linspace(-1, 1, 5), P.linspace(0, 1, size(x, 2).astype('int32')), P.eye(2, 3), P.eye(2)",
+        "F.sequence_mask(k, 4), F.sequence_mask(k[:, 0] + 1, dtype='float32'), P.empty([0]), P.empty_like(k[:0])",
         "F.one_hot(k, 5), P.meshgrid(k[0], k[:, 1])",
         "x.reshape([0, 2, -1]), x.reshape([size(x, 2), -1, 2]), v.reshape(P.shape(v).flip(0))",
         "x.flatten(), x.flatten(1, 2), x.transpose([0, 3, 1, 2]), k.t()",
@@ -180,6 +175,7 @@ FAMILIES = {
         "v.argmax(1), v.argmin(), v.argmax(-1, True, 'int32'), v.cumsum(1), k.cumsum()",
         *(f"P.linalg.norm(v, {order}, 1)" for order in ("0", "1", "2", "3", "np.inf", "-np.inf")),
         "P.linalg.norm(v), P.linalg.norm(v, 'fro', [1, 2]), F.normalize(v), F.cosine_similarity(v, v * v)",
+        "P.equal_all(k, k), P.equal_all(k, k * 2), P.equal_all(k, k[:, :1])",
         "P.var(v, 1), P.std(v, -1, False, True)",
     ],
     "layers": [
@@ -273,6 +269,7 @@ FAMILIES = {
         "P.static.nn.cond(size(x, 0) > 1, lambda: (v + 1, k), lambda: (v * 2, k * 2))",
         "P.static.nn.cond(v[0, 0, 0] > 0, lambda: v + 1, lambda: v * 2)",
         "counted(v)",
+        "counted(v, lambda items: (P.concat(items, 0), P.stack(items, 1)))",
     ],
 }  # fmt: skip
 
@@ -298,7 +295,7 @@ def record(cases, folder):
         P.static.save_inference_model(prefix, [x, k], outputs, executor, program=program)
     saved, _, outputs = P.static.load_inference_model(prefix, executor)
     arrays = {"cases": np.array([case for case, _ in results])}
-    for at, feed in enumerate([feeds(2, 5, 6), feeds(1, 6, 7)]):
+    for at, feed in enumerate([feeds(1, 6, 7), feeds(2, 5, 6)]):
         arrays |= {f"{name}{at}": value for name, value in feed.items()}
         arrays |= {f"out{at}_{n}": y for n, y in enumerate(executor.run(saved, feed, outputs))}
     np.savez(f"{folder}/io.npz", **arrays)

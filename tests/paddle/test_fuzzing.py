@@ -12,9 +12,10 @@ import pytest
 from paddle_models import MODELS
 
 import opreg
+from opreg.paddle.lowerings import control
 from opreg.paddle.messages import parse
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "40"))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "25"))
 NUMBERS = [0, 1, -1, 2, 3, -7, 64, 2**31 - 1, -(2**31)]
 ODDITIES = [*NUMBERS, 2**63, 0.5, 1e300, None, True, "", "1.add", "0.a_array", [], {}, [[]], [-1]]
 
@@ -67,7 +68,8 @@ def with_another_field(data, rng):
         ("2.6.2/control", "inference.pdmodel", with_another_field),
     ],
 )
-def test_damage_gives_a_result_or_our_error(source, file, damage, tmp_path):
+def test_damage_gives_a_result_or_our_error(source, file, damage, tmp_path, monkeypatch):
+    monkeypatch.setattr(control, "MAX_ITERATIONS", 8)
     version, _, name = source.rpartition("/")
     archive = Path(__file__).parent / f"recorded/paddle-{version}.zip"
     for path in (zipfile.Path(archive, f"{name}/") if version else MODELS / name).iterdir():

@@ -11,15 +11,20 @@ from opreg.graph.idioms import decided, unsqueezed
 from opreg.paddle.lowerings.common import chosen
 from opreg.paddle.table import register_lowering as lowers
 
-MAX_ITERATIONS = 4096
+MAX_ITERATIONS = 1024
 
 Body = Callable[..., tuple[Any, ...]]
 Array = list[Value]
 
 
-@lowers("assign", "assign_array", "assign_out", "memcpy", "share_data", "print")
+@lowers("assign", "assign_array", "assign_out", "memcpy", "print", "share_data")
 def identity(call: Builder, x: Any, overwritten: Any = None) -> Any:
     return x
+
+
+@lowers("shadow_output")
+def named_output(call: Builder, x: Any) -> Any:
+    return ()
 
 
 @lowers("combine")
@@ -84,6 +89,12 @@ def array_write(call: Builder, items: Array, item: Value, position: Value) -> An
     if not 0 <= (at := chosen(call, position)) <= len(items):
         raise InvalidArgumentError(f"expected a position up to {len(items)}, got {at}")
     return [*items[:at], item, *items[at + 1 :]]
+
+
+@lowers("array_pop")
+def array_pop(call: Builder, items: Array, *, index: int = -1) -> Any:
+    item = (rest := list(items)).pop(index)
+    return rest, item
 
 
 @lowers("array_to_tensor")

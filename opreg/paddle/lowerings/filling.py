@@ -17,6 +17,7 @@ from opreg.graph.idioms import (
     listed,
     number,
     ranging,
+    unsqueezed,
 )
 from opreg.paddle.lowerings.common import Number, chosen
 from opreg.paddle.table import register_lowering as lowers
@@ -130,6 +131,14 @@ def eye(call: Builder, num_rows: Number, num_columns: Number, *, dtype: Any) -> 
 def one_hot(call: Builder, x: Value, num_classes: Number) -> Any:
     classes = counting(call, int(chosen(call, num_classes)), x.dtype)
     return call("cast", call("equal", call("reshape", x, (*x.sizes, 1)), classes), np.float32)
+
+
+@lowers("sequence_mask")
+def sequence_mask(call: Builder, lengths: Value, max_len: Number, *, out_dtype: Any) -> Any:
+    longest = number(call, max_len)
+    longest = number(call, call("reduce_max", lengths)) if longest < 0 else longest
+    places = counting(call, call.on_host(int, longest), lengths.dtype)
+    return as_type(call, call("less", places, unsqueezed(call, lengths, [-1])), out_dtype)
 
 
 @lowers("meshgrid")

@@ -25,6 +25,7 @@ from opreg.paddle.lowerings.common import Number, chosen
 from opreg.paddle.lowerings.filling import assign_value
 from opreg.paddle.lowerings.shapes import broadcast_tensors, flatten, stack
 from opreg.paddle.table import register_lowering as lowers
+from opreg.runtime.lowerings import check_shape
 
 _REDUCTIONS = {"assign": "none", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -198,6 +199,7 @@ def repeat_interleave(call: Builder, x: Value, repeats: Number, *, axis: int) ->
 
 
 def _repeated(size: int, repeats: Ints) -> np.ndarray:
+    check_shape((size, max(repeats, default=0)))  # NumPy would crash on a total that overflows
     return np.repeat(np.arange(size), repeats)
 
 

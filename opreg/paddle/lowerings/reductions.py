@@ -71,6 +71,13 @@ _locates("argmax")
 _locates("argmin")
 
 
+@lowers("equal_all")
+def equal_all(call: Builder, x: Value, y: Value) -> Any:
+    if x.sizes != y.sizes:
+        return call.constant(False)
+    return call("reduce_min", call("equal", x, y))
+
+
 @lowers("cumsum")
 def cumsum(
     call: Builder,
