@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from pkgutil import resolve_name
@@ -98,7 +99,8 @@ class QuantizedModel:
 
     def report(self, samples: Iterable[Any]) -> Report:
         """Measure the noise of each layer and of the outputs, against the float model."""
-        return measured(self._model, samples_of(samples, "Measuring"), self._recipe)
+        with closing(samples_of(samples, "Measuring")) as calls:
+            return measured(self._model, calls, self._recipe)
 
     def search(self, samples: Iterable[Any], max_error: float) -> list[str]:
         """The fewest layers found for `keeping_float` that bring the outputs within `max_error`.
@@ -180,8 +182,9 @@ def quantize(
         return QuantizedModel(model, recipe)._tried(names)
     if not calibration or recipe.mode == "weights":
         return QuantizedModel(model, recipe, next(samples_of(samples)))._tried(names)
-    example = next(calls := samples_of(samples, "Calibrating"))
-    recipe = calibrated(model, chain([example], calls), recipe, *calibration)
+    with closing(samples_of(samples, "Calibrating")) as calls:  # and with them the progress bar
+        example = next(calls)
+        recipe = calibrated(model, chain([example], calls), recipe, *calibration)
     return QuantizedModel(model, recipe, example)._tried(names)
 
 

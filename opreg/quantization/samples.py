@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from operator import length_hint
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
             raise
 
 
-def samples_of(given: Iterable[Any], activity: str | None = None) -> Iterator[Sample]:
+def samples_of(given: Iterable[Any], activity: str | None = None) -> Generator[Sample, None, None]:
     """There is at least one. They are read once, so a generator will do."""
     if isinstance(given, Mapping | str | bytes | os.PathLike) or not isinstance(given, Iterable):
         raise InvalidTypeError(

@@ -1,6 +1,7 @@
 import gc
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -150,6 +151,16 @@ def test_the_tools_see_the_quantised_model(convnet, images):
     quantized = opreg.quantize(opreg.load(convnet()), images)
     assert "conv2d_int8" in str(opreg.profile(quantized, images[0]))
     assert "conv2d_int8" in str(opreg.compare(quantized, images[0], backends=["cpu", "onednn"]))
+
+
+def test_threads_run_the_float_and_the_quantised_model_at_once(convnet, images):
+    model = opreg.load(convnet())
+    models = [model, opreg.quantize(model, images)] * 8
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda each: each(images[0])[0].numpy(), models))
+    for each, got in zip(models, results, strict=True):
+        np.testing.assert_allclose(got, each(images[0])[0], rtol=1e-5, atol=1e-6)
+    assert not np.allclose(*results[:2], rtol=1e-4)
 
 
 def test_its_graphs_go_with_it(convnet, images):
