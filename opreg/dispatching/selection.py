@@ -18,6 +18,7 @@ from opreg.errors import (
 )
 from opreg.kernel.context import Site
 from opreg.kernel.definition import Kernel, Placement
+from opreg.kernel.results import promised
 from opreg.layouts import PLAIN
 from opreg.op.call import Call
 from opreg.op.definition import Op
@@ -237,9 +238,7 @@ class Selection:
         if rival and not reached:
             return None
         if not reached and parts and parts[0].require().kernel.backend != target.name:
-            self.rejected.append(
-                Rejection(kernel, f"needs {parts[0].call.op.name} on {target.name}")
-            )
+            self.rejected.append(Rejection(kernel, _lack(parts[0], target.name)))
             return None
         if rival:
             self.rejected.append(Rejection(rival.kernel, f"would hide {reached[0].kernel}"))
@@ -258,8 +257,9 @@ class Selection:
             inputs, attrs, *_ = called.arguments(*args, **kwargs)
             call = Call.validate(called, specs_of(called.flatten(inputs)), attrs)
             parts.append(part := Selection(self.scope, call, backend, None, self._explains))
-            outputs = part.require().site.placement.outputs or call.outputs or call.present[:1]
-            results = [call.as_returned(at, spec) for at, spec in enumerate(outputs)]
+            site = part.require().site
+            left = enumerate(site.placement.outputs or call.outputs or call.present[:1])
+            results = [call.as_returned(at, promised(site, at, spec, None)) for at, spec in left]
             return results[0] if len(results) == 1 else tuple(results)
 
         assert op.decompose
@@ -276,7 +276,7 @@ class Selection:
             self.notes.append(text)
 
     def _reasons(self) -> str:
-        declined = (f"{kernel.name} {reason}" for kernel, reason in self.rejected)
+        declined = (f"{kernel.family or kernel.name} {reason}" for kernel, reason in self.rejected)
         return "; ".join(dict.fromkeys((*self.notes, *declined)))
 
     def _failure(self) -> str:
@@ -295,6 +295,15 @@ class Selection:
             f"  ({k.op}, {k.backend}, {k.layout}, {' '.join(k.dtypes)}) {k.name}" for k in named
         ]
         return "\n".join(lines)
+
+
+def _lack(part: Selection, backend: str) -> str:
+    """Why a part of a decomposition does not run on `backend`."""
+    needs = f"needs {part.call.op.name} on {backend}"
+    for kernel, reason in part.rejected:
+        if kernel.backend == backend and kernel.name != DECOMPOSITION:
+            return f"{needs}, where {kernel.family or kernel.name} {reason}"
+    return needs
 
 
 def _default_backend(scope: Scope) -> str:

@@ -77,6 +77,10 @@ def check_kernel(
             )
             device = registry.dispatcher.scope().target(each.backend).device
             held = [dtype for dtype in each.dtypes if dtype == str(device.held_as(np.dtype(dtype)))]
+            if not held:
+                tally.reasons[each.name] = (
+                    f"takes {', '.join(each.dtypes)}, and {device} holds no array in that"
+                )
             names = [dtype for dtype in held if not wanted or dtype in wanted]
             examination = Examination(subject, definition, tally, seed)
             if given is None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opreg.devices.core import Device, outline
-from opreg.dtypes import FLOATS, as_dtype, is_inexact
+from opreg.dtypes import FLOATS, as_dtype, is_inexact, narrowed
 
 Tolerances = Mapping[Any, tuple[float, float]]
 
@@ -37,6 +37,14 @@ def narrowing(device: Device) -> dict[str, tuple[float, float]]:
     held = {name: device.held_as(np.dtype(name)) for name in FLOATS}
     narrower = {name: x for name, x in held.items() if x is not None and not np.can_cast(name, x)}
     return {name: ROUNDING[x.name] for name, x in narrower.items()}
+
+
+def saturated(array: np.ndarray, device: Device) -> np.ndarray:
+    """Floats as they come back from a device that holds them in a narrower dtype."""
+    held = device.held_as(array.dtype)
+    if held is None or array.dtype.name not in narrowing(device):
+        return array
+    return narrowed(array, held).astype(array.dtype)
 
 
 def mismatch(

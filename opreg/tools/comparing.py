@@ -20,7 +20,14 @@ from opreg.errors import InvalidArgumentError, KernelNotFoundError, raised
 from opreg.observers import layer, observing, unobserved
 from opreg.tables import render
 from opreg.tensors.core import as_tensor, outputs_of
-from opreg.tools.closeness import ROUNDING, Tolerances, mismatch, narrowing, relative_error
+from opreg.tools.closeness import (
+    ROUNDING,
+    Tolerances,
+    mismatch,
+    narrowing,
+    relative_error,
+    saturated,
+)
 
 Verdict = Literal["close", "rounding", "lower precision", "fault"]
 
@@ -149,6 +156,11 @@ class _Comparer(Observer):
                 result = plans[-1].run_on(operands)
             return [as_tensor(output).numpy().copy() for output in outputs_of(result)]
 
+        def held(arrays: list[np.ndarray]) -> list[np.ndarray]:
+            for each in plans:
+                arrays = [saturated(array, each.site.device) for array in arrays]
+            return arrays
+
         def record(error: float, problem: str | None, verdict: Verdict) -> None:
             names, specs = (kernels[0], kernels[1]), tuple(call.present)
             compared = ComparedCall(
@@ -173,7 +185,7 @@ class _Comparer(Observer):
         if problem := _mismatch(gots, wants, self._tolerances):
             verdict = "fault" if _mismatch(gots, wants, self._rounding) else "rounding"
             bounds = self._rounding if verdict == "fault" else self._tolerances
-            if narrowed and not _mismatch(gots, wants, narrowed):
+            if narrowed and not _mismatch(held(gots), held(wants), narrowed):
                 verdict = "lower precision"
             elif exact := _exact_settings(dispatcher, backends):
                 with suppress(Exception):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opreg.dispatching.dispatcher import DefaultDispatcher, Dispatcher
-from opreg.errors import InvalidArgumentError
+from opreg.errors import InvalidArgumentError, InvalidTypeError
 from opreg.runtime.model import Model
 from opreg.tensors.core import Tensor, as_tensor
 from opreg.tensors.trees import map_leaves
@@ -47,6 +47,10 @@ def bound_model(
     registry: object, model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Callable[[], Any]:
     """A torch module is compiled for inference on `registry`, with its weights as constants."""
+    if not callable(model):
+        raise InvalidTypeError(
+            f"expected a function, a torch module or what opreg.load returns, got {model!r:.80}"
+        )
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(model, torch.nn.Module):
         return partial(model, *args, **kwargs)

@@ -123,3 +123,54 @@ def test_the_tools_know_what_the_device_holds(registry, chip, rng):
     assert [call.verdict for call in compared] == ["lower precision", "fault"]
     there = registry.tensor(x, "half")
     assert not registry.bench("tanh", there, backend="half")[0].problem
+
+
+def test_decompositions_see_the_dtypes_of_tensors_and_not_of_arrays(registry, chip, rng):
+    for op in registry.kernels(backend="reference"):
+        if not registry.dispatcher.op(op.op).decompose and not registry.kernels(op.op, "half"):
+
+            @registry.register_kernel(op.op, "half")
+            def stand_in_kernel(ctx, *inputs, op=op.op, **attrs):
+                arrays = [x and x.memory for x in inputs]
+                result = registry.dispatch(op, *arrays, backend="reference", **attrs).numpy()
+                return chip.copy_in(result.astype(ctx.outputs[0].dtype))
+
+    x, weight = rng.standard_normal((1, 2, 4, 4), np.float32), np.eye(4, dtype=np.float32)
+
+    def model(x):
+        y = registry.dispatch("linear", registry.dispatch("layer_norm", x), weight, weight[0])
+        return registry.dispatch("attention", y, y, y, weight)
+
+    assert registry.coverage(model, x, backend="half").is_complete
+    compared = registry.compare(model, x, backends=("reference", "half"))
+    assert [call.verdict for call in compared.calls] == ["lower precision"] * 3
+
+
+def test_saturation_is_no_fault_but_overflow_is(registry, chip):
+    def verdict(x, y):
+        def model():
+            return registry.dispatch("add", np.float32([x, 1]), np.float32([y, 1]))
+
+        with np.errstate(over="ignore"):
+            return registry.compare(model, backends=("cpu", "half")).calls[0].verdict
+
+    assert verdict(-3e38, 0) == "lower precision"  # as in an attention mask
+    assert verdict(6e4, 6e4) == "fault"
+
+
+def test_a_kernel_for_a_dtype_that_the_device_lacks(registry, chip):
+    registry.register_kernel("relu", "half", dtypes=["float32"], name="wide")(lambda ctx, x: x)
+    with pytest.raises(AssertionError, match="takes float32, and half holds no array in that"):
+        check_kernel("relu", "half", registry=registry)
+
+
+def test_a_fallback_says_why_a_part_declined(registry, chip):
+    @registry.register_kernel(
+        "matmul", "half", supports=lambda *_, **__: "is picky", params={"tile": (1, 2)}
+    )
+    def tiled(ctx, x, y, **attrs): ...
+
+    x = np.ones((2, 2), np.float32)
+    assert registry.explain("matmul", x, x, backend="half").fallback.reason == "tiled is picky"
+    reason = registry.explain("linear", x, x, backend="half").fallback.reason
+    assert reason.endswith("needs matmul on half, where tiled is picky")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 import time
@@ -37,6 +38,18 @@ def test_a_new_backend_installs_and_passes_its_own_tests(tmp_path):
         refused = python("opreg", "new", name)
         assert (refused.returncode, message in refused.stderr) == (2, True)
     assert "x.memory, 1" in kernels.read_text()
+
+
+def test_a_new_device_adopts_only_memory_of_its_own():
+    template = Path(opreg.__file__).parent / "cli/templates/__init__.py.in"
+    package = runpy.run_path(str(template))
+    device = package["Device"]("new")
+    x, other = device.copy_in(np.arange(4)), device.copy_in(np.arange(4))
+    assert device.adopt(other, [x, None]) is other
+    adopted = device.adopt(x.reshape((2, 2)), [x]).memory
+    assert adopted.tolist() == [[0, 1], [2, 3]] and not np.shares_memory(adopted, x.memory)
+    with pytest.raises(opreg.KernelResultError, match=r"ctx\.output"):
+        device.adopt(x.memory + 1, [x])
 
 
 def test_coverage_ranks_what_is_missing_and_its_stubs_complete_it(registry):
@@ -123,3 +136,8 @@ def test_the_commands_take_a_private_registry(tmp_path):
     assert (code, found["steps"][0]["backend"]) == (0, "cpu")
     assert found["steps"][0]["least_time"] > 0
     assert "twice" in (tmp_path / "report.html").read_text()
+
+
+def test_a_path_is_no_model():
+    with pytest.raises(opreg.InvalidTypeError, match=r"opreg\.load returns, got 'model\.onnx'"):
+        opreg.coverage("model.onnx", backend="cpu")

@@ -20,7 +20,7 @@ from opreg.observers import unobserved
 from opreg.runtime.steps import Slot
 from opreg.tensors.core import Tensor, as_tensor, constant, outputs_of, tensor
 from opreg.tensors.operands import is_literal
-from opreg.tools.closeness import mismatch, narrowing, relative_error
+from opreg.tools.closeness import mismatch, narrowing, relative_error, saturated
 from opreg.tools.tuning.timing import best_times
 
 MARGIN = 1.1  # a smaller gain is noise, and not worth leaving the default choice for
@@ -110,9 +110,10 @@ class Autotuner:
 
     @np.errstate(all="ignore")
     def _problem(self, plan: Plan) -> str | None:
+        device = plan.site.device
         for operands, wants in self.checks:
             for got, want in zip(outputs_of(plan.run_on(operands)), wants, strict=True):
-                if problem := mismatch(got, want, narrowing(plan.site.device)):
+                if problem := mismatch(got, saturated(want, device), narrowing(device)):
                     backend = plan.planner.scope().target(plan.kernel.backend).backend
                     if backend.exact_options:
                         return f"lowers the precision, by {relative_error(got, want):.0e} here"
