@@ -21,11 +21,12 @@ HOST_SUITES = [
     "serving",
     "tuning",
     "profiling",
+    "int8",
     "quantization_error",
     "xpu",
     "checking",
 ]
-GPU_SUITES = ["cuda", "zoo_cuda", "decoding_cuda"]
+GPU_SUITES = ["cuda", "zoo_cuda", "decoding_cuda", "int8_cuda"]
 
 
 def amount(value: float, unit: str) -> str:

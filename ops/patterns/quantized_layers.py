@@ -16,12 +16,30 @@ def _single(call: Builder, x: Value | None) -> Any:
     return x and as_type(call, x, np.float32)
 
 
+def _is_middle(zero_point: np.ndarray) -> bool:
+    return bool((zero_point == 128).all())
+
+
+def _less_middle(codes: np.ndarray) -> np.ndarray:
+    return (codes ^ 128).view(np.int8)
+
+
+def _signed(call: Builder, codes: Value, zero_point: Value | None) -> tuple[Value, Value | None]:
+    """Symmetric weights that are stored unsigned, as the int8 that kernels are fastest with."""
+    is_constant = zero_point and zero_point.is_constant and codes.is_constant
+    if is_constant and call.decide(_is_middle, zero_point):
+        return call.folded(_less_middle, codes), None
+    return codes, without_zeros(call, zero_point)
+
+
 def _in_int8(
     call: Builder, op: str, x: Codes, weight: Codes, bias: Any, *operands: Value, **attrs: Any
 ) -> Value:
     scale = call("multiply", _single(call, x.scale), _single(call, weight.scale))
-    zero_points = x.zero_point, weight.zero_point
-    return call(op, x.x, weight.x, scale, *zero_points, _single(call, bias), operands, **attrs)
+    codes, zero_point = _signed(call, weight.x, weight.zero_point)
+    return call(
+        op, x.x, codes, scale, x.zero_point, zero_point, _single(call, bias), operands, **attrs
+    )
 
 
 def _factors(call: Builder, x: Value, filter: Value) -> tuple[Codes, Codes]:
@@ -135,9 +153,9 @@ def _integer_convolution(
 
 
 def _unscaled(call: Builder, x: Value, weight: Value, *zero_points: Any) -> list[Any]:
-    flat = (call("reshape", each, -1) if each and each.ndim > 1 else each for each in zero_points)
-    kept = [without_zeros(call, each) for each in flat]
-    return [x, weight, call.constant(1, np.float32), *kept]
+    x_zero, weight_zero = (v and (call("reshape", v, -1) if v.ndim > 1 else v) for v in zero_points)
+    weight, weight_zero = _signed(call, weight, weight_zero)
+    return [x, weight, call.constant(1, np.float32), without_zeros(call, x_zero), weight_zero]
 
 
 @replaces(

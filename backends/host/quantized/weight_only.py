@@ -57,12 +57,15 @@ class WeightOnly(Launches):
         yield self._launch, (x, *packed, bias, *operands, out)
 
 
-def _codes(stored: Number, bits: int) -> list[Number]:
-    """The rows that a vector of bytes holds."""
+def _centred(stored: Number, bits: int, part: int, zero_point: Number) -> Number:
+    """Of the rows that a vector of bytes holds, number `part`."""
     wide = stored.astype(np.int32)
-    if bits == 8:
-        return [wide]
-    return [wide & 15 if stored.dtype == np.uint8 else wide << 28 >> 28, wide >> 4]
+    if part:  # x86 cannot shift bytes, and LLVM would have it do so
+        upper = (wide & -16).astype(np.float32) * (1 / 16)
+        return upper if zero_point is None else upper - zero_point
+    if bits == 4:
+        wide = wide & 15 if stored.dtype == np.uint8 else wide << 28 >> 28
+    return wide.astype(np.float32) if zero_point is None else wide.astype(np.float32) - zero_point
 
 
 @generated
@@ -99,10 +102,10 @@ def _product(
             line = weights + (at >> per_byte - 1) * width
             line.prefetch(_AHEAD)
             for step in range(count):
-                bytes_ = [line.load(step // per_byte * width + left) for left in starts]
-                codes = [_codes(each, bits)[step % per_byte] for each in bytes_]
+                byte, part = divmod(step, per_byte)
                 factors = [
-                    (c - zero).astype(np.float32) for c, zero in zip(codes, zeros, strict=True)
+                    _centred(line.load(byte * width + left), bits, part, zero)
+                    for left, zero in zip(starts, zeros, strict=True)
                 ]
                 for row, of_row in zip(rows, totals[step % chains], strict=True):
                     element = (row + at)[step].broadcast(code.lanes)
@@ -113,7 +116,10 @@ def _product(
             totals = [
                 [[code.variable(code.full(0)) for _ in starts] for _ in rows] for _ in range(chains)
             ]
-            zeros = [zero_points.load(terms.value + left) if zero_points else 0 for left in starts]
+            zeros = [
+                zero_points and zero_points.load(terms.value + left).astype(np.float32)
+                for left in starts
+            ]
             stop, done = np.minimum(first + block, depth), first
             for count in sorted({max(chains, per_byte), per_byte, 1}, reverse=True):
                 end = done + (stop - done & -count)
