@@ -1,13 +1,12 @@
-"""Products of narrow integers, summed exactly into the lanes of an int32 vector.
-
-x86 also has an instruction for pairs of bytes, but that one saturates at 16 bits.
-"""
+"""Products of narrow integers, summed into the lanes of an int32 vector."""
 
 import numpy as np
 
 from opreg.codegen import machine
-from opreg.codegen.instructions import call
+from opreg.codegen.instructions import call, type_of
 from opreg.codegen.value import Number, Value
+
+_INT16 = np.dtype(np.int16)
 
 # By the lanes of the sums, a feature and its instruction.
 _OF_PAIRS = {
@@ -16,6 +15,7 @@ _OF_PAIRS = {
     16: ("avx512bw", "avx512.pmaddw.d.512"),
 }
 _OF_BYTES = {8: ("avxvnni", "avx512.vpdpbusd.256"), 16: ("avx512vnni", "avx512.vpdpbusd.512")}
+_OF_BYTE_PAIRS = {8: ("avx2", "avx2.pmadd.ub.sw"), 16: ("avx512bw", "avx512.pmaddubs.w.512")}
 
 
 def has_byte_dots() -> bool:
@@ -23,8 +23,22 @@ def has_byte_dots() -> bool:
     return bool(_instruction(_OF_BYTES, machine.vector_bytes() // 4))
 
 
+def has_saturating_dots() -> bool:
+    """Whether `saturating_dot` is faster than `dot` of bytes."""
+    return not has_byte_dots() and bool(_instruction(_OF_BYTE_PAIRS, machine.vector_bytes() // 4))
+
+
+def saturating_dot(x: Number, y: Number, sums: Number) -> Number:
+    """`dot` of uint8 and int8, which is right only where each pair in `y` adds up to within 128."""
+    if not (name := _instruction(_OF_BYTE_PAIRS, sums.lanes)):
+        return dot(x, y, sums)
+    kind = type_of(_INT16, x.lanes // 2)
+    pairs = Value(sums.builder, call(sums.builder, name, kind, [x.raw, y.raw]), _INT16)
+    return dot(pairs, pairs.constant(1, _INT16).broadcast(pairs.lanes), sums)
+
+
 def dot(x: Number, y: Number, sums: Number) -> Number:
-    """`sums` plus the products of the elements that share the bits of each of its lanes.
+    """`sums` plus the products of the elements that share the bits of each lane, exactly.
 
     `x` and `y` are both int16, or they are uint8 and int8.
     """

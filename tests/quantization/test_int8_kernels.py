@@ -9,7 +9,7 @@ import torch
 
 import opreg
 from opreg import ops
-from opreg.backends.host.quantized import direct, product, winograd
+from opreg.backends.host.quantized import direct, packing, winograd
 from opreg.codegen import Code, dots, machine, parameters_of
 from opreg.op import Expr, lower
 from opreg.ops.quantization import integers
@@ -17,7 +17,7 @@ from opreg.ops.sampling import pick
 from opreg.ops.weight_only import packed_nibbles
 from opreg.testing import assert_close, check_kernel
 
-Method = product.Method
+Method = packing.Method
 
 
 def forget_code():
@@ -26,13 +26,18 @@ def forget_code():
             each.cache_clear()
 
 
-@pytest.fixture(scope="class", params=["PAIRS", "CROSSED", "BYTES", "BYTES in 16 lanes"])
+@pytest.fixture(scope="class", params=["PAIRS", "CROSSED", "HALVED", "BYTES", "BYTES in 16 lanes"])
 def dispatch(request):
     """Each way to multiply. What this CPU has no instruction for, it does in several."""
     registry, (name, *is_wide) = opreg.Registry(), request.param.split()
     with pytest.MonkeyPatch.context() as patch, registry.options(fallback="error"):
-        patch.setattr(direct, "has_byte_dots", lambda: name == "BYTES")
-        patch.setattr(Method, "in_int16", lambda *_: Method["PAIRS" if name == "BYTES" else name])
+        for module in (direct, winograd):
+            patch.setattr(module, "has_byte_dots", lambda: name == "BYTES")
+        patch.setattr(direct, "has_saturating_dots", lambda: name == "HALVED")
+        patch.setattr(packing, "_MOST_HALVED", 1)
+        patch.setattr(
+            Method, "in_int16", lambda *_: Method.CROSSED if name == "CROSSED" else Method.PAIRS
+        )
         if is_wide:
             patch.setattr(machine, "has", lambda x, has=machine.has: x == "avx512f" or has(x))
             forget_code()
@@ -68,7 +73,7 @@ class TestEachMethod:
             attrs = {name: pick(rng, 1, 2) for name in ("strides", "dilations")}
             attrs |= {"paddings": pick(rng, 0, 3, 4), "groups": groups}
             inputs = x, filter, integers(rng, dtype)
-            got = dispatch("conv2d_integer", *inputs, **attrs)
+            got = dispatch("conv2d_integer", x, opreg.constant(filter), inputs[2], **attrs)
             np.testing.assert_array_equal(got, convolved(*inputs, **attrs))
 
     @pytest.mark.parametrize("stored", [np.int8, np.uint8])
@@ -129,11 +134,13 @@ def test_vnni_compiles_to_its_instruction(monkeypatch, host):
         pytest.skip("LLVM knows only this CPU's family")
     texts, llvm = [], machine._llvm()
     monkeypatch.setattr(machine, "host", lambda: host)
-    monkeypatch.setattr("opreg.codegen.function.load", lambda text, _: texts.append(text) or print)
+    monkeypatch.setattr(
+        "opreg.codegen.function.load", lambda text, _: texts.append(text) or (lambda *_: None)
+    )
     forget_code()
     try:
         assert dots.has_byte_dots()
-        opreg.Registry().explain("matmul_integer", np.uint8([[1] * 4]), np.int8([[1]] * 4))
+        opreg.Registry().dispatch("matmul_integer", np.uint8([[1] * 4]), np.int8([[1]] * 4))
     finally:
         forget_code()
     target = llvm.Target.from_default_triple().create_target_machine(*host)
@@ -150,6 +157,18 @@ def test_weight_only_for_any_number_of_rows(rng, bits, block_size):
         x, attrs = rng.standard_normal((rows, 601), np.float32), {"block_size": block_size}
         got = ops.linear_weight_only(x, weight, np.float32(scale), bits=bits, **attrs)
         assert_close(got, np.float32(x @ real))
+
+
+@pytest.mark.parametrize("large", [0, 5, 500])
+def test_weights_with_a_few_large_neighbours(rng, large):
+    """Without VNNI, their number decides how the product is computed."""
+    weight = rng.integers(-64, 65, (100, 2, 40), np.int8)
+    weight[rng.integers(0, 100, large), :, rng.integers(0, 40, large)] = rng.choice(
+        np.int8([[-128, -1], [127, 2], [127, 127], [-128, -128]]), large
+    )
+    x, weight = rng.choice(np.uint8([255, 255, 254, 0]), (9, 200)), weight.reshape(200, 40)
+    got = ops.matmul_integer(x, opreg.constant(weight))
+    np.testing.assert_array_equal(got, x.astype(int) @ weight)
 
 
 def test_weights_are_packed_once_for_all_sizes(rng):

@@ -11,71 +11,82 @@ from opreg.backends.host.kernel import threads_of
 from opreg.backends.host.quantized import product
 from opreg.backends.host.quantized.ending import Ended
 from opreg.backends.host.quantized.layer import Images, Launches, Scratch, Term
-from opreg.backends.host.quantized.product import Factors, Form, Method, Rows
-from opreg.backends.host.quantized.staging import Staging
-from opreg.codegen import has_byte_dots
+from opreg.backends.host.quantized.packing import Form, Method
+from opreg.backends.host.quantized.product import Factors, Rows
+from opreg.backends.host.quantized.staging import Staging, check_padding
+from opreg.codegen import Launch, has_byte_dots, has_saturating_dots
 from opreg.ops.int8 import Layer
 
 ByColumn = Callable[[np.ndarray], np.ndarray]  # views weights as `[columns, ...]`, in a row's order
 
 
-def takes_bytes(layer: Layer) -> bool:
-    return has_byte_dots() and layer.weights.dtype == np.int8 and not layer.weight_zero
+def methods_for(layer: Layer, run: int, columns: int) -> list[Method]:
+    """Best first. The last suits any values of the weights."""
+    if layer.weight_zero:
+        return [Method.PAIRS]
+    is_signed = layer.weights.dtype == np.int8
+    if is_signed and has_byte_dots():
+        return [Method.BYTES]
+    may_halve = is_signed and layer.weights.constant and has_saturating_dots()
+    return [Method.HALVED] * may_halve + [Method.in_int16(run, columns)]
 
 
 @dataclass(frozen=True)
 class _Pack:
-    form: Form
+    forms: tuple[Form, ...]
     by_column: ByColumn
     groups: int
     run: int
 
-    def __call__(self, weights: np.ndarray) -> tuple[Any, Any]:
+    def __call__(self, weights: np.ndarray) -> tuple[Form, list[np.ndarray]]:
         columns = self.by_column(weights)
-        shape = self.groups, len(columns) // self.groups, -1, self.run
-        return self.form.packed(columns.reshape(shape))
+        runs = columns.reshape(self.groups, len(columns) // self.groups, -1, self.run)
+        return next((form, packed) for form in self.forms if (packed := form.packed(runs)))
 
 
 class Direct(Launches):
-    """The weights are the input `name`."""
+    """The weights are the input `name`. Their values choose the code, when it first runs."""
 
     def __init__(
         self, ctx: Context, images: Images, name: str, by_column: ByColumn, ended: Ended
     ) -> None:
-        layer, threads = Layer.of(ctx.inputs), threads_of(ctx)
-        batch, down, across, channels, groups = images
+        batch, down, across, channels, groups = self._images = images
         if not channels:
             raise Declined("has nothing to sum")
-        count = batch * down.count() * across.count()
+        check_padding(images)
+        layer, count = Layer.of(ctx.inputs), batch * down.count() * across.count()
         columns = ctx.outputs[0].size // (count * groups)
-        joined = across.kernel if groups == across.dilation == 1 else 1  # taps in a run
-        run = joined * channels
-        if takes_bytes(layer):
-            method = Method.BYTES
-        else:
-            method = Method.PAIRS if layer.weight_zero else Method.in_int16(run, columns)
-        form, self.packs_constants = Form.of(method, columns), layer.weights.constant
-        self._name, self._pack = name, _Pack(form, by_column, groups, run)
-        self._staging = staging = Staging(threads, layer, images, method.staged)
-        self._reads_in_place = staging.changes_nothing and run % method.step == 0
-        rows = Rows(
-            *(down.count(), across.count(), staging.image_step),
-            *(staging.row_step * down.stride, staging.pixel_step * across.stride, channels),
-            *(run, down.kernel, across.kernel // joined),
-            *(staging.row_step * down.dilation, staging.pixel_step * across.dilation),
-        )
-        zero_points = Term.of(layer.x_zero), Term.of(layer.weight_zero)
-        factors = Factors(layer.x.dtype, layer.weights.dtype, *zero_points)
-        self._product = product.prepare(
-            threads, form, factors, rows, (count, groups, columns), ended
-        )
+        run = channels * (across.kernel if groups == across.dilation == 1 else 1)
+        forms = tuple(Form.of(method, columns) for method in methods_for(layer, run, columns))
+        self._name, self._pack = name, _Pack(forms, by_column, groups, run)
+        self._shape, self._ended = (count, groups, columns), ended
+        self._prepared: dict[Form, tuple[Staging | None, Launch]] = {}
+        self.packs_constants = layer.weights.constant
 
     def launches(
         self, ctx: Context, scratch: Scratch, inputs: Sequence[Any], out: np.ndarray
     ) -> Iterator[Any]:
-        layer = Layer.of(inputs)
-        staged = layer.x if self._reads_in_place else scratch(self._staging.nbytes)
-        if not self._reads_in_place:
-            yield self._staging.launch, (layer.x, layer.x_zero, staged)
-        packed = ctx.derived(self._name, self._pack)
-        yield self._product, (staged, *packed, layer.x_zero, layer.weight_zero, *layer.last, out)
+        layer, (form, packed) = Layer.of(inputs), ctx.derived(self._name, self._pack)
+        if form not in self._prepared:
+            self._prepared[form] = self._prepare(ctx, form)
+        staging, multiply = self._prepared[form]
+        staged = scratch(staging.nbytes) if staging else layer.x
+        if staging:
+            yield staging.launch, (layer.x, layer.x_zero, staged)
+        yield multiply, (staged, *packed, layer.x_zero, layer.weight_zero, *layer.last, out)
+
+    def _prepare(self, ctx: Context, form: Form) -> tuple[Staging | None, Launch]:
+        layer, threads, run = Layer.of(ctx.inputs), threads_of(ctx), self._pack.run
+        _, down, across, channels, _ = self._images
+        staging = Staging(threads, layer, self._images, form.method.staged)
+        rows = Rows(
+            *(down.count(), across.count(), staging.image_step),
+            *(staging.row_step * down.stride, staging.pixel_step * across.stride, channels),
+            *(run, down.kernel, across.kernel * channels // run),
+            *(staging.row_step * down.dilation, staging.pixel_step * across.dilation),
+        )
+        zero_points = Term.of(layer.x_zero), Term.of(layer.weight_zero)
+        factors = Factors(layer.x.dtype, layer.weights.dtype, *zero_points)
+        multiply = product.prepare(threads, form, factors, rows, self._shape, self._ended)
+        reads_in_place = staging.changes_nothing and run % form.method.step == 0
+        return None if reads_in_place else staging, multiply

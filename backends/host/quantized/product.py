@@ -1,8 +1,6 @@
 """Exact products of staged rows and packed weights. A row is a few runs of memory."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,64 +8,12 @@ import numpy as np
 
 from opreg.backends.host.quantized.ending import Ended, Ending, Finisher
 from opreg.backends.host.quantized.layer import DType, Reader, Term
+from opreg.backends.host.quantized.packing import Form, Method
 from opreg.backends.host.quantized.staging import offset_of
-from opreg.backends.host.quantized.tiles import MOST_ROWS, Panels, Task, Tiles
-from opreg.codegen import Code, Launch, Number, Pointer, Threads, dot, generated, machine
+from opreg.backends.host.quantized.tiles import MOST_ROWS, Task, Tiles
+from opreg.codegen import Code, Launch, Number, Pointer, Threads, dot, generated, saturating_dot
 
 _TILES_FOR_PREFETCH = 8  # while this many pass a panel, the next one is fetched
-_LEAST_CROSSED = 128  # columns and depth, to repay what is worked out for each row
-
-
-class Method(Enum):
-    BYTES = auto()  # with VNNI. The zero point comes off the sums
-    PAIRS = auto()  # of int16, to which the weights are widened as they are read
-    # Winograd's inner product: (x0 + w1) * (x1 + w0), less x0 * x1 and w0 * w1, which are known for
-    # each row and each column. Zen adds integers twice as fast as it multiplies them.
-    CROSSED = auto()
-
-    @classmethod
-    def in_int16(cls, depth: int, columns: int) -> "Method":
-        is_zen = machine.host()[0].startswith("znver")
-        return cls.CROSSED if is_zen and min(depth, columns) >= _LEAST_CROSSED else cls.PAIRS
-
-    @property
-    def staged(self) -> DType:
-        return np.dtype(np.uint8 if self is Method.BYTES else np.int16)
-
-    @property
-    def word(self) -> int:
-        """The elements of a row that meet one lane of the sums at once."""
-        return 4 // self.staged.itemsize
-
-    @property
-    def step(self) -> int:
-        """A run is padded to a multiple of this, with weights of 0."""
-        return 2 if self is Method.PAIRS else 4
-
-
-@dataclass(frozen=True)
-class Form:
-    """How a product is computed, and so how its weights are packed."""
-
-    method: Method
-    panels: Panels
-
-    @classmethod
-    def of(cls, method: Method, columns: int) -> "Form":
-        return cls(method, Panels.of(columns, 4 if method is Method.CROSSED else 6))
-
-    def packed(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """`[groups, columns, runs, run]` as panels of words, and a term for each column."""
-        method, (groups, columns, _, run) = self.method, weights.shape
-        padded = np.pad(weights, [(0, 0)] * 3 + [(0, -run % method.step)])
-        flat, terms = np.ascontiguousarray(padded).reshape(groups * columns, -1), None
-        if method is Method.BYTES:
-            terms = flat.sum(-1, np.int32)
-        elif method is Method.CROSSED:
-            pairs = flat.reshape(len(flat), -1, 2, 2)
-            terms = np.einsum("cij,cij->c", pairs[:, :, 0], pairs[:, :, 1], dtype=np.int32)
-        words = flat.view(f"u{method.word * flat.itemsize}").reshape(groups, columns, -1)
-        return self.panels.packed(words.mT), terms
 
 
 class Rows(NamedTuple):
@@ -105,7 +51,7 @@ def prepare(
 ) -> Launch:
     """For a result of `shape`: rows, groups and the columns of each.
 
-    It takes the rows, both parts of the packed weights, the zero points, and a `Finisher`'s arrays.
+    It takes the rows, the packed weights, the zero points, and a `Finisher`'s arrays.
     """
     (count, groups, columns), (ending, numbers) = shape, ended
     tasks, cuts = form.panels.tasks(count, rows.run * form.method.staged.itemsize, groups, columns)
@@ -134,6 +80,8 @@ class _Product:
         self._x = code.array(form.method.staged)
         self._packed = code.array(f"u{form.method.word * factors.weights.itemsize}")
         self._column_terms = None if form.method is Method.PAIRS else code.array(np.int32)
+        kinds = (np.uint32, np.int64, np.int64) if form.method is Method.HALVED else ()
+        self._halves = [code.array(dtype) for dtype in kinds]
         self._x_zero = Reader(code, factors.x_zero)(np.int32)
         self._weight_zeros = Reader(code, factors.weight_zero)
         self._tiles = Tiles(code, form.panels, np.int32)
@@ -161,7 +109,7 @@ class _Product:
             for left in self._lefts:
                 column, mask = task.column + left, code.first(task.columns - left)
                 terms = self._column_terms and self._column_terms.load(column, mask)
-                if self._method is Method.BYTES:
+                if self._method.staged == np.uint8:
                     terms *= self._x_zero + offset_of(factors.x, self._method.staged, self._x_zero)
                 firsts.append(code.full(0 if terms is None else -terms, np.int32))
                 zeros.append(code.full(self._weight_zeros(np.int32, column, mask), np.int32))
@@ -208,6 +156,7 @@ class _Product:
         corners = [self._x + self._offsets[top + row] for row in range(height)]
         own_terms = [self._row_terms[top + row] if is_crossed else 0 for row in range(height)]
         totals = [[code.variable(first - term) for first in firsts] for term in own_terms]
+        summed = saturating_dot if method is Method.HALVED else dot
 
         def add(at: Number, vectors: list[list[Number]]) -> None:
             for corner, of_row in zip(corners, totals, strict=True):
@@ -215,7 +164,7 @@ class _Product:
                 xs = [line[word].broadcast(code.lanes).view(method.staged) for word in words]
                 for ws, total in zip(vectors, of_row, strict=True):
                     operands = (xs[0] + ws[1], xs[1] + ws[0]) if is_crossed else (xs[0], ws[0])
-                    total.value = dot(*operands, total.value)
+                    total.value = summed(*operands, total.value)
 
         line, ahead = code.variable(task.panel * self._panel_size), self._ahead
         for start in self._starts():
@@ -233,11 +182,17 @@ class _Product:
             if self._factors.weight_zero:  # the weight that pads an odd run lost it too
                 with code.when(rows.run & 1 == 1):
                     add(start + rows.run - 1, [[(zero << 16).view(np.int16)] for zero in zeros])
+        if self._halves:
+            halves, lines, firsts = self._halves
+            for half in code.range(firsts[task.panel], firsts[task.panel + 1]):
+                i, j, word = lines[half].unravel(rows.runs_across, self._run >> 2)
+                at = i * rows.step_down + j * rows.step_across + word * 4
+                add(at, [[halves.load(half * width + left).view(np.int8)] for left in self._lefts])
         for at, total in enumerate(total for of_row in totals for total in of_row):
             sums.store(at * code.lanes, total.value)
 
     def _weights(self, at: Number, zero_point: Number) -> Number:
         stored = self._packed.load(at).view(self._factors.weights)
-        if self._method is Method.BYTES:
+        if self._method.staged == np.uint8:
             return stored
         return stored.astype(np.int16) - (zero_point << 16 | zero_point & 0xFFFF).view(np.int16)

@@ -16,6 +16,13 @@ def offset_of(dtype: DType, staged: DType, zero_point: Number) -> Number:
     return -zero_point if staged == np.int16 else -int(np.iinfo(dtype).min)
 
 
+def check_padding(images: Images) -> None:
+    batch, down, across, channels, groups = images
+    height, width = (axis.before + axis.size + axis.after for axis in (down, across))
+    if (height * width - down.size * across.size) * batch * channels * groups > _MOST_PADDING:
+        raise Declined(f"stores its padding, of up to {_MOST_PADDING} elements")
+
+
 class Staging:
     """Its `launch` takes the images, their zero point, and `nbytes` of memory."""
 
@@ -26,8 +33,6 @@ class Staging:
         self.row_step = width * self.pixel_step
         self.image_step = height * self.row_step
         size = batch * self.image_step
-        if size - layer.x.size > _MOST_PADDING:
-            raise Declined(f"stores its padding, of up to {_MOST_PADDING} elements")
         self.nbytes = (size + _SLACK) * staged.itemsize
         self.changes_nothing = layer.x.dtype == staged and size == layer.x.size
         lengths = (

@@ -14,13 +14,13 @@ import numpy as np
 from opreg import Context, Spec
 from opreg.backends.host.kernel import threads_of
 from opreg.backends.host.quantized import product
-from opreg.backends.host.quantized.direct import takes_bytes
 from opreg.backends.host.quantized.ending import Ended, Ending, Finisher, ending_of
 from opreg.backends.host.quantized.layer import Images, Launches, Scratch
-from opreg.backends.host.quantized.product import Factors, Form, Method, Rows
+from opreg.backends.host.quantized.packing import Form, Method
+from opreg.backends.host.quantized.product import Factors, Rows
 from opreg.backends.host.quantized.staging import Staging
 from opreg.backends.host.quantized.tiles import MOST_ROWS
-from opreg.codegen import Code, Number, generated, vector_bytes
+from opreg.codegen import Code, Number, generated, has_byte_dots, vector_bytes
 from opreg.ops.fused import SUMS
 from opreg.ops.int8 import Layer
 
@@ -46,7 +46,7 @@ def suits(layer: Layer, images: Images) -> bool:
     return (
         layer.weights.constant
         and (layer.weights.dtype, layer.weight_zero, groups) == (np.int8, None, 1)
-        and not takes_bytes(layer)
+        and not has_byte_dots()
         and channels in _CHANNELS
         and filters >= _CHANNELS.start
         and channels % (2 * lanes) == filters % (2 * lanes) == 0
@@ -58,7 +58,7 @@ def suits(layer: Layer, images: Images) -> bool:
 class _Pack:
     form: Form
 
-    def __call__(self, filter: np.ndarray) -> tuple[Any, Any]:
+    def __call__(self, filter: np.ndarray) -> list[np.ndarray]:
         both_ways = np.kron(_FILTER_TRANSFORM, _FILTER_TRANSFORM)
         points = (both_ways @ filter.reshape(-1, 9).T).astype(_INT16)
         return self.form.packed(points.reshape(_POINTS, len(filter), 1, -1))
