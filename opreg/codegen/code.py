@@ -180,8 +180,14 @@ class Pointer:
     dtype: DType
 
     def __add__(self, offset: Number) -> Pointer:
-        size = self.code.constant(offset) * self.dtype.itemsize
-        return replace(self, raw=self.code.builder.gep(self.raw, [size.raw]))
+        builder, size = self.code.builder, self.dtype.itemsize
+        if isinstance(offset, Value):
+            distance = builder.mul(offset.astype(_INT64).raw, I64(size))
+        elif offset:
+            distance = I64(int(offset) * size)
+        else:
+            return self
+        return Pointer(self.code, builder.gep(self.raw, [distance]), self.dtype)
 
     @property
     def address(self) -> Number:

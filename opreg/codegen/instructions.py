@@ -1,6 +1,7 @@
 """A table from primitive to LLVM instructions."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _INTRINSICS |= {"absolute": "fabs", "fma": "fmuladd"}
 _LIBM = {"sin": "sin", "cos": "cos", "tan": "tan", "arctan": "atan", "power": "pow"}
 
 
+@cache
 def type_of(dtype: DType, lanes: int = 1) -> Any:
     if dtype.kind == "f":
         element = {2: ir.HalfType, 4: ir.FloatType, 8: ir.DoubleType}[dtype.itemsize]()
@@ -33,8 +35,9 @@ def type_of(dtype: DType, lanes: int = 1) -> Any:
 def call(builder: Any, name: str, result: Any, operands: Sequence[Any], *overloads: Any) -> Any:
     """`overloads` are the types that complete an intrinsic's name."""
     name = ".".join([name, *map(_mangled, overloads)])
-    signature = ir.FunctionType(result, [operand.type for operand in operands])
-    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
+    if not (function := builder.module.globals.get(name)):
+        signature = ir.FunctionType(result, [operand.type for operand in operands])
+        function = ir.Function(builder.module, signature, name)
     return builder.call(function, operands)
 
 

@@ -15,6 +15,7 @@ from opreg.dtypes import as_dtype, sum_dtype
 from opreg.op.symbolic import BOOL, Symbolic
 
 _BEYOND_FORMULAS = {"left_shift", "right_shift", "fma"}
+_FREQUENT = {"add", "subtract", "multiply", "fma"}
 
 Number = Any  # a `Value`; the annotations of NumPy do not know that its functions take one
 
@@ -29,6 +30,12 @@ class Value(Symbolic):
 
     @classmethod
     def of(cls, builder: Any, number: Any, dtype: DType) -> Number:
+        if (
+            type(number) is int
+            and dtype.kind == "i"
+            and abs(number) < 2 ** (8 * dtype.itemsize - 1)
+        ):
+            return cls(builder, type_of(dtype)(number), dtype)
         with np.errstate(over="ignore"):
             return cls(builder, type_of(dtype)(dtype.type(number).item()), dtype)
 
@@ -36,6 +43,13 @@ class Value(Symbolic):
         return Value.of(self.builder, value, dtype)
 
     def apply(self, name: str, *operands: Any) -> Any:
+        # Every process writes its loops anew, and these are most of what they consist of.
+        if name in _FREQUENT and self.dtype.kind in "if":
+            if all(
+                type(x) is int or (type(x) is Value and x.dtype == self.dtype) for x in operands
+            ):
+                alike = [self.constant(x, self.dtype) if type(x) is int else x for x in operands]
+                return self.instruction(name, alike, self.dtype)
         if name not in _BEYOND_FORMULAS:
             return super().apply(name, *operands)
         alike = self._alike(operands)

@@ -162,10 +162,13 @@ class _Strips:
         self, totals: list[Any], addresses: Pointer, weights: Pointer, channel: Number, mask: Number
     ) -> None:
         code, (taps, _, _, group) = self._code, self._row
+        sums = [total.value for total in totals]
         for member in range(group):
             factors = [weights.load((member * taps + tap) * code.lanes) for tap in range(taps)]
             lanes = [lane - lane % group + member for lane in range(code.lanes)]
             for at, pairs in enumerate(self._uses.values()):
                 vector = code.pointer(addresses[at], np.float32).load(channel, mask).shuffle(lanes)
                 for pixel, tap in pairs:
-                    totals[pixel].value = vector.fma(factors[tap], totals[pixel].value)
+                    sums[pixel] = vector.fma(factors[tap], sums[pixel])
+        for total, value in zip(totals, sums, strict=True):
+            total.value = value

@@ -290,13 +290,15 @@ def multiply(
 
     def add(first: Number, count: int) -> None:
         lines, rows = weights + first * width, runs if offsets else [run + first for run in runs]
+        sums = [total.value for total in totals]
         for step in range(count):
             factors = [lines.load(step * width + at) for at in range(0, width, lanes)]
-            place, sums = (offsets + first)[step] if offsets else step, iter(totals)
-            for row in rows:
-                element = row[place].broadcast(lanes)
-                for factor, total in zip(factors, sums, strict=False):
-                    total.value = element.fma(factor, total.value)
+            place = (offsets + first)[step] if offsets else step
+            elements = (row[place].broadcast(lanes) for row in rows)  # each when it is needed
+            terms = ((element, factor) for element in elements for factor in factors)
+            sums = [x.fma(factor, total) for (x, factor), total in zip(terms, sums, strict=True)]
+        for total, value in zip(totals, sums, strict=True):
+            total.value = value
 
     unrolled = length & -_UNROLLED if fetches else 0  # only whole tiles repay the longer code
     for first in code.range(0, unrolled, _UNROLLED) if fetches else ():
