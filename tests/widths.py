@@ -8,13 +8,12 @@ import pytest
 
 from opreg.codegen import machine
 
-_GENERATING = ("host", "onednn.tiled", "onednn.winograd", "onednn.recurrent")
+_GENERATING = "opreg.codegen.elementwise", "opreg.backends.host"
 
 
 def forget_code():
-    modules = ("opreg.codegen.elementwise", *(f"opreg.backends.{name}" for name in _GENERATING))
     for each in gc.get_objects():
-        if type(each) is _lru_cache_wrapper and each.__module__.startswith(modules):
+        if type(each) is _lru_cache_wrapper and each.__module__.startswith(_GENERATING):
             each.cache_clear()
 
 

@@ -1,11 +1,16 @@
 """NumPy and numba kernels for every op and dtype, on any platform."""
 
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Literal
+
 from opreg import Backend, Device, Options
 
 __all__ = ["CpuBackend"]
 
 _FAMILIES = (
-    "depthwise",  # before "convolution", since of two kernels that tie the first is chosen
+    "tiled",  # of two kernels that tie the first is chosen, so the special ones lead
+    "depthwise",
     "convolution",
     "corner_pooling",
     "elementwise",
@@ -20,8 +25,15 @@ _FAMILIES = (
 )
 
 
+@dataclass(frozen=True)
+class CpuOptions:
+    winograd: Literal["auto", "always", "never"] = "auto"
+
+
 class CpuBackend(Backend):
     modules = tuple(f"{__name__}.{family}" for family in _FAMILIES)
+    options = CpuOptions
+    check_options = MappingProxyType({"winograd": "always"})  # samples are too small for `auto`
 
     def unavailable(self, options: Options) -> str | None:
         import numba

@@ -8,7 +8,7 @@ import numpy as np
 
 from opreg import Layout, Spec
 from opreg.backends.cpu.precision import convert
-from opreg.backends.cpu.threads import POOL
+from opreg.backends.cpu.threads import POOL, allowed_threads
 from opreg.backends.host.reorder import ReorderingHost
 
 Step = Callable[[np.ndarray], np.ndarray]
@@ -16,6 +16,10 @@ Step = Callable[[np.ndarray], np.ndarray]
 
 class CpuDevice(ReorderingHost):
     threads = POOL
+
+    @property
+    def thread_count(self) -> int:
+        return allowed_threads()
 
     def prepare_cast(self, spec: Spec, dtype: np.dtype[Any]) -> Step:
         return lambda array: convert(array, self.empty(array.shape, dtype))

@@ -19,6 +19,7 @@ from opreg.ops.fused import SUMS, epilogue_of, operands_of
 Convolve = Callable[..., Any]
 Epilogue = tuple[int, int, int]  # the addresses of a generated loop, or zeros
 
+CONVOLUTIONS = "conv2d", "fused_conv2d", "conv2d_with_epilogue"
 _NO_EPILOGUE = nullcontext((0, 0, 0))
 
 
@@ -98,7 +99,7 @@ def register_convolution(
 
         # Functions of one name would be taken for redefinitions, and replace each other.
         prepare.__qualname__ = method.__qualname__
-        for op in ("conv2d", "fused_conv2d", "conv2d_with_epilogue"):
+        for op in CONVOLUTIONS:
             register_kernel(
                 op, "cpu", layout, name=name, supports=supports, args=_args, prepares=True
             )(prepare)

@@ -4,6 +4,7 @@ A result is a matrix here, with a row for each pixel and a column for each chann
 """
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,18 @@ from opreg.ops.fused import SUMS
 _TOGETHER = 4
 
 
+class Operand(NamedTuple):
+    dtype: np.dtype[Any]
+    has_columns: bool
+    repeats: bool  # whether it has several rows, and yet fewer than the result
+
+
 class Epilogue(NamedTuple):
-    """All that its code depends on. An operand is a dtype, and whether it varies by column."""
+    """All that its code depends on."""
 
     steps: tuple[Step, ...]
     has_bias: bool
-    operands: tuple[tuple[np.dtype[Any], bool], ...]
+    operands: tuple[Operand, ...]
 
 
 NO_EPILOGUE = Epilogue(lower(SUMS, (np.dtype(np.float32),)).steps, False, ())
@@ -41,20 +48,27 @@ def epilogue_of(
 
     `sums` is the dtype that the expression takes them to have, if it is not that of `out`.
     """
-    kinds, pitches = [], []
+    kinds, numbers = [], []
     for operand in operands:
         own, full = [*[1] * (out.ndim - operand.ndim), *operand.shape] or [1], [*out.shape] or [1]
-        columns, _ = own.pop(axis), full.pop(axis)
-        has_rows = operand.size > columns
-        lies_alike = columns == 1 or operand.layout.same_bytes(out.layout, out.shape)
-        if has_rows and not (own == full and lies_alike):
+        shape, columns, _ = tuple(own), own.pop(axis), full.pop(axis)
+        varying = [at for at, size in enumerate(own) if size != 1] or [0]
+        first, stop, rows = varying[0], varying[-1] + 1, prod(own)
+        lies_alike = operand.layout.is_plain and out.layout.is_plain
+        lies_alike = (
+            lies_alike
+            or rows == 1
+            or (operand.ndim == out.ndim and operand.layout.same_bytes(out.layout, shape))
+        )
+        if rows > 1 and not (own[first:stop] == full[first:stop] and lies_alike):
             raise Declined(f"cannot broadcast an operand of shape {operand.shape}")
-        kinds.append((operand.dtype, columns > 1))
-        pitches.append(columns if has_rows else 0)
+        repeats = 1 < rows < prod(full)
+        kinds.append(Operand(operand.dtype, columns > 1, repeats))
+        numbers += [columns if rows > 1 else 0, *[prod(full[stop:]), rows] * repeats]
     program = lower(
-        expression, (out.dtype if sums is None else sums, *[dtype for dtype, _ in kinds])
+        expression, (out.dtype if sums is None else sums, *[dtype for dtype, *_ in kinds])
     )
-    return Epilogue(program.steps, bool(bias), tuple(kinds)), [*pitches, *program.parameters]
+    return Epilogue(program.steps, bool(bias), tuple(kinds)), [*numbers, *program.parameters]
 
 
 class Writer:
@@ -66,8 +80,8 @@ class Writer:
         self.is_light = cost_of(epilogue.steps) == 1
         self._bias = code.array(np.float32) if epilogue.has_bias else None
         self._operands = [
-            (code.array(dtype), code.number(), has_columns)
-            for dtype, has_columns in epilogue.operands
+            (code.array(dtype), code.number(), has_columns, code.numbers(2 * repeats))
+            for dtype, has_columns, repeats in epilogue.operands
         ]
         self._parameters = parameters_of(code, epilogue.steps)
         self._out = code.array(dtype or epilogue.steps[-1].dtype)
@@ -79,8 +93,8 @@ class Writer:
     def prefetch(self, row: Number, column: Number) -> None:
         """What a later `store` will read and write."""
         self._out.prefetch(row * self._width + column)
-        for array, pitch, has_columns in self._operands:
-            if has_columns:
+        for array, pitch, has_columns, repetition in self._operands:
+            if has_columns and not repetition:
                 array.prefetch(row * pitch + column)
 
     def store(
@@ -116,9 +130,12 @@ class Writer:
             self.store(sums.load(row * pitch), top + row, column, mask)
 
     def _operands_at(self, row: Number, column: Number, mask: Number) -> list[Number]:
-        return [
-            array.load(row * pitch + column, mask)
-            if has_columns
-            else array[row * pitch].broadcast(self._code.lanes)
-            for array, pitch, has_columns in self._operands
-        ]
+        vectors = []
+        for array, pitch, has_columns, repetition in self._operands:
+            # A row stands for several in turn, and the rows come round again.
+            own = self._code.constant(row).unravel(*repetition[::-1])[1] if repetition else row
+            line = array + own * pitch
+            vectors.append(
+                line.load(column, mask) if has_columns else line[0].broadcast(self._code.lanes)
+            )
+        return vectors

@@ -1,6 +1,7 @@
 """What the shared kernels have in common: their table, and the `run` that they prepare."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -13,15 +14,22 @@ from opreg.op import F
 
 PLAIN, AS_IT_LIES = Arg(layout="PLAIN"), Arg(layout="ELEMENTWISE")
 
+Call = Callable[[], Any]
+Step = Callable[[np.ndarray], np.ndarray]
 Scratch = Callable[[int], np.ndarray]  # gives that many bytes
 Stage = tuple[Any, ...]  # a launch, and its arrays
 
-_HOST, _BYTE = HostDevice(), np.dtype(np.uint8)
+allocate, _BYTE = HostDevice().empty, np.dtype(np.uint8)
 
 
 class ThreadedHost(HostDevice):
     @property
     def threads(self) -> Threads:
+        raise NotImplementedError
+
+    @property
+    def thread_count(self) -> int:
+        """Of a call that is made here and now."""
         raise NotImplementedError
 
 
@@ -75,6 +83,10 @@ def threads_of(ctx: Context) -> Threads:
     return cast(ThreadedHost, ctx.device).threads
 
 
+def thread_count_of(ctx: Context) -> int:
+    return cast(ThreadedHost, ctx.device).thread_count
+
+
 def strides(spec: Spec) -> Shape:
     return strides_of(spec.shape, spec.layout)
 
@@ -123,7 +135,19 @@ class Stages:
 
 
 def fresh_scratch(size: int) -> np.ndarray:
-    return _HOST.empty((size,), _BYTE)
+    return allocate((size,), _BYTE)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Equal chains compare equal, so plans of different shapes share a constant's packed form."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, array: np.ndarray) -> np.ndarray:
+        for step in self.steps:
+            array = step(array)
+        return array
 
 
 class CheckedRun(Run):

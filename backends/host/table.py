@@ -17,6 +17,7 @@ _FAMILIES = (
     "slicing",
     "softmax",
     "standardization",
+    "tiled.recurrent",
     "vectorised",
 )
 

@@ -15,7 +15,6 @@ _FAMILIES = (
     "manipulation",
     "normalization",
     "pooling",
-    "recurrent",
     "transposed_convolution",
 )
 

@@ -10,12 +10,7 @@ from opreg import Context, Spec
 from opreg.backends.onednn.kernel import DETOURS, Describe, Fitted, Operand, Role
 from opreg.backends.onednn.library import dnnl
 
-_BYTES_PER_THREAD = 2**21
-
-
-def cache_budget() -> int:
-    """The bytes that one primitive can leave in the cache for the next."""
-    return _BYTES_PER_THREAD * dnnl.threads
+_BYTES_PER_THREAD = 2**21  # that one primitive can leave in the cache for the next
 
 
 class FittedImages(Fitted):
@@ -28,7 +23,7 @@ class FittedImages(Fitted):
             return
         images = {at: each for at, each in enumerate(inputs) if each and each.role is Role.DATA}
         total = out.nbytes + sum(each.spec.nbytes for each in images.values())
-        self._images, self._step = images, max(batch * cache_budget() // total, 1)
+        self._images, self._step = images, max(batch * _BYTES_PER_THREAD * dnnl.threads // total, 1)
         is_cached = any(each.spec.constant for each in images.values())  # whole, on the constant
         if self._step >= batch or is_cached:
             return

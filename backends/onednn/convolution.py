@@ -1,13 +1,15 @@
 """Convolution, with its bias and its epilogue."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec, bfloat16
-from opreg.backends.host.kernel import Scratch
+from opreg.backends.host import winograd
+from opreg.backends.host.kernel import Call, Scratch
+from opreg.backends.host.tiled import convolutions
+from opreg.backends.host.winograd import PROPERTIES
 from opreg.backends.onednn.batching import FittedImages
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.epilogue import WithEpilogue, post_ops_of
@@ -19,27 +21,20 @@ from opreg.backends.onednn.kernel import (
     Run,
     require_modest,
 )
-from opreg.backends.onednn.library import Refused, Slot
-from opreg.backends.onednn.primitive import Call, Eltwise
-from opreg.backends.onednn.tiled import convolutions
-from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
-from opreg.backends.onednn.winograd.filtering import Filtering
+from opreg.backends.onednn.library import Slot
+from opreg.backends.onednn.primitive import Eltwise
 from opreg.op import Attrs
 from opreg.ops.fused import epilogue_of, operands_of
 
-_MAX_COLOUR_CHANNELS = 3
 _WITH_RESIDUAL = epilogue_of({}, has_operands=True)
 
 
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
     # A network's first layer reads plain colour planes, and not a block that is mostly padding.
-    is_first = name == "input" and spec.shape[1] <= _MAX_COLOUR_CHANNELS and attrs["groups"] == 1
+    is_first = (
+        name == "input" and spec.shape[1] <= convolutions.MOST_COLOURS and attrs["groups"] == 1
+    )
     return Arg(layout="PLAIN") if name == "filter" or (is_first and key.layout.blocks) else None
-
-
-def _as_colours_lie(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
-    is_first = name == "input" and spec.shape[1] <= _MAX_COLOUR_CHANNELS and attrs["groups"] == 1
-    return Arg(layout="PLAIN") if name == "filter" or (is_first and spec.layout.is_plain) else None
 
 
 class _WithResidual(FittedImages):
@@ -64,24 +59,21 @@ def _for_each_op(**properties: Any) -> Callable[[Prepare], Prepare]:
 
 
 # It comes first, and so wins where it accepts. A higher priority would hide users' kernels too.
-@_for_each_op(**PROPERTIES)
+@_for_each_op(needs_openmp=True, **PROPERTIES)
 def minimal_filtering(
     ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Run:
-    if (filter.shape[2:], attrs["strides"]) != ((3, 3), (1, 1)):
-        raise Refused("is for 3x3 filters with stride 1")
-    problem = Problem(input, ctx.outputs[0], 3, attrs["paddings"][::2])
-    tiling = best_tiling(ctx, problem, filter, attrs)
-    direct = partial(convolution, ctx, input, filter, bias, more, **attrs)
-    return Filtering(tiling, direct, epilogue_of(attrs, bool(more)), operands_of(more))
+    require_modest([input, ctx.outputs[0]], attrs["strides"], attrs["paddings"])
+    return winograd.convolution(convolution, ctx, input, filter, bias, more, attrs)
 
 
-@_for_each_op(layouts=["NHWC"], dtypes=["float32"], args=_as_colours_lie)
-def tiled(
-    ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
-) -> Run:
-    epilogue = epilogue_of(attrs, bool(more))
-    return convolutions.convolution(ctx, input, filter, bias, operands_of(more), epilogue, attrs)
+_for_each_op(
+    layouts=["NHWC"],
+    dtypes=["float32"],
+    args=convolutions.as_colours_lie,
+    name="tiled",
+    needs_openmp=True,
+)(convolutions.convolution)
 
 
 @_for_each_op(args=_arguments)

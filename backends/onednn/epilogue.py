@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec, ops
-from opreg.backends.host.kernel import Scratch
+from opreg.backends.host.kernel import Call, Scratch
 from opreg.backends.onednn.kernel import Fitted
 from opreg.backends.onednn.library import Algorithm
-from opreg.backends.onednn.primitive import Call, Eltwise
+from opreg.backends.onednn.primitive import Eltwise
 from opreg.backends.onednn.threads import library_threads
 from opreg.codegen import Elementwise
 from opreg.dtypes import sum_dtype
@@ -38,7 +38,10 @@ class WithEpilogue:
         operands: Sequence[Spec],
         out: Spec,
     ) -> None:
-        post_ops, self._out = post_ops_of(epilogue), out
+        # A post-op turns NaN into 0, so it is only for where a loop would need a wider copy.
+        is_narrow = out.dtype != sum_dtype(out.dtype)
+        post_ops = post_ops_of(epilogue) if is_narrow or epilogue is SUMS else None
+        self._out = out
         self._sums, self._loop = out, None
         if post_ops is None:
             self._sums = out._replace(dtype=sum_dtype(out.dtype))

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 from opreg import Context, Layout, Spec, register_kernel
-from opreg.backends.host.kernel import Scratch
-from opreg.backends.onednn.library import Refused, Slot
+from opreg.backends.host.kernel import Call, Chain, Scratch, Step, allocate
+from opreg.backends.onednn.library import Refused, Slot, dnnl
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Call, Primitive, allocate, reorder
+from opreg.backends.onednn.primitive import Primitive, reorder
 from opreg.dtypes import INTEGERS
 from opreg.layouts import NHWC, as_layout
 from opreg.tensors import Transform
@@ -22,7 +23,6 @@ from opreg.tensors import Transform
 Run = Callable[..., np.ndarray]
 Prepare = Callable[..., Run]
 Describe = Callable[[list[int], dict[int, Memory]], Primitive]
-Step = Callable[[np.ndarray], np.ndarray]
 
 DTYPES = ("float32", "bfloat16")
 MODEL_DTYPES = (*DTYPES, "bool", *INTEGERS)  # masks and indices too
@@ -41,21 +41,31 @@ def kernel(
     dtypes: Sequence[str] = DTYPES,
     *,
     follows_option: bool = False,
+    needs_openmp: bool = False,
     **properties: Any,
 ) -> Callable[[Prepare], Prepare]:
     """Register a preparing function, which declines a call by raising `Refused`.
 
     With `follows_option`, it takes images only in the layout that the option `layout` forces.
+    With `needs_openmp`, it leaves a build with other threads to the library's own kernels.
     """
-    supports = _in_forced_layout if follows_option else None
+    supports = (
+        partial(_objection, follows_option, needs_openmp)
+        if follows_option or needs_openmp
+        else None
+    )
     return register_kernel(
         op, "onednn", layouts, dtypes, supports=supports, prepares=True, **properties
     )
 
 
-def _in_forced_layout(ctx: Context, *specs: Any, **attrs: Any) -> str | None:
+def _objection(
+    follows_option: bool, needs_openmp: bool, /, ctx: Context, *specs: Any, **attrs: Any
+) -> str | None:
+    if needs_openmp and not dnnl.has_openmp:
+        return "needs a build of oneDNN that uses OpenMP"
     forced, out = ctx.options.layout, ctx.outputs[0]
-    if out.ndim == 4 and forced not in ("auto", out.layout):
+    if follows_option and out.ndim == 4 and forced not in ("auto", out.layout):
         return f"is passed over, since the option `layout` is {forced}"
     return None
 
@@ -106,18 +116,6 @@ class Operand:
         if self.is_part:
             return Transform("derive", self.spec, self.spec, self.name).apply(repack, array)
         return ctx.derived(self.name, repack) if self.name else repack(array)
-
-
-@dataclass(frozen=True)
-class Chain:
-    """Equal chains compare equal, so plans of different shapes share a constant's packed form."""
-
-    steps: tuple[Step, ...]
-
-    def __call__(self, array: np.ndarray) -> np.ndarray:
-        for step in self.steps:
-            array = step(array)
-        return array
 
 
 def _widen(array: np.ndarray) -> np.ndarray:

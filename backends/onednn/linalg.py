@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec
+from opreg.backends.host.tiled.matrices import by_matrices, by_matrix
 from opreg.backends.onednn.epilogue import WithEpilogue
 from opreg.backends.onednn.kernel import Fitted, Operand, Role, Run, kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Eltwise, Primitive, reorder
-from opreg.backends.onednn.tiled.matrices import by_matrices, by_matrix
 from opreg.op import Attrs, Expr
 from opreg.ops.fused import SUMS
 
@@ -64,8 +64,8 @@ def _left_operand(x: Spec) -> Operand:
 
 
 # These come first, and so win where they accept. A higher priority would hide users' kernels too.
-@kernel("linear", ["PLAIN"], ["float32"], args=_arguments)
-@kernel("linear_with_epilogue", ["PLAIN"], ["float32"], args=_arguments)
+@kernel("linear", ["PLAIN"], ["float32"], args=_arguments, needs_openmp=True)
+@kernel("linear_with_epilogue", ["PLAIN"], ["float32"], args=_arguments, needs_openmp=True)
 def tiled(
     ctx: Context,
     x: Spec,
@@ -78,7 +78,7 @@ def tiled(
     return by_matrix(ctx, "weight", weight, bias, operands, epilogue)
 
 
-@kernel("matmul", ["PLAIN"], ["float32"], args=_arguments, name="tiled")
+@kernel("matmul", ["PLAIN"], ["float32"], args=_arguments, needs_openmp=True, name="tiled")
 def tiled_matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool) -> Run:
     if y.ndim < 2 or transpose_x or (x.ndim < 2 < y.ndim):
         raise Refused("is for rows times matrices")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg import Context, Spec
+from opreg.backends.host.tiled.pooling import pool
 from opreg.backends.onednn.batching import FittedImages
 from opreg.backends.onednn.kernel import (
     ARRANGED,
@@ -22,7 +23,6 @@ from opreg.backends.onednn.kernel import (
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Binary, Primitive
-from opreg.backends.onednn.tiled.pooling import WholeMean, over_windows
 from opreg.layouts import PLAIN
 from opreg.op import Attrs
 from opreg.ops.pooling import window_bounds
@@ -54,16 +54,8 @@ class _Axis(NamedTuple):
             yield self
 
 
-@kernel("pool2d", ["NHWC"], ["float32"], follows_option=True)  # first, to win where it accepts
-def tiled(ctx: Context, x: Spec, **attrs: Any) -> Run:
-    if attrs["adaptive"] or not x.size:
-        raise Refused("has no adaptive pooling with cells of unequal size")
-    is_mean, window = attrs["pooling_type"] == "avg", attrs["kernel_size"]
-    if is_mean and window == x.shape[2:] and not any(attrs["paddings"]):
-        return WholeMean(x)
-    if is_mean and prod(window) > _LONGEST_SUM:
-        raise Refused(f"is for whole images, or windows of up to {_LONGEST_SUM} pixels")
-    return over_windows(ctx, x, attrs)
+# It comes first, to win where it accepts.
+kernel("pool2d", ["NHWC"], ["float32"], follows_option=True, name="tiled")(pool)
 
 
 @kernel("pool2d", ARRANGED, follows_option=True)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg import HostDevice
-from opreg.backends.host.kernel import Scratch, fresh_scratch
+from opreg.backends.host.kernel import Call, Scratch, allocate, fresh_scratch
 from opreg.backends.onednn.library import Algorithm, Slot, check, dnnl, ffi
 from opreg.backends.onednn.memory import Memory
 
@@ -21,9 +20,6 @@ _MAX_SCRATCHPAD_BYTES = 2**30
 _BYTE = np.dtype(np.uint8)
 _REFERENCE = re.compile(r"\bref")
 _NEW_TEXT, _NEW_ARGUMENTS = ffi.typeof("const char **"), ffi.typeof("argument[]")
-allocate = HostDevice().empty
-
-Call = Callable[[], None]
 
 
 class Eltwise(NamedTuple):

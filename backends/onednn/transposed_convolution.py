@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from opreg import Arg, Context, Key, Spec, ops
+from opreg.backends.host.tiled.convolutions import ByPhase, transposed_convolution
+from opreg.backends.host.winograd import PROPERTIES, Problem, best_tiling
+from opreg.backends.host.winograd.filtering import Filtering
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.epilogue import WithEpilogue
 from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, kernel, require_modest
-from opreg.backends.onednn.library import Refused, Slot
+from opreg.backends.onednn.library import Refused, Slot, dnnl
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import reorder
-from opreg.backends.onednn.tiled.convolutions import ByPhase, transposed_convolution
-from opreg.backends.onednn.winograd import PROPERTIES, Problem, best_tiling
-from opreg.backends.onednn.winograd.filtering import Filtering
+from opreg.backends.onednn.threads import library_threads
 from opreg.layouts import NHWC, strides_of
 from opreg.op import Attrs, Expr
 
@@ -27,7 +28,9 @@ def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg:
     return Arg("bfloat16" if rounds else None, "PLAIN" if name == "filter" else None)
 
 
-@convolution_kernel("conv2d_transpose", **PROPERTIES)  # first, to win where it accepts
+@convolution_kernel(
+    "conv2d_transpose", needs_openmp=True, **PROPERTIES
+)  # first, to win where it accepts
 def minimal_filtering(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
     """The output pixels at one offset within the stride are a convolution with stride 1."""
     strides = down, across = attrs["strides"]
@@ -38,12 +41,17 @@ def minimal_filtering(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **
     if attrs["mkldnn_data_type"] != "float32":
         raise Refused("has no bfloat16 mode")
     padding, crop = (taps - 1 - top // down, taps - 1 - left // across), (top % down, left % across)
-    problem = Problem(x, ctx.outputs[0], taps, padding, strides, crop, ByPhase(strides))
+    problem = Problem(
+        x, ctx.outputs[0], dnnl.threads, taps, padding, strides, crop, ByPhase(strides)
+    )
     tiling = best_tiling(ctx, problem, filter, attrs)
-    return Filtering(tiling, partial(deconvolution, ctx, x, filter, bias, **attrs))
+    require_modest([x, problem.out], strides, attrs["paddings"])
+    return Filtering(
+        library_threads(), tiling, partial(deconvolution, ctx, x, filter, bias, **attrs)
+    )
 
 
-@convolution_kernel("conv2d_transpose", ["NHWC"], **PROPERTIES)
+@convolution_kernel("conv2d_transpose", ["NHWC"], needs_openmp=True, **PROPERTIES)
 def tiled(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
     if attrs["mkldnn_data_type"] != "float32":
         raise Refused("has no bfloat16 mode")

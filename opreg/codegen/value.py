@@ -44,12 +44,10 @@ class Value(Symbolic):
 
     def apply(self, name: str, *operands: Any) -> Any:
         # Every process writes its loops anew, and these are most of what they consist of.
-        if name in _FREQUENT and self.dtype.kind in "if":
-            if all(
-                type(x) is int or (type(x) is Value and x.dtype == self.dtype) for x in operands
-            ):
-                alike = [self.constant(x, self.dtype) if type(x) is int else x for x in operands]
-                return self.instruction(name, alike, self.dtype)
+        is_frequent = name in _FREQUENT and self.dtype.kind in "if"
+        if is_frequent and all(type(x) is int or _has_dtype(x, self.dtype) for x in operands):
+            alike = [self.constant(x, self.dtype) if type(x) is int else x for x in operands]
+            return self.instruction(name, alike, self.dtype)
         if name not in _BEYOND_FORMULAS:
             return super().apply(name, *operands)
         alike = self._alike(operands)
@@ -192,3 +190,7 @@ class Value(Symbolic):
 
     def _new(self, raw: Any, dtype: DType | None = None) -> Number:
         return Value(self.builder, raw, self.dtype if dtype is None else dtype)
+
+
+def _has_dtype(x: Any, dtype: DType) -> bool:
+    return type(x) is Value and x.dtype == dtype

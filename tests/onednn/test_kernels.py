@@ -15,7 +15,7 @@ OPS = [
     *(op.name for op in ELEMENTWISE_OPS),
     *("fused_elementwise", "matmul", "linear", "softmax", "batch_norm"),
     *("conv2d", "fused_conv2d", "conv2d_transpose", "pool2d"),
-    *("conv2d_with_epilogue", "linear_with_epilogue", "lstm", "gru"),
+    *("conv2d_with_epilogue", "linear_with_epilogue"),
     *("concat", "reshape", "transpose", "cast", "nearest_interp", "bilinear_interp"),
 ]
 # Adaptive pooling with cells of unequal size, which the library does not have.

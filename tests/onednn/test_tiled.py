@@ -138,7 +138,9 @@ def test_recurrent_layers(op, gates, dispatch, rng):
         dispatch(op, *inputs[:4], np.full(batch, steps + 1), **attrs, **TILED)
 
 
-@pytest.mark.parametrize("shape", [(2, 20, 3, 9), (20, 1, 1), (2, 1, 3, 9), ()])
+@pytest.mark.parametrize(
+    "shape", [(2, 20, 3, 9), (20, 1, 1), (2, 1, 3, 9), (), (2, 20, 1, 1), (1, 20, 3, 1)]
+)
 @pytest.mark.parametrize("groups", [1, 20])
 def test_operands_of_an_epilogue(shape, groups, rng):
     x, filter = values(rng, "f", 2, 20, 3, 9), values(rng, "f", 20, 20 // groups, 1, 1)

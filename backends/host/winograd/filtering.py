@@ -8,15 +8,12 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.host.epilogue import NO_EPILOGUE
-from opreg.backends.host.kernel import Scratch, fresh_scratch
-from opreg.backends.onednn.kernel import Chain, Run
-from opreg.backends.onednn.primitive import Call
-from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled import product
-from opreg.backends.onednn.winograd.tiling import ITEM, Tiling, lanes_of
-from opreg.backends.onednn.winograd.transforms import input_transform, output_transform
+from opreg.backends.host.kernel import Call, Chain, Scratch, fresh_scratch
+from opreg.backends.host.tiled import product
+from opreg.backends.host.winograd.tiling import ITEM, Tiling, lanes_of
+from opreg.backends.host.winograd.transforms import input_transform, output_transform
 from opreg.cache import cached_property
-from opreg.codegen import Elementwise, Launch
+from opreg.codegen import Elementwise, Launch, Threads
 from opreg.op import Expr, lower
 from opreg.ops.fused import SUMS, operands_of
 
@@ -26,23 +23,26 @@ class Filtering:
 
     def __init__(
         self,
+        threads: Threads,
         tiling: Tiling,
-        direct: Callable[[], Run],
+        direct: Callable[[], Callable[..., Any]],
         epilogue: Expr = SUMS,
         operands: Sequence[Spec] = (),
     ) -> None:
         problem, out = tiling.problem, tiling.problem.out
         self._tiling, self._direct, self._afterwards = tiling, direct, None
         if any((each.shape, each.dtype) != (out.shape, out.dtype) for each in operands):
-            self._afterwards = Elementwise(epilogue, [out, *operands], out, library_threads())
+            self._afterwards = Elementwise(epilogue, [out, *operands], out, threads)
             epilogue, operands = SUMS, ()
-        self._inlined = len(operands)
+        self._threads, self._inlined = threads, len(operands)
         self._program = lower(epilogue, (out.dtype,) * (1 + self._inlined))
         self._bytes = [tiling.at_once * tiling.points * c * ITEM for c in problem.channels]
         self._no_bias = np.zeros(out.shape[1], np.float32)
         panels = product.panels_of(tiling.points, problem.channels[1])  # a group for each point
         self._pack = Chain((problem.arrange, tiling.scheme, product.PackColumns(panels)))
-        self._product = product.prepare(panels, tiling.at_once, problem.channels[0], NO_EPILOGUE)
+        self._product = product.prepare(
+            threads, panels, tiling.at_once, problem.channels[0], NO_EPILOGUE
+        )
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
         for call in self._calls(out := ctx.output(), ctx, arrays, fresh_scratch, partial):
@@ -62,7 +62,7 @@ class Filtering:
         outward = *tiling.over(out, problem.crop, problem.strides), *parameters
         before = input_transform(tiling.scheme, lanes_of(x))
         after = output_transform(tiling.scheme, lanes_of(out), steps, self._inlined)
-        threads, work = library_threads(), max(self._bytes)
+        threads, work = self._threads, max(self._bytes)
         tasks = [tiling.at_once * images.shape[1] // lanes_of(images) for images in (x, out)]
         return [
             (

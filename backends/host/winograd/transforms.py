@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg.backends.onednn.winograd.scheme import Scheme
+from opreg.backends.host.winograd.scheme import Scheme
 from opreg.codegen import Code, Number, Pointer, generated, parameters_of, translate
 from opreg.op import Step
 

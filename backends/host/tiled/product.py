@@ -13,16 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.backends.host.epilogue import Epilogue, Writer
-from opreg.backends.onednn.primitive import allocate
-from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled.rows import Rows, Segment
-from opreg.codegen import Code, Launch, Number, Pointer, Variable, generated, vector_bytes
+from opreg.backends.host.kernel import allocate
+from opreg.backends.host.tiled.rows import Rows, Segment
+from opreg.codegen import Code, Launch, Number, Pointer, Threads, Variable, generated, vector_bytes
 
 SLICE_BYTES = 96 << 10  # of a panel: two stay in the cache, beside the block that passes one
 _TILES_IN_A_BLOCK = 16
 _LINE = 16  # floats in a cache line
 _UNROLLED = 4
 _STREAMS = 4
+_LONGEST_SUM = 2**14  # that runs on in float32 without drifting
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,7 @@ def panels_of(groups: int, columns: int) -> Panels:
 
 
 def prepare(
+    threads: Threads,
     panels: Panels,
     rows: int,
     depth: int,
@@ -99,11 +100,9 @@ def prepare(
     then the numbers of `kind`. By default each row of a matrix holds its groups in turn.
     So does each row of the result, unless `is_batch` gives each group a matrix of its own.
     """
-    if rows == panels.groups == 1 and kind is Rows:
+    if rows == panels.groups == 1 and kind is Rows and depth <= _LONGEST_SUM:
         function, work = _one_row(panels.vectors, epilogue), depth * panels.columns // 2
-        return function.prepare(
-            library_threads(), panels.count, work, depth, panels.columns, *numbers
-        )
+        return function.prepare(threads, panels.count, work, depth, panels.columns, *numbers)
     tiles, count = -(-rows // panels.rows), panels.groups * panels.count
     blocks, width = -(-tiles // _TILES_IN_A_BLOCK), panels.width
     block, slices = -(-tiles // blocks), -(-depth * width * 4 // SLICE_BYTES)
@@ -116,7 +115,7 @@ def prepare(
     )
     tasks, work = blocks * count * block, max(rows, panels.rows) * count * panels.vectors * depth
     function = _product(panels.rows, panels.vectors, kind, epilogue)
-    return function.prepare(library_threads(), tasks, work, *sizes, *placing, *geometry, *numbers)
+    return function.prepare(threads, tasks, work, *sizes, *placing, *geometry, *numbers)
 
 
 @generated
@@ -194,7 +193,9 @@ class _Product:
         self._group_rows, self._group_columns, self._group_step = code.numbers(3)
         self._rows = kind(code, _TILES_IN_A_BLOCK * height)
         self._writer = Writer(code, epilogue, out_width)
-        self._biases = code.stack(np.float32, width)
+        self._biases = code.stack(np.float32, 2 * width)  # and zeros, for the later slices
+        for at in range(width, 2 * width, code.lanes):
+            self._biases.store(at, 0)
         self._sums = code.stack(np.float32, _TILES_IN_A_BLOCK * height * width)
 
     def do_pass(self, number: Number, start: Number, stop: Number) -> None:
@@ -240,14 +241,15 @@ class _Product:
         fetches: Sequence[Fetch] = (),
     ) -> list[Number]:
         """`count` rows, through the slice from `near` to `far`."""
-        code, width, is_first = self._code, self._width, near == 0
-        earlier = self._biases.where(is_first, self._sums + first * width)
-        totals = [
-            code.variable((earlier + row * np.where(is_first, 0, width)).load(at))
-            for row, at in product(range(count), range(0, width, code.lanes))
-        ]
+        code, width = self._code, self._width
+        places = range(0, width, code.lanes)
+        starts = [(self._biases + np.minimum(near, 1) * width).load(at) for at in places]
+        totals = list(map(code.variable, starts * count))
         for segment in self._rows.segments(own.x, [first + at for at in range(count)], near, far):
             multiply(code, totals, segment, own.weights, fetches)
+        with code.when(near > 0):  # each slice is summed by itself, or a long sum would drift
+            for at, total in enumerate(totals):
+                total.value += (self._sums + first * width).load(at * code.lanes)
         return [total.value for total in totals]
 
     def _finish_tile(

@@ -4,18 +4,17 @@ A task takes a few sequences through time in one direction. A panel of the recur
 every gate of one vector of units, so that a tile's sums are all that those units need.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opreg import Context, Spec
+from opreg import Context, Declined, Spec, ops
 from opreg.backends.host.epilogue import NO_EPILOGUE
-from opreg.backends.onednn.kernel import Run, kernel
-from opreg.backends.onednn.library import Refused
-from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled import product
-from opreg.backends.onednn.tiled.rows import Segment
+from opreg.backends.host.kernel import kernel, threads_of
+from opreg.backends.host.tiled import product
+from opreg.backends.host.tiled.rows import Segment
 from opreg.codegen import Code, Number, generated, vector_bytes
 from opreg.op import Attrs
 from opreg.ops import checks
@@ -23,34 +22,37 @@ from opreg.ops import checks
 _LSTM_GATES, _GRU_GATES = 4, 3
 
 
-@kernel("lstm", ["PLAIN"], ["float32"], name="tiled")
-def lstm(ctx: Context, *specs: Spec | None, input_forget: bool, **attrs: Any) -> Run:
+@kernel(ops.lstm, "tiled", "PLAIN", ["float32"], args=None)
+def lstm(ctx: Context, *specs: Spec | None, input_forget: bool, **attrs: Any) -> Callable[..., Any]:
     if input_forget or specs[-1]:
-        raise Refused("has no peepholes, and does not couple gates")
+        raise Declined("has no peepholes, and does not couple gates")
     return _layer(ctx, "lstm", ("sigmoid", "tanh", "tanh"), attrs)
 
 
-@kernel("gru", ["PLAIN"], ["float32"], name="tiled")
-def gru(ctx: Context, *specs: Spec | None, linear_before_reset: bool, **attrs: Any) -> Run:
+@kernel(ops.gru, "tiled", "PLAIN", ["float32"], args=None)
+def gru(
+    ctx: Context, *specs: Spec | None, linear_before_reset: bool, **attrs: Any
+) -> Callable[..., Any]:
     if not linear_before_reset:
-        raise Refused("needs linear_before_reset")
+        raise Declined("needs linear_before_reset")
     return _layer(ctx, "gru", ("sigmoid", "tanh"), attrs)
 
 
-def _layer(ctx: Context, op: str, activations: tuple[str, ...], attrs: Attrs) -> Run:
+def _layer(ctx: Context, op: str, activations: tuple[str, ...], attrs: Attrs) -> Callable[..., Any]:
     (steps, ways, batch, size), width = ctx.outputs[0].shape, ctx.inputs[0].shape[2]
     if attrs["clip"] or attrs["activations"] != activations * ways:
-        raise Refused("has only the usual activations, unclipped")
+        raise Declined("has only the usual activations, unclipped")
     if not steps:
-        raise Refused("needs a step")
+        raise Declined("needs a step")
     gates, lanes = _LSTM_GATES if op == "lstm" else _GRU_GATES, vector_bytes() // 4
     panels = product.panels_of(1, ways * gates * size)
-    project = product.prepare(panels, steps * batch, width, NO_EPILOGUE)
+    threads = threads_of(ctx)
+    project = product.prepare(threads, panels, steps * batch, width, NO_EPILOGUE)
     pack_weight, pack_recurrence = product.PackColumns(panels), _ByUnit(gates, lanes)
     height = 1 if batch == 1 else 4 if lanes == 16 else 2
     tasks, work = ways * -(-batch // height), ctx.outputs[0].size * size
     numbers = steps, ways, batch, size, attrs["direction"] == "reverse"
-    scan = _scan(gates, height).prepare(library_threads(), tasks, work, *numbers)
+    scan = _scan(gates, height).prepare(threads, tasks, work, *numbers)
     no_bias, whole = np.zeros(2 * panels.columns, np.float32), np.full(batch, steps, np.int64)
 
     def run(

@@ -6,21 +6,25 @@ from typing import Any
 import numpy as np
 
 from opreg.backends.host.epilogue import Epilogue, Writer
-from opreg.backends.onednn.threads import library_threads
-from opreg.codegen import Code, Launch, generated, vector_bytes
+from opreg.codegen import Code, Launch, Threads, generated, vector_bytes
 
 MAX_ROWS = 32  # more repay the library's copy of the weights
 _COLUMNS = 4  # that are summed at once
 
 
 def prepare(
-    rows: int, depth: int, columns: int, epilogue: Epilogue, numbers: Sequence[Any]
+    threads: Threads,
+    rows: int,
+    depth: int,
+    columns: int,
+    epilogue: Epilogue,
+    numbers: Sequence[Any],
 ) -> Launch:
     """It takes the input, the weights and the epilogue's arrays. A task is a vector of columns."""
     lanes = vector_bytes() // 4
     function = _dots(1 if rows == 1 else 4 if lanes == 16 else 2, epilogue)
     tasks, work = -(-columns // lanes), rows * depth * columns // 4
-    return function.prepare(library_threads(), tasks, work, rows, depth, columns, *numbers)
+    return function.prepare(threads, tasks, work, rows, depth, columns, *numbers)
 
 
 @generated

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from opreg import Context, Declined, Spec
+from opreg import Arg, Context, Declined, Key, Spec
 from opreg.backends.host.copying import Box, Copy
 from opreg.backends.host.epilogue import epilogue_of
-from opreg.backends.onednn.kernel import Chain, Step
-from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled import depthwise, product
-from opreg.backends.onednn.tiled.product import SLICE_BYTES, PackColumns, Panels, panels_of
-from opreg.backends.onednn.tiled.rows import Listed, Taps
-from opreg.backends.onednn.tiled.running import Staging, Tiled, require_threads
-from opreg.backends.onednn.tiled.windows import Window, offsets_of, prepare_padding
-from opreg.codegen import vector_bytes
-from opreg.op import Attrs, Expr
-from opreg.ops.fused import SUMS
+from opreg.backends.host.kernel import PLAIN, Chain, Step, threads_of
+from opreg.backends.host.tiled import depthwise, product
+from opreg.backends.host.tiled.product import SLICE_BYTES, PackColumns, Panels, panels_of
+from opreg.backends.host.tiled.rows import Listed, Taps
+from opreg.backends.host.tiled.running import Staging, Tiled
+from opreg.backends.host.tiled.windows import Window, offsets_of, prepare_padding
+from opreg.codegen import Threads, vector_bytes
+from opreg.op import Attrs
+from opreg.ops import fused
 
+MOST_COLOURS = 3
 _LEAST_CHANNELS = 16  # in a tap, to repay finding it
 _ZEROS = np.zeros(SLICE_BYTES // 16, np.float32)  # as deep as a slice of the narrowest panel
 _LARGEST_IMAGE = 2**31 - 1  # offsets in a window are kept in int32
@@ -31,27 +31,33 @@ _MOST_IDLE_LANES = 4  # for each that a group fills
 _MOST_PHASES = 64
 
 
+def as_colours_lie(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
+    """The `args` of `convolution`. A network's first layer reads plain colour planes in place."""
+    is_first = name == "input" and spec.shape[1] <= MOST_COLOURS and attrs["groups"] == 1
+    return PLAIN if name == "filter" or (is_first and spec.layout.is_plain) else None
+
+
 def convolution(
-    ctx: Context,
-    x: Spec,
-    filter: Spec,
-    bias: Spec | None,
-    operands: Sequence[Spec],
-    expression: Expr,
-    attrs: Attrs,
+    ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Tiled:
-    """Of images in NHWC, or of plain ones without groups."""
-    _require_constant(x, filter)
+    """`more` is a residual, or the operands of an epilogue."""
+    _require_constant(input, filter)
+    return direct(ctx, input, filter, bias, more, **attrs)
+
+
+def direct(ctx: Context, x: Spec, filter: Spec, bias: Any, more: Any, **attrs: Any) -> Tiled:
+    """It packs a filter that is no constant in each call."""
+    operands, expression = fused.operands_of(more), fused.epilogue_of(attrs, bool(more))
     out, groups, steps = ctx.outputs[0], attrs["groups"], (attrs["strides"], attrs["dilations"])
     window = Window(x.shape[2:], out.shape[2:], filter.shape[2:], *steps, attrs["paddings"][::2])
     epilogue = epilogue_of(out, bias, operands, expression, axis=1)
     if depthwise.suits(filter, groups):
-        launch = depthwise.prepare(out, filter.shape[1], window, *epilogue)
+        launch = depthwise.prepare(threads_of(ctx), out, filter.shape[1], window, *epilogue)
         return Tiled(launch, "filter", depthwise.ByTap(vector_bytes() // 4))
     panels = panels_of(groups, out.shape[1] // groups)
     if groups > 1 and panels.columns * _MOST_IDLE_LANES < panels.lanes:
         raise Declined("is for more channels in a group")
-    return _as_product(x, window, panels, epilogue, _channels_last)
+    return _as_product(threads_of(ctx), x, window, panels, epilogue, _channels_last)
 
 
 def transposed_convolution(
@@ -78,8 +84,18 @@ def transposed_convolution(
         Window(x.shape[2:], places, taps, (1, 1), (1, 1), before),
         panels_of(1, phases * out.shape[1]),
     )
-    run = _as_product(x, window, panels, epilogue_of(out, bias, (), SUMS), ByPhase(strides, True))
-    run.of_result, run.spread_bias = _interleaving(out, places, strides, crop), _Repeat(phases)
+    run = _as_product(
+        threads_of(ctx),
+        x,
+        window,
+        panels,
+        epilogue_of(out, bias, (), fused.SUMS),
+        ByPhase(strides, True),
+    )
+    run.of_result, run.spread_bias = (
+        _interleaving(threads_of(ctx), out, places, strides, crop),
+        _Repeat(phases),
+    )
     return run
 
 
@@ -105,7 +121,9 @@ class _Repeat:
         return np.tile(bias, self.count)
 
 
-def _interleaving(out: Spec, places: Sequence[int], strides: Any, crop: Any) -> Staging:
+def _interleaving(
+    threads: Threads, out: Spec, places: Sequence[int], strides: Any, crop: Any
+) -> Staging:
     (batch, channels, height, width), (sh, sw) = out.shape, strides
     place, line = sh * sw * channels, width * channels
     images, boxes = (batch, prod(places) * place, height * line), []
@@ -117,12 +135,11 @@ def _interleaving(out: Spec, places: Sequence[int], strides: Any, crop: Any) -> 
         source = (i * places[1] + j) * place + (down * sw + across) * channels
         axes = [images, rows, columns, (together * channels, 1, 1)]
         boxes.append(Box(axes, source, y * line + x * channels))
-    copy = Copy(library_threads(), out.dtype, 2, boxes)
+    copy = Copy(threads, out.dtype, 2, boxes)
     return Staging(copy, batch * images[1] * out.dtype.itemsize)
 
 
 def _require_constant(x: Spec, filter: Spec) -> None:
-    require_threads()
     if not filter.constant:
         raise Declined("pays only for a filter that is a constant")
     if not x.size:
@@ -133,11 +150,15 @@ def _channels_last(filter: np.ndarray) -> np.ndarray:
     return filter.transpose(0, 2, 3, 1)
 
 
-def _as_product(x: Spec, window: Window, panels: Panels, epilogue: Any, arrange: Step) -> Tiled:
+def _as_product(
+    threads: Threads, x: Spec, window: Window, panels: Panels, epilogue: Any, arrange: Step
+) -> Tiled:
     """`arrange` takes the filter to `[outputs, kh, kw, inputs]`."""
     (batch, pixel), is_plain = x.shape[:2], x.layout.is_plain
     rows, channels = batch * prod(window.windows), pixel // panels.groups
-    prepare = partial(product.prepare, panels, rows, channels * prod(window.kernel), *epilogue)
+    prepare = partial(
+        product.prepare, threads, panels, rows, channels * prod(window.kernel), *epilogue
+    )
     pack = Chain((arrange, PackColumns(panels)))
     if not is_plain and window.is_pointwise:
         return Tiled(prepare(), "filter", pack)
@@ -149,7 +170,7 @@ def _as_product(x: Spec, window: Window, panels: Panels, epilogue: Any, arrange:
         image = prod(window.reach) * pixel
         if batch * image > _MOST_PADDING * (x.size + rows * pixel) + 2**20:
             raise Declined("is for less padding")
-        padding = Staging(prepare_padding(x, window), batch * image * x.dtype.itemsize)
+        padding = Staging(prepare_padding(threads, x, window), batch * image * x.dtype.itemsize)
         window = window._replace(size=window.reach, before=(0, 0))
     if image > _LARGEST_IMAGE:
         raise Declined(f"is for images of up to {_LARGEST_IMAGE} elements")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opreg.backends.onednn.tiled.windows import Window
+from opreg.backends.host.tiled.windows import Window
 from opreg.codegen import Code, Number, Pointer
 
 

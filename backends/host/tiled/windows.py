@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg import Spec
-from opreg.backends.onednn.threads import library_threads
-from opreg.codegen import Code, Launch, generated
+from opreg.codegen import Code, Launch, Threads, generated
 
 
 class Window(NamedTuple):
@@ -54,14 +53,14 @@ def offsets_of(shape: tuple[int, ...], steps: tuple[int, ...]) -> np.ndarray:
     return (rows[:, None] + columns)[..., None] + channels
 
 
-def prepare_padding(x: Spec, window: Window) -> Launch:
+def prepare_padding(threads: Threads, x: Spec, window: Window) -> Launch:
     """It takes images, plain or in NHWC, and room for all that windows reach."""
     (batch, channels, height, width), (rows, columns) = x.shape, window.reach
     planes, pixel = (batch * channels, 1) if x.layout.is_plain else (batch, channels)
     top, left = window.before[0], min(window.before[1], columns)
     across = width, columns, left, min(width, columns - left)
     numbers = height, rows, top, *[pixel * each for each in across]
-    return _pad().prepare(library_threads(), planes * rows, x.size, *numbers)
+    return _pad().prepare(threads, planes * rows, x.size, *numbers)
 
 
 @generated

@@ -13,10 +13,9 @@ import numpy as np
 
 from opreg import Spec
 from opreg.backends.host.epilogue import Epilogue, Writer
-from opreg.backends.onednn.threads import library_threads
-from opreg.backends.onednn.tiled.product import aligned
-from opreg.backends.onednn.tiled.windows import Window
-from opreg.codegen import Code, Launch, Number, Pointer, generated, vector_bytes
+from opreg.backends.host.tiled.product import aligned
+from opreg.backends.host.tiled.windows import Window
+from opreg.codegen import Code, Launch, Number, Pointer, Threads, generated, vector_bytes
 
 _MOST_ROWS = 64  # of a filter
 _MOST_UNROLLED = 32  # taps across, times the channels in a group
@@ -61,7 +60,12 @@ class ByTap:
 
 
 def prepare(
-    out: Spec, group: int, window: Window, epilogue: Epilogue, numbers: Sequence[Any]
+    threads: Threads,
+    out: Spec,
+    group: int,
+    window: Window,
+    epilogue: Epilogue,
+    numbers: Sequence[Any],
 ) -> Launch:
     """It takes the images, the packed filter, and the epilogue's arrays."""
     (batch, channels, rows, columns), lanes = out.shape, vector_bytes() // 4
@@ -70,7 +74,7 @@ def prepare(
     strips, vectors = -(-columns // _PIXELS), -(-channels // lanes)
     tasks, work = batch * rows * strips * vectors, out.size * window.kernel[0] * group
     sizes = channels, strips, vectors, *window.numbers
-    return function.prepare(library_threads(), tasks, work, *sizes, *numbers)
+    return function.prepare(threads, tasks, work, *sizes, *numbers)
 
 
 @generated

@@ -1,30 +1,41 @@
 """Pooling of NHWC images."""
 
-from math import isqrt
+from math import isqrt, prod
 from typing import Any
 
 import numpy as np
 
-from opreg import Context, Spec
-from opreg.backends.host.kernel import Run, Scratch, Stage, Stages
-from opreg.backends.onednn.threads import library_threads
-from opreg.codegen import Code, Launch, Number, Pointer, generated, vector_bytes
+from opreg import Context, Declined, Spec
+from opreg.backends.host.kernel import Run, Scratch, Stage, Stages, threads_of
+from opreg.codegen import Code, Launch, Number, Pointer, Threads, generated, vector_bytes
 from opreg.op import Attrs
 
 _VECTORS = 4  # that are folded side by side
 _SHORT_RUN = 256  # pixels
+_LONGEST_SUM = 2**12  # that runs on in float32 without drifting
 
 
-class WholeMean(Stages):
+def pool(ctx: Context, x: Spec, **attrs: Any) -> Run | Stages:
+    if attrs["adaptive"] or not x.size:
+        raise Declined("has no adaptive pooling with cells of unequal size")
+    is_mean, window = attrs["pooling_type"] == "avg", attrs["kernel_size"]
+    if is_mean and window == x.shape[2:] and not any(attrs["paddings"]):
+        return _WholeMean(threads_of(ctx), x)
+    if is_mean and prod(window) > _LONGEST_SUM:
+        raise Declined(f"is for whole images, or windows of up to {_LONGEST_SUM} pixels")
+    return _over_windows(ctx, x, attrs)
+
+
+class _WholeMean(Stages):
     """Of each image. A large one is summed in runs first, which threads share and round little."""
 
-    def __init__(self, x: Spec) -> None:
+    def __init__(self, threads: Threads, x: Spec) -> None:
         batch, channels, height, width = x.shape
         pixels = height * width
         run = max(isqrt(pixels), _SHORT_RUN // 4) if pixels > _SHORT_RUN else pixels
         runs = -(-pixels // run)
-        self._first = _prepare_sums(batch, channels, pixels, run, 1 / pixels)
-        self._second = runs > 1 and _prepare_sums(batch, channels, runs, runs, 1)
+        self._first = _prepare_sums(threads, batch, channels, pixels, run, 1 / pixels)
+        self._second = runs > 1 and _prepare_sums(threads, batch, channels, runs, runs, 1)
         self._bytes = batch * runs * channels * x.dtype.itemsize
 
     def stages(self, ctx: Context, scratch: Scratch, out: np.ndarray, *inputs: Any) -> list[Stage]:
@@ -33,11 +44,13 @@ class WholeMean(Stages):
         return [(self._first, *inputs, parts := scratch(self._bytes)), (self._second, parts, out)]
 
 
-def _prepare_sums(batch: int, channels: int, pixels: int, run: int, factor: float) -> Launch:
+def _prepare_sums(
+    threads: Threads, batch: int, channels: int, pixels: int, run: int, factor: float
+) -> Launch:
     runs, chunks = -(-pixels // run), _chunks(channels)
     numbers = channels, chunks, pixels, run, runs, factor
     work = batch * channels * pixels
-    return _sums().prepare(library_threads(), batch * runs * chunks, work, *numbers)
+    return _sums().prepare(threads, batch * runs * chunks, work, *numbers)
 
 
 def _chunks(channels: int) -> int:
@@ -71,7 +84,7 @@ def _sums(code: Code) -> None:
             out.store(number * channels + channel, total.value * factor, mask)
 
 
-def over_windows(ctx: Context, x: Spec, attrs: Attrs) -> Run:
+def _over_windows(ctx: Context, x: Spec, attrs: Attrs) -> Run:
     (batch, channels, *size), counts = x.shape, ctx.outputs[0].shape[2:]
     (kh, kw), pads, chunks = attrs["kernel_size"], attrs["paddings"], _chunks(channels)
     axes = zip(size, counts, (kh, kw), attrs["strides"], pads[::2], pads[1::2], strict=True)

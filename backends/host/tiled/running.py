@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg import Context, Declined
+from opreg import Context
 from opreg.backends.host.kernel import Scratch, Stage, Stages
-from opreg.backends.onednn.library import dnnl
 from opreg.codegen import Launch
 from opreg.ops.fused import operands_of
 
@@ -48,8 +47,3 @@ class Tiled(Stages):
             result, out = out, scratch(self.of_result.size)
             after.append((self.of_result.copy, out, result))
         return [*before, (self.launch, *arrays, *operands_of(more), out), *after]
-
-
-def require_threads() -> None:
-    if not dnnl.has_openmp:
-        raise Declined("needs a build of oneDNN that uses OpenMP")

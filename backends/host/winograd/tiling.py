@@ -7,11 +7,9 @@ from math import hypot, prod
 import numpy as np
 
 from opreg import Spec
-from opreg.backends.onednn.batching import cache_budget
-from opreg.backends.onednn.kernel import Step
-from opreg.backends.onednn.library import dnnl
-from opreg.backends.onednn.winograd.scheme import POINTS, Scheme
-from opreg.backends.onednn.winograd.transforms import Tiles
+from opreg.backends.host.kernel import Step
+from opreg.backends.host.winograd.scheme import POINTS, Scheme
+from opreg.backends.host.winograd.transforms import Tiles
 from opreg.codegen import vector_bytes
 
 Pair = tuple[int, int]
@@ -23,7 +21,7 @@ ITEM = 4  # bytes
 FETCH_COST, TRANSFORM_COST = 1.5, 1.5
 THREADS_THAT_FILL_MEMORY = 6  # more get no more weights from it
 # A batch of tiles should stay in the cache from step to step, and yet repay fetching the weights.
-LEAST_TILES = 128
+CACHE_BYTES, LEAST_TILES = 2**21, 128  # the first for each thread
 MODEST_FILTER_BYTES = 2**24
 
 
@@ -37,6 +35,7 @@ class Problem:
 
     x: Spec
     out: Spec
+    threads: int
     taps: int
     padding: Pair
     strides: Pair = (1, 1)
@@ -56,7 +55,12 @@ class Problem:
     @property
     def direct_cost(self) -> float:
         pixels = self.out.size / self.channels[1]
-        return self.taps**2 * prod(self.channels) * _cost_of_a_weight(pixels)
+        return self.taps**2 * prod(self.channels) * self.cost_of_a_weight(pixels)
+
+    def cost_of_a_weight(self, rows: float) -> float:
+        """It is fetched while others are multiplied, so the longer job nearly hides the other."""
+        crowding = max(self.threads / THREADS_THAT_FILL_MEMORY, 1)
+        return hypot(rows, FETCH_COST * vector_bytes() / ITEM * crowding)
 
     def tilings(self) -> Iterator["Tiling"]:
         return (Tiling(self, Scheme(side, self.taps)) for side in POINTS)
@@ -67,7 +71,10 @@ class Tiling:
         self.problem, self.scheme, self.points = problem, scheme, scheme.side**2
         self._grid = [-(-places // scheme.step) for places in problem.places]
         self.tiles = problem.x.shape[0] * prod(self._grid)
-        most = max(cache_budget() // (self.points * sum(problem.channels) * ITEM), LEAST_TILES)
+        most = max(
+            CACHE_BYTES * problem.threads // (self.points * sum(problem.channels) * ITEM),
+            LEAST_TILES,
+        )
         self._rounds = -(-self.tiles // most)
         self.at_once = -(-self.tiles // self._rounds)
 
@@ -81,7 +88,7 @@ class Tiling:
     @property
     def cost(self) -> float:
         channels = self.problem.channels
-        products = prod(channels) * _cost_of_a_weight(self.at_once) * self._rounds
+        products = prod(channels) * self.problem.cost_of_a_weight(self.at_once) * self._rounds
         transforms = TRANSFORM_COST * vector_bytes() / ITEM * sum(channels) * self.tiles
         return self.points * (products + transforms)
 
@@ -92,12 +99,6 @@ class Tiling:
         return Tiles._make(
             [*self._grid, *corner, *steps, *sizes, channels * height * width, *pitches]
         )
-
-
-def _cost_of_a_weight(rows: float) -> float:
-    """It is fetched while others are multiplied, so the longer job nearly hides the other."""
-    crowding = max(dnnl.threads / THREADS_THAT_FILL_MEMORY, 1)
-    return hypot(rows, FETCH_COST * vector_bytes() / ITEM * crowding)
 
 
 def lanes_of(images: Spec) -> int:
