@@ -1,7 +1,10 @@
-"""`python docs/reference.py` writes the API reference from the docstrings of the public names."""
+"""`python docs/reference.py` writes the pages that are made from the code."""
 
 import importlib
 import inspect
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +23,12 @@ MODULES = [
     )
 ]
 MADE = "Made from the docstrings by `make docs`."
+SUPPORT = """# Support matrix
+
+The dtypes of each op's kernels, as `opreg list` prints them. An op without a kernel may still run
+by its decomposition, and a kernel may decline a call: `opreg explain` says why.
+
+"""
 
 
 def signature(function: Any) -> str:
@@ -38,13 +47,17 @@ def own_doc(member: Any) -> str:
     return inspect.cleandoc(member.__doc__ or "")
 
 
+def bullet(name: str, text: str) -> str:
+    return f"- `{name}`: {' '.join(text.split())}\n"
+
+
 def entry(name: str, member: Any) -> str:
     if not own_doc(member):
         raise ValueError(f"the public name {name} has no docstring")
     if not inspect.isclass(member):
         return f"### `{name}{signature(member)}`\n\n{own_doc(member)}\n"
     methods = [
-        f"- `{key}{signature(each) if inspect.isfunction(each) else ''}`: {' '.join(text.split())}\n"
+        bullet(key + (signature(each) if inspect.isfunction(each) else ""), text)
         for key, each in vars(member).items()
         if inspect.isfunction(each) or isinstance(each, property)
         if not key.startswith("_") and (text := own_doc(each)) and member.__name__ != "Registry"
@@ -59,13 +72,19 @@ def entries(module: str) -> Iterator[str]:
             yield entry(name, member)
 
 
+def matrix() -> str:
+    """In a process of its own, where the simulator makes `cuda` available."""
+    command, variables = [sys.executable, "-m", "opreg", "list"], {"NUMBA_ENABLE_CUDASIM": "1"}
+    return SUPPORT + subprocess.check_output(command, env=os.environ | variables, text=True)
+
+
 def pages() -> dict[str, str]:
     api = ["# API reference\n", f"{MADE} The ops have [a page of their own](api-ops.md).\n"]
     for module in MODULES:
         api += [f"## `{module}`\n", *entries(module)]
     keywords = "Each also takes `backend=`, `kernel=` and `out=`."
     ops = ["# Op reference\n", f"{MADE} {keywords}\n", *entries("opreg.ops")]
-    return {"api.md": "\n".join(api), "api-ops.md": "\n".join(ops)}
+    return {"api.md": "\n".join(api), "api-ops.md": "\n".join(ops), "support.md": matrix()}
 
 
 if __name__ == "__main__":

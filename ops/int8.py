@@ -40,7 +40,8 @@ class Layer(NamedTuple):
     @classmethod
     def of(cls, inputs: Sequence[Any]) -> "Layer":
         """Those of `matmul_integer` and `conv2d_integer` have no scale."""
-        return cls(*inputs[:2], None, *inputs[2:]) if len(inputs) == 4 else cls(*inputs)
+        x, weights, *rest = inputs
+        return cls(x, weights, None, *rest) if len(rest) == 2 else cls(*inputs)
 
     @property
     def last(self) -> tuple[Any, ...]:

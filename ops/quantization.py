@@ -120,7 +120,7 @@ def _per_tensor_attrs(x: Any, *, scale: Any, zero_point: Any, **attrs: Any) -> A
     attrs = {name: as_dtype(dtype) for name, dtype in attrs.items()}
     dtype = attrs.get("dtype", getattr(x, "dtype", None))
     if attrs:
-        checks.choice("dtype", dtype.name, BYTES)
+        checks.choice("dtype", attrs["dtype"].name, BYTES)
     limits = np.iinfo(dtype if dtype in BYTES else np.int16)
     zero_point = checks.integer("zero_point", zero_point, limits.min, limits.max)
     checks.expect(0 < checks.number("scale", scale) < np.inf, "a positive scale", scale)

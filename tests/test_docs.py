@@ -1,6 +1,7 @@
-"""The manual's code runs, its links lead somewhere, and its matrix is the registry's."""
+"""The manual's code runs, its links lead somewhere, and its generated pages are current."""
 
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -48,8 +49,8 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-def test_the_support_matrix_is_current():
+def test_the_generated_pages_are_current():
     if "onednn" not in {kernel.backend for kernel in opreg.kernels("relu")}:
         pytest.skip("the matrix needs every backend")
-    matrix = run(sys.executable, "-m", "opreg", "list", NUMBA_ENABLE_CUDASIM="1")
-    assert (ROOT / "docs/support.md").read_text().endswith(matrix)
+    for name, text in runpy.run_path(str(ROOT / "docs/reference.py"))["pages"]().items():
+        assert (ROOT / "docs" / name).read_text() == text, "run `make docs`"

@@ -56,7 +56,7 @@ class Transposition(NamedTuple):
 class Turns(NamedTuple):
     """A thread moves several narrow words, or too few bytes would be in flight."""
 
-    count: Fixed
+    each: Fixed
     threads: int
     words: int
 
@@ -83,10 +83,10 @@ def _copy(
     turns: Turns,
 ) -> None:
     values = registers(source)
-    for turn in unrolled(turns.count):
+    for turn in unrolled(turns.each):
         word, is_real = word_of(item, turn, turns)
         fetch(values + turn, source + (starts[0] + offsets(word, walk)[0]), 1, is_real, ZEROS)
-    for turn in unrolled(turns.count):
+    for turn in unrolled(turns.each):
         word, is_real = word_of(item, turn, turns)
         if is_real:
             put(target + (starts[1] + offsets(word, walk)[1]), values + turn, 1)

@@ -143,9 +143,16 @@ def _grouping(x: Spec, filter: Spec, out: Spec, attrs: Any) -> tuple[int, Groupi
     depth = vector_lanes(itemsize, inputs, most=MOST_LANES)
     counts = outputs // lanes, height, -(-width // run)
     return batch * prod(counts), Grouping(
-        *(tiles.fixed_axis(down, height, 1), tiles.fixed_axis(across, width, run)),
-        *(x.shape[1], outputs, inputs, divisor(group_outputs)),
-        *(lanes, depth, lanes if is_depthwise else depth, Fixed(is_depthwise)),
+        tiles.fixed_axis(down, height, 1),
+        tiles.fixed_axis(across, width, run),
+        x.shape[1],
+        outputs,
+        inputs,
+        divisor(group_outputs),
+        lanes,
+        depth,
+        lanes if is_depthwise else depth,
+        Fixed(is_depthwise),
         *map(divisor, counts),
     )
 

@@ -63,11 +63,11 @@ def _join_or_cut(
 ) -> None:
     """The whole is a matrix of `width`, and the parts make up `columns` of it."""
     values = registers(whole)
-    for turn in unrolled(turns.count):
+    for turn in unrolled(turns.each):
         word, is_real = word_of(item, turn, turns)
         own, place = _places(word, whole, arrays, parts, columns, width)
         fetch(values + turn, own if is_joining else place, 1, is_real, ZEROS)
-    for turn in unrolled(turns.count):
+    for turn in unrolled(turns.each):
         word, is_real = word_of(item, turn, turns)
         own, place = _places(word, whole, arrays, parts, columns, width)
         if is_real:

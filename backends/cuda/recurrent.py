@@ -231,7 +231,7 @@ def _prepare_projection(ctx: Context, x: Spec, weight: Spec) -> Run:
     sums = Spec((steps * batch, columns), sum_dtype(x.dtype))
     if not sums.size:
         return lambda ctx, x, weight: ctx.empty(0, sums.dtype)
-    product = Product(*sums.shape, depth, 1, depth, columns, sums.size, depth)
+    product = Product(steps * batch, columns, depth, 1, depth, columns, sums.size, depth)
     left = matrix_element, (depth, Fixed(1))
     multiply = prepare_product(ctx, x, left, product, [Dimension(1, 0, 0)], Epilogue(sums))
     return lambda ctx, x, weight: multiply(ctx, x, weight, out=ctx.empty(sums.shape, sums.dtype))
@@ -241,15 +241,13 @@ def _prepare(ctx: Context, op: str, bodies: list[Any], layer: Layer) -> Run:
     x, weight, recurrence, bias, lengths, *rest = ctx.inputs
     wide, units, count = sum_dtype(x.dtype), ctx.outputs[1].size, len(ctx.outputs) - 1
     project, limits = _prepare_projection(ctx, x, weight), bounds(op, 0, layer.steps)
+    shared = CLOCK, wide, x.dtype, limits, layer.batch.value
     starts = [
-        prepare_checked(
-            *(ctx, _start, units, *dtypes_of(initial, lengths)),
-            *(CLOCK, wide, x.dtype, limits, layer.batch.value),
-        )
+        prepare_checked(ctx, _start, units, *dtypes_of(initial, lengths), *shared)
         for initial in rest[:count]
     ]
     weights = dtypes_of(recurrence, bias, lengths, (*rest, None, None)[2])
-    arrays = Arrays(CLOCK, wide, CLOCK, wide, wide, wide, *weights, x.dtype, x.dtype, x.dtype)
+    arrays = Arrays._make((CLOCK, wide, CLOCK, *[wide] * 3, *weights, *[x.dtype] * 3))
     team = int(layer.team)
     launches = [prepare(ctx, body, units * team, arrays, layer, together=team) for body in bodies]
 

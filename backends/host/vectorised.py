@@ -24,8 +24,8 @@ from opreg.ops import (
 _SORTED_SHARE = 8  # to find more than one element in this many, sorting them all is as fast
 
 
-def _register(op: str, function: Callable[..., Any], **settings: Any) -> None:
-    @kernel(getattr(ops, op), "numpy", "PLAIN", prepares=False, **{"args": None} | settings)
+def _register(op: str, function: Callable[..., Any], args: Any = None, **settings: Any) -> None:
+    @kernel(getattr(ops, op), "numpy", "PLAIN", prepares=False, args=args, **settings)
     @np.errstate(all="ignore")
     def by_numpy(ctx: Context, *inputs: Any, **attrs: Any) -> Any:
         return function(*inputs, **attrs)

@@ -26,10 +26,10 @@ def describer(kind: str, attrs: Attrs, post_ops: Sequence[Eltwise] = ()) -> Desc
 
     def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
         residual = memory.get(Slot.FIRST_POST_OP)
-        steps = [Binary(Algorithm.ADD, residual), *post_ops] if residual else post_ops
+        adding = [Binary(Algorithm.ADD, residual)] if residual else []
         operands = map(memory.get, (Slot.SRC, Slot.WEIGHTS, Slot.BIAS, Slot.DST))
         arguments = INFERENCE, Algorithm[kind.upper()], *operands, *window
-        return Primitive(f"{kind}_forward", slots, *arguments, post_ops=steps)
+        return Primitive(f"{kind}_forward", slots, *arguments, post_ops=[*adding, *post_ops])
 
     return describe
 

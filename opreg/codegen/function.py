@@ -15,7 +15,7 @@ from opreg.codegen.threads import Threads
 
 _SIGNATURE = ffi.typeof("void (*)(void *, int64_t, int64_t, void **)")
 _POINTERS, _BYTES, _ADDRESS = map(ffi.typeof, ("void *[]", "char[]", "intptr_t"))
-_from_buffer = _cffi_backend.FFI().from_buffer  # that of compiled modules, with no Python around it
+_from_buffer: Any = _cffi_backend.FFI().from_buffer  # with no Python around it
 
 
 def generated(write: Callable[..., None]) -> Callable[..., "Function"]:

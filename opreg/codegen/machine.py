@@ -52,6 +52,7 @@ def _features(text: str) -> frozenset[str]:
 
 
 def vector_bytes() -> int:
+    """The width of this processor's widest vectors."""
     return next((size for feature, size in VECTOR_BYTES.items() if has(feature)), 16)
 
 

@@ -60,13 +60,13 @@ class Backend(base.Backend):
     ) -> tuple[Any, ...]:
         given = inputs.items() if isinstance(inputs, Mapping) else None
         named = dict(given or zip(filter(None, node.input), inputs, strict=False))
-        ports = (
+        sources, results = (
             [helper.make_empty_tensor_value_info(name) for name in names if name]
             for names in (named, node.output)
         )
         opset = kwargs.get("opset_version", defs.onnx_opset_version())
         model = helper.make_model(
-            helper.make_graph([node], "node", *ports),
+            helper.make_graph([node], "node", sources, results),
             opset_imports=[helper.make_opsetid(node.domain, opset)],
         )
         return cls.run_model(model, named, device, **kwargs)

@@ -26,9 +26,8 @@ def read(path: str | os.PathLike[str]) -> PaddleSource:
             raise ModelFileError(f"expected a program of at most {MAX_BYTES >> 20} MiB")
         program = _DECODERS.get(path.suffix.lower(), legacy.decode)(file.read())
         check(program)
-    stored = program.parameters and read_parameters(
-        path.with_suffix(_PARAMETERS), program.parameters
-    )
+    weights = path.with_suffix(_PARAMETERS)
+    stored = read_parameters(weights, program.parameters) if program.parameters else {}
     return PaddleSource(
         tuple(program.inputs.values()),
         tuple(program.outputs),

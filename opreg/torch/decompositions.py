@@ -52,15 +52,15 @@ def _encoder_layer(
         activation = functional.gelu if uses_gelu else functional.relu
         return functional.linear(activation(functional.linear(x, up, up_bias)), down, down_bias)
 
-    for block, *affine in ((attend, scale1, shift1), (feed_forward, scale2, shift2)):
+    for block, scale, shift in ((attend, scale1, shift1), (feed_forward, scale2, shift2)):
         if norms_first:
-            x = x + block(functional.layer_norm(x, (width,), *affine, epsilon))
+            x = x + block(functional.layer_norm(x, (width,), scale, shift, epsilon))
         else:
-            x = functional.layer_norm(x + block(x), (width,), *affine, epsilon)
+            x = functional.layer_norm(x + block(x), (width,), scale, shift, epsilon)
     return x
 
 
-_OURS = {
+_OURS: dict[Any, Callable[..., Any]] = {
     _aten._native_multi_head_attention.default: _multi_head_attention,
     _aten._transformer_encoder_layer_fwd.default: _encoder_layer,
 }

@@ -75,9 +75,9 @@ def _given(node: Node) -> tuple[Any, Any]:
 
 def _expanded(node: Node) -> Expansion | None:
     recorder, (args, kwargs) = _Recorder(node), _given(node)
-    function = getattr(torch.Tensor, node.target, None) if node.op == "call_method" else node.target
     example = tensors_of(node.args[0] if node.target is operator.setitem else node)[0]
     try:
+        function = getattr(torch.Tensor, node.target) if node.op == "call_method" else node.target
         # In inference mode, ops that are made of others reach the recorder whole.
         modes = torch.inference_mode(), _without_cached_casts(), compat.python_dispatcher()
         with ExitStack() as stack:

@@ -27,7 +27,8 @@ class Env(dict[Node, Any]):
 
 
 class Part(Protocol):
-    reads: Sequence[Node]
+    @property
+    def reads(self) -> Sequence[Node]: ...
 
     def __call__(self, env: Env) -> None: ...
 

@@ -103,7 +103,7 @@ class Subgraph:
         self._splits: BoundedCache[Hashable, Callable[[Env], None]] = BoundedCache(MAX_SPLITS)
         outputs = [*(result.node for result in results), *self._copied]
         build = _Build(setting, nodes, self._inputs, outputs, self._state, {})
-        self._runner = Runner(setting.dispatcher, build, setting.backend, folded=FOLDED)
+        self._runner = Runner(setting.dispatcher, build.graph, setting.backend, folded=FOLDED)
 
     def _taker(self, node: Node) -> Callable[[Any], Any]:
         return _plain if is_number(node) else State() if node in self._state else from_torch
@@ -155,7 +155,7 @@ class _Build(NamedTuple):
     state: Sequence[Node]
     first_floats: dict[Node, float]
 
-    def __call__(self, call: Builder, inputs: Any) -> Graph:
+    def graph(self, call: Builder, inputs: Any) -> Graph:
         given = {x: declared(call, x, it) for x, it in zip(self.inputs, inputs, strict=True)}
         for node, number in zip(self.inputs, inputs, strict=True):
             # Most are a module's settings, which patterns and fusion need as plain numbers.

@@ -58,7 +58,7 @@ class _Marked:
         if compat.holders(self._storage) > self._holders or not _mark(weight):
             return None
         array, spec = self._memory._array, self._memory.spec
-        checksum = zlib.crc32(spec.device.copy_out(array).reshape(-1).view(np.uint8))
+        checksum = zlib.crc32(spec.device.copy_out(array).reshape(-1).view(np.uint8).data)
         if checksum != self._checksum or known is None:
             known = as_constant(Tensor(array, spec))
             self._checksum, self._constant = checksum, weakref.ref(known)

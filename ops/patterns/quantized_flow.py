@@ -14,6 +14,7 @@ from opreg.ops.patterns.common import meant, replaces
 from opreg.ops.patterns.quantized_values import (
     FIRST,
     LAST,
+    Codes,
     codes_of,
     made_by,
     numbers_of,
@@ -21,7 +22,7 @@ from opreg.ops.patterns.quantized_values import (
 )
 from opreg.ops.quantization import BYTES
 
-_BOUNDS = {"relu": (0, np.inf), "relu6": (0, 6)}
+_BOUNDS: dict[str, tuple[float, ...]] = {"relu": (0, np.inf), "relu6": (0, 6)}
 
 
 def _register_move(op: str) -> None:
@@ -48,12 +49,13 @@ def _register_lookup(op: str, find: Any) -> None:
         if axis is not None:
             meant(table.ndim == 2 and not attrs.get("axis") and not (block_size and axis == 0))
             if axis == 0:
-                scale, zero_point = (v and call("reshape", v, (-1, 1)) for v in (scale, zero_point))
+                scale = call("reshape", scale, (-1, 1))
+                zero_point = zero_point and call("reshape", zero_point, (-1, 1))
                 block_size = table.shape[1]
             if block_size:
                 scale, zero_point = picked(scale), picked(zero_point)
             axis = indices.ndim
-        rows = codes._make((picked(x), scale, zero_point, axis, block_size)).dequantized(call)
+        rows = Codes(picked(x), scale, zero_point, axis, block_size).dequantized(call)
         return as_type(call, rows, table.dtype)
 
 

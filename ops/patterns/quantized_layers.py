@@ -59,7 +59,7 @@ def _int8_convolution(
     call: Builder, x: Value, filter: Value, bias: Any = None, residual: Any = None, **attrs: Any
 ) -> Any:
     epilogue = epilogue_of({"activation": attrs.pop("activation", None)}, bool(residual))
-    inputs = *_factors(call, x, filter), bias, *operands_of(residual)
+    inputs: Any = *_factors(call, x, filter), bias, *operands_of(residual)
     return as_type(
         call, _in_int8(call, "conv2d_int8", *inputs, epilogue=epilogue, **attrs), x.dtype
     )
@@ -89,10 +89,8 @@ def _weight_only(call: Builder, x: Value, weight: Codes, bias: Value | None) -> 
     scale, zero_point, block_size = weight.scale, weight.zero_point, weight.block_size
     if weight.axis is None:
         columns, block_size = weight.x.shape[1:], 0
-        scale, zero_point = (
-            each and call("expand", call("reshape", each, 1), columns)
-            for each in (scale, zero_point)
-        )
+        scale = call("expand", call("reshape", scale, 1), columns)
+        zero_point = zero_point and call("expand", call("reshape", zero_point, 1), columns)
     bits = 4 if block_size % 2 == 0 and call.decide(_fits_a_nibble, weight.x) else 8
     codes = call.folded(packed_nibbles, weight.x) if bits == 4 else weight.x
     terms = _single(call, scale), zero_point, bias

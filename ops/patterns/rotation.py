@@ -73,4 +73,5 @@ def _repeats(call: Builder, table: Any) -> bool:
 
 
 def _has_equal_halves(table: np.ndarray) -> bool:
-    return table.shape[-1] == 1 or np.array_equal(*np.array_split(table, 2, -1))
+    first, second = np.array_split(table, 2, -1)
+    return table.shape[-1] == 1 or np.array_equal(first, second)

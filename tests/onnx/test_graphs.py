@@ -1,13 +1,9 @@
 """Models of several nodes: sizes, branches, loops, functions, and users' lowerings."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from onnx import helper
 from onnx_models import assert_same, check, normal, one_node, parsed
-from processes import run
 
 import opreg
 from opreg.onnx import Backend, register_lowering, source, supported_ops, table
@@ -22,7 +18,8 @@ def builds(monkeypatch):
 
 
 def test_a_hundred_sizes_build_one_graph(builds):
-    text = """g (float[b, n, 8] x) => (y) <int64[2] heads = {2, -1}, int64 zero = {0}, int64 one = {1}> {
+    text = """g (float[b, n, 8] x) => (y)
+    <int64[2] heads = {2, -1}, int64 zero = {0}, int64 one = {1}> {
         shape = Shape(x)
         front = Shape<end = 2>(x)
         wanted = Concat<axis = 0>(front, heads)
@@ -54,7 +51,8 @@ def test_a_branch_follows_the_data_of_each_call(builds, backend):
 def test_a_loop_ends_by_its_count_or_its_data():
     text = """g (float x, int64 most) => (y, all) <float limit = {20}> {
         small = Less(x, limit)
-        y, all = Loop(most, small, x)<body = b (int64 i, bool c, float s) => (bool d, float t, float u) {
+        y, all = Loop(most, small, x)
+        <body = b (int64 i, bool c, float s) => (bool d, float t, float u) {
             t = Add(s, s)
             d = Less(t, limit)
             u = Cast<to = 1>(i)
@@ -69,7 +67,8 @@ def test_a_scan_takes_its_axes_and_directions():
         y, all = Scan(s, x)<
             num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
             scan_output_axes = [1], scan_output_directions = [1],
-            body = b (float[2] a, float[2] item) => (float[2] c, float[2] d) { c = Sub(item, a) d = Abs(c) }
+            body = b (float[2] a, float[2] item) => (float[2] c, float[2] d)
+            { c = Sub(item, a) d = Abs(c) }
         >
     }"""
     check(parsed(text), *({"s": normal(2), "x": normal(2, n)} for n in (3, 1)))

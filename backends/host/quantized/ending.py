@@ -63,6 +63,6 @@ class Finisher:
     def _requantized(self, real: Number) -> Number:
         """The bits of a positive float grow with it, so all that is too large saturates."""
         rounded, limits = real.fma(self._gain, _ROUNDER), np.iinfo(self._ending.requantizes_to)
-        bits = np.where(rounded > 2.0**23, rounded, 2.0**23).view(np.int32)
+        bits: Number = np.where(rounded > 2.0**23, rounded, 2.0**23).view(np.int32)
         steps = bits - self._origin.broadcast(bits.lanes).view(np.int32)
         return np.clip(steps, limits.min, limits.max)

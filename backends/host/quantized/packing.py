@@ -75,7 +75,7 @@ class Form:
 
 
 def _halve(panels: np.ndarray) -> list[np.ndarray]:
-    """Gives the other halves, the number of each one's line, and where those of each panel start."""
+    """Gives the other halves, the line of each, and where those of each panel start."""
     pairs = np.add(panels[..., ::2], panels[..., 1::2], dtype=np.int16)
     could_saturate = np.abs(pairs).max(-1) > 128
     if could_saturate.mean() > _MOST_HALVED:

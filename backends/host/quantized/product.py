@@ -108,10 +108,10 @@ class _Product:
             firsts, zeros = [], []
             for left in self._lefts:
                 column, mask = task.column + left, code.first(task.columns - left)
-                terms = self._column_terms and self._column_terms.load(column, mask)
+                terms: Number = self._column_terms.load(column, mask) if self._column_terms else 0
                 if self._method.staged == np.uint8:
                     terms *= self._x_zero + offset_of(factors.x, self._method.staged, self._x_zero)
-                firsts.append(code.full(0 if terms is None else -terms, np.int32))
+                firsts.append(code.full(-terms, np.int32))
                 zeros.append(code.full(self._weight_zeros(np.int32, column, mask), np.int32))
             self._tiles.run(task, partial(self._multiply, task, firsts, zeros), self._finish)
 

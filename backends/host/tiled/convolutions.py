@@ -156,9 +156,8 @@ def _as_product(
     """`arrange` takes the filter to `[outputs, kh, kw, inputs]`."""
     (batch, pixel), is_plain = x.shape[:2], x.layout.is_plain
     rows, channels = batch * prod(window.windows), pixel // panels.groups
-    prepare = partial(
-        product.prepare, threads, panels, rows, channels * prod(window.kernel), *epilogue
-    )
+    depth = channels * prod(window.kernel)
+    prepare = partial(product.prepare, threads, panels, rows, depth, epilogue[0], epilogue[1])
     pack = Chain((arrange, PackColumns(panels)))
     if not is_plain and window.is_pointwise:
         return Tiled(prepare(), "filter", pack)

@@ -18,7 +18,7 @@ def lowers(*targets: Any) -> Callable[[F], F]:
     """A name stands for the function, functional, method and ATen op, and their in-place forms."""
     places = (torch, functional, torch.Tensor, aten)
     names = [each + end for each in targets if isinstance(each, str) for end in ("", "_")]
-    found = [getattr(place, name, None) for name in names for place in places]
+    found: list[Any] = [getattr(place, name, None) for name in names for place in places]
     return register_lowering(*filter(_is_function, (*found, *targets)))
 
 

@@ -1,6 +1,7 @@
 """Convolutions, pools and resizing, over one to three axes."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -103,7 +104,7 @@ def _register_pools(rank: int) -> None:
 
     @lowers(getattr(aten, f"max_pool{rank}d_with_indices"))
     def with_indices(call: Builder, *args: Any, result: Example) -> Any:
-        return maximum(call, *args, return_indices=True, result=result)
+        return partial(maximum, return_indices=True)(call, *args, result=result)
 
     @lowers(f"avg_pool{rank}d")
     def average(
