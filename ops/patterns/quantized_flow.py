@@ -108,7 +108,7 @@ def _saturation_as_clip(
     """Of an activation that changes nothing within the range of the integers."""
     op = next((name for name in _BOUNDS if x.made_by(name)), "clip")
     node, numbers = made_by(x, op), numbers_of(call, scale, zero_point)
-    real, *bounds = *node.inputs, *_BOUNDS.get(op, ())
+    real, bounds = node.inputs[0], [*node.inputs[1:], *_BOUNDS.get(op, ())]
     meant(type(real) is Value and all(type(bound) in (int, float) for bound in bounds))
     low, high = np.rint(np.divide(bounds, numbers["scale"])) + numbers["zero_point"]
     meant(low <= np.iinfo(dtype).min and np.iinfo(dtype).max <= high)
