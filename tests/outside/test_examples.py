@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import transformers
 import yaml
 from outside.downloads import MODELS as PUBLISHED
 from paddle_models import MODELS, assert_close, recorded
@@ -50,3 +51,13 @@ def test_dask_workers_give_what_paddle_gave(tmp_path, rng):
     files = MODELS / "mobilenet_v3", tmp_path / "in.npy", tmp_path / "out.npy"
     example("dask_batches.py", *files, "--batch", 4)
     assert_close([np.load(tmp_path / "out.npy")], [chances[rows]])
+
+
+def test_a_users_norm_runs_in_a_language_model(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=50257, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)
+    lines = example("own_norm.py", tmp_path)
+    assert sum(line.endswith("tokens a second") for line in lines) == 3
+    assert lines[-1].startswith("my_norm ran 96 times")
