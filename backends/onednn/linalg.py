@@ -80,11 +80,12 @@ def tiled(
 
 @kernel("matmul", ["PLAIN"], ["float32"], args=_arguments, needs_openmp=True, name="tiled")
 def tiled_matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bool) -> Run:
-    if y.ndim < 2 or transpose_x or (x.ndim < 2 < y.ndim):
+    if transpose_x or (x.ndim < 2 < y.ndim):
         raise Refused("is for rows times matrices")
     if y.ndim > 2:
         return by_matrices(ctx, x, y, transpose_y == y.layout.is_plain)
-    return by_matrix(ctx, "y", y.transposed((1, 0)) if transpose_y else y, None, (), SUMS)
+    weight = y.transposed((1, 0)) if transpose_y and y.ndim == 2 else y
+    return by_matrix(ctx, "y", weight, None, (), SUMS)
 
 
 @kernel("linear", ["PLAIN"], args=_arguments)

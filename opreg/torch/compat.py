@@ -32,6 +32,10 @@ decompositions = private("torch._decomp:decomposition_table")
 python_dispatcher = private("torch._dispatch.python:enable_python_dispatcher")
 is_copy_on_write = private("torch._C:_is_cow_tensor")
 lazy_clone = private("torch:_lazy_clone")
+enter_autocast = private("torch.amp.autocast_mode:_enter_autocast")
+exit_autocast = private("torch.amp.autocast_mode:_exit_autocast")
+wrap_with_autocast = private("torch._higher_order_ops.wrap:wrap_with_autocast")
+wrap_with_set_grad_enabled = private("torch._higher_order_ops.wrap:wrap_with_set_grad_enabled")
 # Unlike `data_ptr`, these do not count as a write.
 address_of = getattr(torch.Tensor, "const_data_ptr", None) or private("torch._C:_data_address")
 

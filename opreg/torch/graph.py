@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
 from opreg.torch import compat
+from opreg.torch.inlining import inline_blocks
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -114,6 +115,7 @@ def _with_weights_as_inputs(module: torch.fx.GraphModule) -> tuple[Any, tuple[to
 
 class Graph:
     def __init__(self, module: torch.fx.GraphModule) -> None:
+        inline_blocks(module)
         self.module, self.held = _with_weights_as_inputs(module)
         self.nodes: list[Node] = list(self.module.graph.nodes)
         self.inputs = [node for node in self.nodes if node.op == "placeholder"]

@@ -216,6 +216,20 @@ def test_an_exported_program(decomposed):
     assert (ops["fused_conv2d"], ops["layer_norm"], ops["batch_norm"]) == (1, 3, 0)
 
 
+def test_blocks_that_export_has_set_apart():
+    class Rotated(nn.Module):
+        def forward(self, x):
+            with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+                turns = (x @ x.mT).cos()
+            return turns.float().view(-1) + 1
+
+    model, x = Rotated(), torch.randn(3, 4)
+    with torch.enable_grad():
+        program = torch.export.export(model, (x,))
+    assert "wrap_with_set_grad_enabled" in str(program)
+    check(compiled(program.module(), backend="reference"), model, x, share=1e-2)
+
+
 def test_a_cache_is_written_where_it_lies():
     def step(cache, length, x):
         cache.index_copy_(1, length[None], x.tanh())

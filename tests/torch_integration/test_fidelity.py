@@ -85,7 +85,7 @@ def test_float16_is_folded_only_where_it_cannot_overflow(freeze, variance):
     model[1].running_var.fill_(variance)
     x = torch.full((1, 1, 1, 1), 0.01).half()
     trace = check(compiled(model, backend="reference", freeze=freeze), model, x, share=2e-3)
-    assert ("batch_norm" in ops_in(trace)) == (variance == 0)
+    assert ("conv2d_with_epilogue" in ops_in(trace)) == (variance == 0)
 
 
 @pytest.mark.parametrize("op", ["conv2d", "fused_conv2d"])

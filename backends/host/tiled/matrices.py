@@ -26,13 +26,13 @@ def by_matrix(
     operands: Sequence[Spec],
     expression: Expr,
 ) -> Tiled:
-    """The first input's rows times `weight`, which is a matrix and the input `name`."""
-    out, (depth, columns) = ctx.outputs[0], weight.shape
+    """The first input's rows times `weight`, which is a matrix or a column, and the input `name`."""
+    out, depth, columns = ctx.outputs[0], weight.shape[0], prod(weight.shape[1:])
     _require_sums(depth)
     threads = threads_of(ctx)
-    rows, is_transposed = out.size // columns, not weight.layout.is_plain
+    rows, is_transposed = out.size // columns, weight.ndim == 1 or not weight.layout.is_plain
     epilogue = epilogue_of(out, bias, operands, expression)
-    if not weight.constant and rows <= dots.MAX_ROWS:
+    if not weight.constant and rows <= dots.MAX_ROWS and depth <= product.LONGEST_SUM:
         if not is_transposed:
             raise Declined(f"would copy weights that are no constant for only {rows} rows")
         return Tiled(dots.prepare(threads, rows, depth, columns, *epilogue))

@@ -119,7 +119,8 @@ def _pool(code: Code, is_max: bool) -> None:
             left, right, width = across.bounds(column)
             target = out + (line * across.windows + column) * channels
             for channel, mask in _vectors(code, channels, start, stop):
-                total = code.variable(code.full(np.nan if is_max else 0))
+                corner = ((image * down.size + top) * across.size + left) * channels + channel
+                total = code.variable(x.load(corner, mask) if is_max else code.full(0))
                 for y in code.range(top, bottom):
                     pixels: Pointer = x + ((image * down.size + y) * across.size * channels)
                     for at in code.range(left, right):
@@ -130,5 +131,5 @@ def _pool(code: Code, is_max: bool) -> None:
 
 
 def _larger(top: Number, x: Number) -> Number:
-    """NaN only if both are."""
-    return np.where(top != top, x, np.where(x > top, x, top))
+    """NaN only if both are. Of equals, the first stays."""
+    return np.where(~(x <= top) & (x == x), x, top)

@@ -22,7 +22,7 @@ _TILES_IN_A_BLOCK = 16
 _LINE = 16  # floats in a cache line
 _UNROLLED = 4
 _STREAMS = 4
-_LONGEST_SUM = 2**14  # that runs on in float32 without drifting
+LONGEST_SUM = 2**14  # that runs on in float32 without drifting
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def prepare(
     then the numbers of `kind`. By default each row of a matrix holds its groups in turn.
     So does each row of the result, unless `is_batch` gives each group a matrix of its own.
     """
-    if rows == panels.groups == 1 and kind is Rows and depth <= _LONGEST_SUM:
+    if rows == panels.groups == 1 and kind is Rows and depth <= LONGEST_SUM:
         function, work = _one_row(panels.vectors, epilogue), depth * panels.columns // 2
         return function.prepare(threads, panels.count, work, depth, panels.columns, *numbers)
     tiles, count = -(-rows // panels.rows), panels.groups * panels.count
