@@ -27,7 +27,7 @@ RUNTIMES = {
 }
 
 # What of ours is held against which peer: the least ratio for a model, and for their mean.
-CONTESTS = {
+TARGETS = {
     ("compiled", BEST): (0.8, 1.0),
     ("compiled", EAGER): (None, 1.5),
     ("compiled", INDUCTOR): (None, 1.0),
@@ -83,7 +83,7 @@ def measure_batch(name: str, model: Any, batch: int, path: Path) -> Iterator[Row
         times = interleave(timers, rounds=7 if batch == 1 else 3)
         our_peak = workers["loaded"].peak_bytes()
     times[BEST] = min(times["ONNX Runtime"], times["OpenVINO"])
-    for (ours, peer), (target, _) in CONTESTS.items():
+    for (ours, peer), (target, _) in TARGETS.items():
         if peer in times:
             yield Row(f"{name}, batch {batch}, {ours}", peer, times[ours], times[peer], target)
     if batch == BATCHES[0]:
@@ -108,8 +108,8 @@ def measure() -> Iterator[Row]:
     rows: list[Row] = []
     for name in chosen():
         with tempfile.TemporaryDirectory() as folder:
-            rows += run_elsewhere(measure_model, name, Path(folder, "model.onnx"))
-    yield from rows
-    for (ours, peer), (_, target) in CONTESTS.items():
+            rows += (latest := run_elsewhere(measure_model, name, Path(folder, "model.onnx")))
+        yield from latest
+    for (ours, peer), (_, target) in TARGETS.items():
         if alike := [row for row in rows if row.case.endswith(ours) and row.peer == peer]:
             yield geometric_mean(f"geometric mean, {ours}", alike, target)

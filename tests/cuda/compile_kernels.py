@@ -19,6 +19,8 @@ from opreg.backends.cuda.window_rows import prepare_unfolding
 from tests.cuda.cases import FAMILIES, Case, cases
 
 CAPABILITY = KernelDevice.capability
+# libdevice's sine keeps the digits of a huge angle in memory. It has a table of 2/pi, or its words.
+SINE = "i2opi", str(0x3C439041)
 compiled, jobs = {}, {}
 
 
@@ -32,8 +34,7 @@ class CompilingDevice(KernelDevice):
             ptx, jobs[kernel] = job.ptx(), job
             compiled[job.key] = {
                 "kernel": kernel.py_func.__name__,
-                # libdevice's sine keeps the digits of a huge angle in memory.
-                "spills": "__local_depot" in ptx and "i2opi" not in ptx,
+                "spills": "__local_depot" in ptx and not any(map(ptx.__contains__, SINE)),
                 "parameters": ptx.partition(".entry")[2].partition(")")[0].count(".param"),
                 "words": len(list(compiler.words(arguments))) + 2,
                 "is_elf": compiler.assemble(ptx, CAPABILITY).startswith(b"\x7fELF"),

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from processes import run, run_python
+from processes import run
 from small_models import encoder
 
 import opreg
@@ -36,4 +36,4 @@ def test_an_example(name, variant, tmp_path):
 def test_the_cuda_source_compiles_without_a_gpu():
     pytest.importorskip("cuda.core")
     code = "from examples.kernels.in_cuda_cpp import compiled; print(compiled(8, 0).code[1:4])"
-    assert "ELF" in run_python(code, PYTHONPATH=str(ROOT))
+    assert "ELF" in run(sys.executable, "-c", code, cwd=ROOT)

@@ -25,7 +25,13 @@ CORE_OPS = set(
     Tile TopK Transpose Trilu Unsqueeze Where Xor""".split()  # noqa: SIM905
 )
 CORE_TYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bhiqBHIQefd"}
-RANDOM = "bernoulli", "random_uniform", "random_normal"  # their expected values are one draw
+RANDOM = "bernoulli"  # its expected values are one draw
+# The rounding errors of their expected values exceed the suite's tolerance. These bound them.
+NOISY = {
+    "test_attention_4d_causal_fp16_expanded": 2**-11,  # rounds to float16 after every node
+    "test_dft_inverse": 2e-7,  # has 1.9e-7 where the exact value is 0
+    "test_dft_inverse_opset19": 2e-7,
+}
 
 
 def is_core(case):
@@ -48,13 +54,14 @@ def check(case):
                 np.testing.assert_array_equal(got, want)
             else:
                 rtol = 2**-6 if want.dtype.name == "bfloat16" else case.rtol  # as ONNX's runner
-                np.testing.assert_allclose(np.float64(got), np.float64(want), rtol, case.atol)
+                atol = NOISY.get(case.name, case.atol)
+                np.testing.assert_allclose(np.float64(got), np.float64(want), rtol, atol)
 
 
 @pytest.mark.filterwarnings("ignore::opreg.FallbackWarning")
 def test_the_suite():
     with warnings.catch_warnings(action="ignore"):
-        cases = [x for x in collect_testcases() if not any(word in x.name for word in RANDOM)]
+        cases = [x for x in collect_testcases() if RANDOM not in x.name]
     refused, wrong = {}, {}
     for case in cases:
         try:

@@ -26,7 +26,7 @@ def by_matrix(
     operands: Sequence[Spec],
     expression: Expr,
 ) -> Tiled:
-    """The first input's rows times `weight`, which is a matrix or a column, and the input `name`."""
+    """The first input's rows times `weight`, a matrix or a column, which is the input `name`."""
     out, depth, columns = ctx.outputs[0], weight.shape[0], prod(weight.shape[1:])
     _require_sums(depth)
     threads = threads_of(ctx)
