@@ -100,7 +100,7 @@ class Layout(str):
         return self if self.same_bytes(taken, old) else taken, left
 
     def pack(self, plain: np.ndarray) -> np.ndarray:
-        """A new physical array with the values of `plain`, spare lanes zero."""
+        """A new physical array with the values of `plain`, padded with zeros."""
         sizes = dict(self.blocks)
         spare = [(0, -extent % sizes.get(axis, 1)) for axis, extent in enumerate(plain.shape)]
         if any(after for _, after in spare):

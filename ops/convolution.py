@@ -34,11 +34,14 @@ def normalize(input: Spec, filter: Spec, *_: Spec | None, **attrs: Any) -> Attrs
     }
 
 
-def sweeps(size: windows.Pair, filter: Any, attrs: Attrs) -> list[windows.Sweep]:
+def window_axes(size: windows.Pair, filter: Any, attrs: Attrs) -> list[windows.WindowAxis]:
     """How a filter moves over an image of `size`, given normalised attributes."""
-    return windows.sweeps(
+    return windows.window_axes(
         size, filter.shape[2:], attrs["strides"], attrs["dilations"], attrs["paddings"]
     )
+
+
+sweeps = window_axes  # the name in plug-ins that were copied from the released example
 
 
 def output_shape(input: Spec, filter: Spec, attrs: Attrs) -> tuple[int, ...]:
@@ -48,7 +51,11 @@ def output_shape(input: Spec, filter: Spec, attrs: Attrs) -> tuple[int, ...]:
         checks.refuse(expected, channels)
     if filter.shape[0] % groups:
         checks.refuse(f"output channels that {groups} groups divide", filter.shape[0])
-    return batch, filter.shape[0], *(axis.count() for axis in sweeps(tuple(size), filter, attrs))
+    return (
+        batch,
+        filter.shape[0],
+        *(axis.count() for axis in window_axes(tuple(size), filter, attrs)),
+    )
 
 
 def _conv2d_specs(input: Spec, filter: Spec, **attrs: Any) -> Spec:
@@ -73,7 +80,7 @@ def fused_conv2d_specs(
 def correlate(input: np.ndarray, filter: np.ndarray, attrs: Attrs) -> np.ndarray:
     """The convolution of two arrays of one dtype, summed in that dtype."""
     (batch, _, *size), groups = input.shape, attrs["groups"]
-    axes = sweeps(tuple(size), filter, attrs)
+    axes = window_axes(tuple(size), filter, attrs)
     counts = tuple(axis.count() for axis in axes)
     images = input.reshape(batch, groups, filter.shape[1], *size)
     weights = filter.reshape(groups, -1, *filter.shape[1:])

@@ -42,7 +42,7 @@ def _normalize(rank: int, input: Spec, filter: Spec, bias: Spec | None, **attrs:
 def _specs(input: Any, filter: Any, bias: Any, **attrs: Any) -> Spec:
     channels = filter.shape[1] * attrs["groups"]
     checks.expect(input.shape[1] == channels, f"{channels} input channels", input.shape[1])
-    axes = nd_windows.sweeps(input.shape[2:], filter.shape[2:], attrs)
+    axes = nd_windows.window_axes(input.shape[2:], filter.shape[2:], attrs)
     return _output(input, bias, filter.shape[0], [axis.count() for axis in axes])
 
 
@@ -61,7 +61,7 @@ def _in_groups(array: np.ndarray, groups: int) -> np.ndarray:
 def _reference(input: np.ndarray, filter: np.ndarray, bias: Any, **attrs: Any) -> np.ndarray:
     out, groups = _start(_specs(input, filter, bias, **attrs), bias), attrs["groups"]
     axes, weights = (
-        nd_windows.sweeps(input.shape[2:], filter.shape[2:], attrs),
+        nd_windows.window_axes(input.shape[2:], filter.shape[2:], attrs),
         _in_groups(filter, groups),
     )
     for tap, holding, pixels in nd_windows.taps(axes, out.shape[2:]):
@@ -99,7 +99,7 @@ def _transpose_attrs(x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> 
 
 
 def _transposed_size(x: Any, filter: Any, attrs: Attrs) -> list[int]:
-    axes = nd_windows.sweeps(x.shape[2:], filter.shape[2:], attrs)
+    axes = nd_windows.window_axes(x.shape[2:], filter.shape[2:], attrs)
     return [
         (axis.size - 1) * axis.stride + axis.span - axis.before - axis.after + extra
         for axis, extra in zip(axes, attrs["output_padding"], strict=True)
@@ -116,7 +116,7 @@ def _transpose_specs(x: Any, filter: Any, bias: Any, **attrs: Any) -> Spec:
 def spread(x: np.ndarray, filter: np.ndarray, bias: Any, **attrs: Any) -> np.ndarray:
     """The transposed convolution, as one product for each image and tap."""
     out, groups = _start(_transpose_specs(x, filter, bias, **attrs), bias), attrs["groups"]
-    axes = nd_windows.sweeps(out.shape[2:], filter.shape[2:], attrs)
+    axes = nd_windows.window_axes(out.shape[2:], filter.shape[2:], attrs)
     for tap, sources, targets in nd_windows.taps(axes, x.shape[2:]):
         weights = np.ascontiguousarray(_in_groups(filter, groups)[tap].mT)
         for image, sums in zip(x, out, strict=True):
@@ -156,7 +156,7 @@ def _bias_gradient(call: Call, bias: Any, out_grad: Any) -> Any:
 
 def _gradients(call: Call, input: Any, filter: Any, bias: Any, out_grad: Any, **attrs: Any) -> Any:
     shapes, groups = (input.shape[2:], filter.shape[2:]), attrs["groups"]
-    axes = nd_windows.sweeps(*shapes, nd_windows.explicit(*shapes, attrs))
+    axes = nd_windows.window_axes(*shapes, nd_windows.explicit(*shapes, attrs))
     patches = nd_windows.patches(call, input, axes, out_grad.shape[2:], groups)
     return (
         nd_windows.spread_back(call, out_grad, filter, axes, groups),
@@ -169,7 +169,7 @@ def _transpose_gradients(
     call: Call, x: Any, filter: Any, bias: Any, out_grad: Any, **attrs: Any
 ) -> Any:
     steps, groups = nd_windows.steps(x.ndim - 2, attrs, -checks.MAX_EXTENT), attrs["groups"]
-    axes = nd_windows.sweeps(out_grad.shape[2:], filter.shape[2:], steps)
+    axes = nd_windows.window_axes(out_grad.shape[2:], filter.shape[2:], steps)
     patches = nd_windows.patches(call, out_grad, axes, x.shape[2:], groups)
     weights = call("reshape", filter, (groups, -1, patches.shape[2]))
     return (

@@ -17,7 +17,7 @@ from opreg.ops.nd_convolution import as_rows, as_sequence
 from opreg.ops.precision import in_float64
 from opreg.ops.reduction import lowest_and_highest
 from opreg.ops.sampling import DType, Rng, contested, values
-from opreg.ops.windows import Sweep
+from opreg.ops.windows import WindowAxis
 from opreg.tensors import TensorLike
 
 _POOLED = (*FLOATS, "int8", "uint8")
@@ -37,10 +37,10 @@ def _normalize(x: Spec, **attrs: Any) -> Attrs:
     return nd_windows.explicit(x.shape[2:], kernel, attrs) | flags | {"kernel_size": kernel}
 
 
-def _windows(x: Any, attrs: Attrs) -> list[tuple[Sweep, int]]:
+def _windows(x: Any, attrs: Attrs) -> list[tuple[WindowAxis, int]]:
     """Each axis, and the number of its windows. `ceil_mode` adds none that starts past the end."""
     found = []
-    for axis in nd_windows.sweeps(x.shape[2:], attrs["kernel_size"], attrs):
+    for axis in nd_windows.window_axes(x.shape[2:], attrs["kernel_size"], attrs):
         count = axis.count(attrs["ceil_mode"])
         starts_outside = (count - 1) * axis.stride >= axis.size + axis.before
         found.append((axis, count - (attrs["ceil_mode"] and starts_outside)))
@@ -60,7 +60,7 @@ def _filled(x: np.ndarray, at: int, count: int, value: Any) -> np.ndarray:
     return np.full((*x.shape[:at], count, *x.shape[at + 1 :]), value, x.dtype)
 
 
-def _taps(at: int, axis: Sweep, count: int) -> Iterator[tuple[Any, Any]]:
+def _taps(at: int, axis: WindowAxis, count: int) -> Iterator[tuple[Any, Any]]:
     before = (slice(None),) * at
     return (((*before, holding), (*before, pixels)) for _, holding, pixels in axis.taps(count))
 
@@ -69,9 +69,9 @@ def _loser(dtype: DType) -> Any:
     return np.nan if is_inexact(dtype) else lowest_and_highest(dtype)[0]
 
 
-def _divisors(axis: Sweep, count: int, exclusive: bool) -> np.ndarray:
+def _divisors(axis: WindowAxis, count: int, exclusive: bool) -> np.ndarray:
     if not exclusive:  # padding counts as pixels, but not what `ceil_mode` lets hang over it
-        axis = Sweep(
+        axis = WindowAxis(
             axis.size + axis.before + axis.after, axis.kernel, axis.stride, axis.dilation, 0, 0
         )
     divisors = np.zeros(count, np.float32)

@@ -11,7 +11,7 @@ from opreg import Spec
 from opreg.op import Attrs
 from opreg.ops import checks, windows
 from opreg.ops.composing import Call
-from opreg.ops.windows import Sweep
+from opreg.ops.windows import WindowAxis
 
 Shape = tuple[int, ...]
 
@@ -44,7 +44,7 @@ def explicit(size: Shape, kernel: Shape, attrs: Attrs) -> Attrs:
     if algorithm == "EXPLICIT":
         return normal
     pads: list[int] = []
-    for axis in sweeps(size, kernel, normal):
+    for axis in window_axes(size, kernel, normal):
         covered = (axis.size - 1) // axis.stride * axis.stride + axis.span
         total = 0 if algorithm == "VALID" else max(covered - axis.size, 0)
         before = (total + (algorithm == "SAME_LOWER")) // 2
@@ -52,18 +52,20 @@ def explicit(size: Shape, kernel: Shape, attrs: Attrs) -> Attrs:
     return normal | {"paddings": tuple(pads)}
 
 
-def sweeps(size: Shape, kernel: Shape, attrs: Attrs) -> list[Sweep]:
-    return windows.sweeps(size, kernel, attrs["strides"], attrs["dilations"], attrs["paddings"])
+def window_axes(size: Shape, kernel: Shape, attrs: Attrs) -> list[WindowAxis]:
+    return windows.window_axes(
+        size, kernel, attrs["strides"], attrs["dilations"], attrs["paddings"]
+    )
 
 
-def taps(axes: Sequence[Sweep], counts: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+def taps(axes: Sequence[WindowAxis], counts: Sequence[int]) -> Iterator[tuple[Any, ...]]:
     """For each tap, three NumPy indices of the last axes: of the tap in a filter, of the windows in
     which it is no padding, and of the pixels that it reads."""
-    for found in product(*map(Sweep.taps, axes, counts)):
+    for found in product(*map(WindowAxis.taps, axes, counts)):
         yield tuple((..., *index) for index in zip(*found, strict=True))
 
 
-def patches(call: Call, x: Any, axes: Sequence[Sweep], counts: Shape, groups: int) -> Any:
+def patches(call: Call, x: Any, axes: Sequence[WindowAxis], counts: Shape, groups: int) -> Any:
     """The windows of `x` as columns: `[batch, groups, channels of a group * taps, windows]`."""
     (batch, channels, *size), kernel = x.shape, [axis.kernel for axis in axes]
     pixels = np.arange(prod(size)).reshape(size)
@@ -75,7 +77,7 @@ def patches(call: Call, x: Any, axes: Sequence[Sweep], counts: Shape, groups: in
     return call("reshape", call("gather", flat, places, 2), shape)
 
 
-def spread_back(call: Call, sums: Any, filter: Any, axes: Sequence[Sweep], groups: int) -> Any:
+def spread_back(call: Call, sums: Any, filter: Any, axes: Sequence[WindowAxis], groups: int) -> Any:
     """The adjoint of a convolution whose windows moved along `axes`."""
     paddings: list[int] = []
     for axis, count in zip(axes, sums.shape[2:], strict=True):

@@ -26,15 +26,15 @@ def _normalize(x: Spec, **attrs: Any) -> Attrs:
     return normal | {"paddings": pads if len(pads) == 4 else pads * 2}
 
 
-def sweeps(size: windows.Pair, kernel: windows.Pair, attrs: Attrs) -> list[windows.Sweep]:
+def window_axes(size: windows.Pair, kernel: windows.Pair, attrs: Attrs) -> list[windows.WindowAxis]:
     """How a kernel moves over an image of `size`, given normalised attributes."""
     top, left, bottom, right = attrs["paddings"]
     pads = (top, bottom, left, right)
-    return windows.sweeps(size, kernel, attrs["strides"], attrs["dilations"], pads)
+    return windows.window_axes(size, kernel, attrs["strides"], attrs["dilations"], pads)
 
 
 def _counts(size: windows.Pair, kernel: windows.Pair, attrs: Attrs) -> windows.Pair:
-    return tuple(axis.count() for axis in sweeps(size, kernel, attrs))
+    return tuple(axis.count() for axis in window_axes(size, kernel, attrs))
 
 
 def _im2col_specs(im: Spec, *, kernel_sizes: windows.Pair, col_format: str, **attrs: Any) -> Spec:
@@ -73,7 +73,7 @@ def _gather(images: np.ndarray, kernel: windows.Pair, attrs: Attrs) -> np.ndarra
     size = images.shape[-2:]
     counts = _counts(size, kernel, attrs)
     col = np.zeros((*images.shape[:-2], *kernel, *counts), images.dtype)
-    for i, j, holding, pixels in windows.taps(sweeps(size, kernel, attrs), counts):
+    for i, j, holding, pixels in windows.taps(window_axes(size, kernel, attrs), counts):
         col[..., i, j, :, :][holding] = images[pixels]
     return col
 
@@ -84,7 +84,7 @@ def _scatter(col: np.ndarray, size: windows.Pair, attrs: Attrs) -> np.ndarray:
     precise = np.complex128 if col.dtype.kind == "c" else np.float64
     images = np.zeros((*col.shape[:-4], *size), precise)
     for i, j, holding, pixels in windows.taps(
-        sweeps(size, col.shape[-4:-2], attrs), col.shape[-2:]
+        window_axes(size, col.shape[-4:-2], attrs), col.shape[-2:]
     ):
         images[pixels] += col[..., i, j, :, :][holding].astype(precise)
     return images.astype(col.dtype)

@@ -47,14 +47,16 @@ def normalize(x: Spec, *gradient_inputs: Spec, **attrs: Any) -> Attrs:
     return {name: normal[name] for name in attrs}
 
 
-def _sweeps(size: windows.Pair, attrs: Attrs) -> list[windows.Sweep]:
-    return windows.sweeps(size, attrs["kernel_size"], attrs["strides"], (1, 1), attrs["paddings"])
+def _window_axes(size: windows.Pair, attrs: Attrs) -> list[windows.WindowAxis]:
+    return windows.window_axes(
+        size, attrs["kernel_size"], attrs["strides"], (1, 1), attrs["paddings"]
+    )
 
 
 def window_bounds(size: windows.Pair, attrs: Attrs) -> list[np.ndarray]:
     """Per axis, a row for each window: its first pixel, its end, and its length for an average."""
     bounds = []
-    for axis in _sweeps(size, attrs):
+    for axis in _window_axes(size, attrs):
         if attrs["adaptive"]:
             cell = np.arange(axis.kernel)
             start, end = cell * axis.size // axis.kernel, -(-(cell + 1) * axis.size // axis.kernel)
@@ -69,7 +71,7 @@ def window_bounds(size: windows.Pair, attrs: Attrs) -> list[np.ndarray]:
 
 def pool2d_specs(x: Spec, **attrs: Any) -> Spec:
     counts = list(attrs["kernel_size"])
-    for at, axis in enumerate(() if attrs["adaptive"] else _sweeps(x.shape[2:], attrs)):
+    for at, axis in enumerate(() if attrs["adaptive"] else _window_axes(x.shape[2:], attrs)):
         counts[at] = axis.count(attrs.get("ceil_mode", False))
         if axis.before >= axis.kernel or (counts[at] - 1) * axis.stride - axis.before >= axis.size:
             checks.refuse(

@@ -40,7 +40,7 @@ def _normalize(x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Attrs:
 def _base_size(x: Any, filter: Any, attrs: Attrs) -> tuple[int, ...]:
     return tuple(
         (axis.size - 1) * axis.stride + axis.span - axis.before - axis.after
-        for axis in convolution.sweeps(x.shape[2:], filter, attrs)
+        for axis in convolution.window_axes(x.shape[2:], filter, attrs)
     )
 
 
@@ -67,7 +67,7 @@ def _reference(x: np.ndarray, filter: np.ndarray, bias: Any, **attrs: Any) -> np
     weights = operand(filter).reshape(groups, -1, *filter.shape[1:])
     images = operand(x).reshape(len(x), *weights.shape[:2], *x.shape[2:])
     out = np.zeros((len(x), groups, filter.shape[1], *spec.shape[2:]))
-    axes = convolution.sweeps(spec.shape[2:], filter, attrs)
+    axes = convolution.window_axes(spec.shape[2:], filter, attrs)
     for i, j, sources, targets in windows.taps(axes, x.shape[2:]):
         out[targets] += np.einsum(
             "ngchw,gcm->ngmhw", images[sources], weights[..., i, j], optimize=True

@@ -12,7 +12,7 @@ Region = tuple[Any, slice, slice]
 
 
 @dataclass(frozen=True)
-class Sweep:
+class WindowAxis:
     """A window's way along one axis of `size` pixels, padded by `before` and `after`."""
 
     size: int
@@ -45,13 +45,15 @@ class Sweep:
                 yield tap, slice(first, last + 1), slice(start, stop, self.stride)
 
 
-def sweeps(size: Pair, kernel: Pair, strides: Pair, dilations: Pair, pads: Pair) -> list[Sweep]:
-    """The sweeps along height and width. `pads` is (top, bottom, left, right)."""
+def window_axes(
+    size: Pair, kernel: Pair, strides: Pair, dilations: Pair, pads: Pair
+) -> list[WindowAxis]:
+    """Height and width. `pads` is (top, bottom, left, right)."""
     axes = zip(size, kernel, strides, dilations, pads[::2], pads[1::2], strict=True)
-    return [Sweep(*axis) for axis in axes]
+    return [WindowAxis(*axis) for axis in axes]
 
 
-def taps(axes: Sequence[Sweep], counts: Pair) -> Iterator[tuple[int, int, Region, Region]]:
+def taps(axes: Sequence[WindowAxis], counts: Pair) -> Iterator[tuple[int, int, Region, Region]]:
     """For each tap (i, j): indices of the windows that hold it and of the pixels that it reads."""
     rows, columns = (axis.taps(count) for axis, count in zip(axes, counts, strict=True))
     for (i, window_rows, pixel_rows), (j, window_columns, pixel_columns) in product(rows, columns):

@@ -37,7 +37,7 @@ def test_logits_match_torch_with_few_reorders(cat, backend, layout):
             got = model(batch).numpy()
     assert np.abs(got - want).max() <= 1e-4 * np.abs(want).max()
     assert not [step for step in trace.transforms if step.source.constant]
-    if layout != "nChw16c":  # which takes detours on a CPU without AVX-512
+    if layout != "nChw16c":  # which is reordered on a CPU without AVX-512
         assert len(trace.transforms) <= 3
 
 

@@ -12,7 +12,7 @@ from opreg.backends.cpu.simd import call_generated
 from opreg.backends.cpu.windows import Axis, axes_of
 from opreg.codegen import Elementwise
 from opreg.dtypes import sum_dtype
-from opreg.ops.convolution import sweeps
+from opreg.ops.convolution import window_axes
 from opreg.ops.fused import SUMS, epilogue_of, operands_of
 
 # Takes the context, then input, filter, out, bias and the epilogue.
@@ -66,7 +66,7 @@ def _fused(
     method: Method, ctx: Context, input: Spec, filter: Spec, more: Any, attrs: Any
 ) -> Callable[..., np.ndarray]:
     sums, epilogue = ctx.outputs[0], epilogue_of(attrs, bool(more))
-    axes = axes_of(sweeps(input.shape[2:], filter, attrs), sums.shape[2:])
+    axes = axes_of(window_axes(input.shape[2:], filter, attrs), sums.shape[2:])
     (filters, channels, *_), groups = filter.shape, attrs["groups"]
     convolve = method(ctx, input, Geometry(*axes, groups, channels, filters // groups))
     no_bias = np.zeros(filters, input.dtype)

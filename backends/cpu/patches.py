@@ -14,7 +14,7 @@ from opreg.backends.cpu.precision import as_bits
 from opreg.backends.cpu.simd import at, fill, lanes_of
 from opreg.backends.cpu.windows import Axis, axes_of, pixel, windows_reaching
 from opreg.backends.host.kernel import in_sum_dtype
-from opreg.ops.patches import sweeps
+from opreg.ops.patches import window_axes
 
 Run = Callable[[Context, np.ndarray], np.ndarray]
 Linear = Callable[[Context, np.ndarray, np.ndarray], Any]
@@ -91,8 +91,8 @@ def _scatter_pixels(
 
 
 def _axes(image: Spec, kernel: tuple[int, ...], attrs: dict[str, Any]) -> tuple[Axis, Axis]:
-    both = sweeps(image.shape[-2:], kernel, attrs)
-    return axes_of(both, [sweep.count() for sweep in both])
+    both = window_axes(image.shape[-2:], kernel, attrs)
+    return axes_of(both, [along.count() for along in both])
 
 
 def _by_parts(apply: Linear) -> Run:

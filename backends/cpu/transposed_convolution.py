@@ -21,7 +21,7 @@ from opreg.backends.cpu.simd import Pointer, at, fill, lanes_of
 from opreg.backends.cpu.threads import THREADS
 from opreg.backends.cpu.windows import Axis, axes_of, pixel, windows_reaching
 from opreg.dtypes import sum_dtype
-from opreg.ops.convolution import sweeps
+from opreg.ops.convolution import window_axes
 
 _BLOCK = 4 * ROWS  # output channels that are summed together
 _BAND_BYTES = 1 << 18  # of scratch memory, to stay in the second-level cache
@@ -177,7 +177,7 @@ def gemm_col2im(
     ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any
 ) -> Callable[..., np.ndarray]:
     out, groups = ctx.outputs[0], attrs["groups"]
-    rows, columns = axes_of(sweeps(out.shape[2:], filter, attrs), x.shape[2:])
+    rows, columns = axes_of(window_axes(out.shape[2:], filter, attrs), x.shape[2:])
     tasks, tiling, sizes = _plan(x, filter, groups, rows, columns)
     work = work_of(x.size, filter.size // filter.shape[0]) + 2 * out.size
     geometry = (rows, columns, x.layout == "NHWC", tiling)

@@ -26,7 +26,7 @@ def conv3d(
 ) -> np.ndarray:
     out, channels, kernel = ctx.output(), input.shape[1], filter.shape[2:]
     weights = filter.reshape(attrs["groups"], -1, filter[0].size)
-    axes, size = nd_windows.sweeps(input.shape[2:], kernel, attrs), out.shape[2:]
+    axes, size = nd_windows.window_axes(input.shape[2:], kernel, attrs), out.shape[2:]
     tile = _tile(size, _BUFFER // max(channels * prod(kernel), len(filter)))
     for corner in product(*map(range, (0, 0, 0), size, tile)):
         part = out[..., *(slice(first, first + n) for first, n in zip(corner, tile, strict=True))]

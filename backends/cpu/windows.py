@@ -18,7 +18,7 @@ from opreg.backends.cpu.simd import (
     load_where,
     store,
 )
-from opreg.ops.windows import Sweep
+from opreg.ops.windows import WindowAxis
 
 
 class Axis(NamedTuple):
@@ -32,10 +32,10 @@ class Axis(NamedTuple):
     before: int
 
 
-def axes_of(sweeps: Sequence[Sweep], counts: Sequence[int]) -> tuple[Axis, Axis]:
+def axes_of(window_axes: Sequence[WindowAxis], counts: Sequence[int]) -> tuple[Axis, Axis]:
     rows, columns = (
-        Axis(sweep.size, count, sweep.kernel, sweep.stride, sweep.dilation, sweep.before)
-        for sweep, count in zip(sweeps, counts, strict=True)
+        Axis(along.size, count, along.kernel, along.stride, along.dilation, along.before)
+        for along, count in zip(window_axes, counts, strict=True)
     )
     return rows, columns
 

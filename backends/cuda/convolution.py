@@ -74,7 +74,7 @@ def form_of(
 ) -> tuple[tuple[Any, Any], Product, list[Dimension]]:
     """The left factor, the product and its batches, for a filter `[OC, kh, kw, C/groups]`."""
     (x, filter), (out,), groups = map(_widened, ctx.inputs[:2]), ctx.outputs, attrs["groups"]
-    rows, columns = map(axis_of, convolution.sweeps(x.shape[2:], filter, attrs), out.shape[2:])
+    rows, columns = map(axis_of, convolution.window_axes(x.shape[2:], filter, attrs), out.shape[2:])
     group_channels, outputs = x.shape[1] // groups, out.shape[1] // groups
     sizes = columns.windows, rows.windows, group_channels, columns.kernel
     left: tuple[Any, Any] = element, Patches(rows, columns, x.shape[1], *map(divisor, sizes))

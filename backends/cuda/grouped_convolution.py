@@ -137,7 +137,7 @@ def _grouping(x: Spec, filter: Spec, out: Spec, attrs: Any) -> tuple[int, Groupi
     (batch, outputs, height, width), inputs = out.shape, filter.shape[1]
     group_outputs, itemsize = outputs // attrs["groups"], x.dtype.itemsize
     is_depthwise = inputs == group_outputs == 1
-    down, across = convolution.sweeps(x.shape[2:], filter, attrs)
+    down, across = convolution.window_axes(x.shape[2:], filter, attrs)
     run = _run_length(out, across.stride)
     lanes = vector_lanes(itemsize, outputs if is_depthwise else group_outputs, most=MOST_LANES)
     depth = vector_lanes(itemsize, inputs, most=MOST_LANES)
@@ -164,7 +164,7 @@ def _narrow_groups(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: A
     fills_fragments = min(filter.shape[0] // groups, filter.shape[1]) == WIDEST_GROUP
     if fills_fragments and x.dtype.itemsize == 2 and has_tensor_cores(ctx):
         return "leaves groups this wide to tensor cores"
-    return tiles.too_large(convolution.sweeps(x.shape[2:], filter, attrs))
+    return tiles.too_large(convolution.window_axes(x.shape[2:], filter, attrs))
 
 
 @kernel(*CONVOLUTIONS, layout="NHWC", priority=vendor.PRIORITY + 1, supports=_narrow_groups)

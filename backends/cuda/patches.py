@@ -40,7 +40,7 @@ from opreg.backends.cuda.tiles import (
 )
 from opreg.layouts import strides_of
 from opreg.ops import patches
-from opreg.ops.windows import Sweep
+from opreg.ops.windows import WindowAxis
 
 MAX_TAPS = 49  # of a tile
 STAGED_BYTES = 176  # a thread's share of a block's shared memory
@@ -207,7 +207,7 @@ class Problem(NamedTuple):
     """One call of any of the four ops."""
 
     image: Spec
-    sweeps: Sequence[Sweep]
+    window_axes: Sequence[WindowAxis]
     counts: Sequence[int]
     is_ocf: bool
 
@@ -217,17 +217,17 @@ class Problem(NamedTuple):
         image, col = (made, given) if "output_sizes" in attrs else (given, made)
         is_ocf = attrs.get("col_format") == "OCF"
         kernel = attrs.get("kernel_sizes") or (col.shape[3:] if is_ocf else col.shape[1:3])
-        sweeps = patches.sweeps(image.shape[-2:], kernel, attrs)
-        return cls(image, sweeps, [sweep.count() for sweep in sweeps], is_ocf)
+        window_axes = patches.window_axes(image.shape[-2:], kernel, attrs)
+        return cls(image, window_axes, [along.count() for along in window_axes], is_ocf)
 
     @property
     def taps(self) -> int:
-        return prod(sweep.kernel for sweep in self.sweeps)
+        return prod(along.kernel for along in self.window_axes)
 
     @property
     def strides(self) -> ColStrides:
         """With its channels first, an image is planes of one channel, so `channel` is idle."""
-        patch = self.image.shape[-3], *(sweep.kernel for sweep in self.sweeps)
+        patch = self.image.shape[-3], *(along.kernel for along in self.window_axes)
         if self.is_ocf:
             y, z, channel, i, j = strides_of((*self.counts, *patch))
         else:
@@ -236,7 +236,7 @@ class Problem(NamedTuple):
 
     def general(self, grid: Sequence[int], by: Sequence[int]) -> tuple[Any, ...]:
         channels = tiles.planes_and_channels(self.image)[1]
-        axes = map(tiles.axis_of, self.sweeps, self.counts)
+        axes = map(tiles.axis_of, self.window_axes, self.counts)
         sizes = channels, grid[1], grid[0], by[1], by[0]
         return *axes, Grid(*map(divisor, sizes)), self.strides
 
@@ -253,7 +253,7 @@ def _small_windows(ctx: Context, x: Spec, **attrs: Any) -> str | None:
     is_staged = problem.is_ocf and "kernel_sizes" in attrs
     if is_staged and problem.taps * x.dtype.itemsize > STAGED_BYTES:
         return f"takes patches of up to {STAGED_BYTES} bytes a channel"
-    return tiles.too_large(problem.sweeps)
+    return tiles.too_large(problem.window_axes)
 
 
 _TILED = {"name": "tiled", "priority": 1, "supports": _small_windows, "args": _image_layout}
@@ -263,7 +263,7 @@ _GENERAL = {"name": "general", "args": _image_layout}
 @kernel("im2col", "unfold", **_TILED)
 def unfold_tiled(ctx: Context, image: Spec, **attrs: Any) -> Run:
     problem, pointer = Problem.of(ctx, attrs), raw(image.dtype)
-    geometry = image, problem.sweeps, problem.counts
+    geometry = image, problem.window_axes, problem.counts
     if not problem.is_ocf:
         count, tiling = tiles.tile(*geometry, rows=1)
         return runner(ctx, prepare(ctx, _unfold_tile, count, pointer, pointer, tiling))
@@ -280,13 +280,13 @@ def unfold_tiled(ctx: Context, image: Spec, **attrs: Any) -> Run:
 @kernel("col2im", "fold", **_TILED)
 def fold_tiled(ctx: Context, col: Spec, **attrs: Any) -> Run:
     problem = Problem.of(ctx, attrs)
-    image, sweeps, strides = problem.image, problem.sweeps, problem.strides
+    image, window_axes, strides = problem.image, problem.window_axes, problem.strides
     if problem.is_ocf:
-        rows, columns = (max(4 // sweep.stride, 1) for sweep in sweeps)
+        rows, columns = (max(4 // along.stride, 1) for along in window_axes)
         form = {"rows": rows, "columns": columns, "widest": 1}
     else:
-        form = {"rows": 1, "widest": tiles.one_vector_of_pixels(image, sweeps)}
-    count, tiling = tiles.tile(image, sweeps, problem.counts, over_pixels=True, **form)
+        form = {"rows": 1, "widest": tiles.one_vector_of_pixels(image, window_axes)}
+    count, tiling = tiles.tile(image, window_axes, problem.counts, over_pixels=True, **form)
     side = tiling.windows._replace(step=strides.z if problem.is_ocf else Fixed(1))
     return runner(ctx, prepare(ctx, _fold_tile, count, col.dtype, col.dtype, tiling, strides, side))
 

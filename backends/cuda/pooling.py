@@ -272,20 +272,24 @@ def _max_pool_grad(
     x_grad[at] = total
 
 
-def _sweeps(x: Spec, attrs: Any) -> list[windows.Sweep]:
+def _window_axes(x: Spec, attrs: Any) -> list[windows.WindowAxis]:
     size, kernel = x.shape[2:], attrs["kernel_size"]
-    return windows.sweeps(size, kernel, attrs["strides"], (1, 1), attrs["paddings"])
+    return windows.window_axes(size, kernel, attrs["strides"], (1, 1), attrs["paddings"])
 
 
 def _small_windows(ctx: Context, x: Spec, *others: Spec, **attrs: Any) -> str | None:
-    return "takes windows of one size" if attrs["adaptive"] else tiles.too_large(_sweeps(x, attrs))
+    return (
+        "takes windows of one size"
+        if attrs["adaptive"]
+        else tiles.too_large(_window_axes(x, attrs))
+    )
 
 
 @kernel("max_pool2d_v2", "pool2d", layout=IMAGE_LAYOUTS, priority=1, supports=_small_windows)
 def tiled(ctx: Context, x: Spec, **attrs: Any) -> Run:
     out, *saved_idx = ctx.outputs
     widest = INDEX_LANES if saved_idx else 8
-    count, tiling = tiles.tile(x, _sweeps(x, attrs), out.shape[2:], rows=2, widest=widest)
+    count, tiling = tiles.tile(x, _window_axes(x, attrs), out.shape[2:], rows=2, widest=widest)
     if attrs.get("pooling_type") == "avg":
         bounds = [each.astype(INDEX) for each in window_bounds(x.shape[2:], attrs)]
         launch = prepare(ctx, _average_tile, count, x.dtype, INDEX, INDEX, x.dtype, tiling)
@@ -314,13 +318,13 @@ def general(ctx: Context, x: Spec, **attrs: Any) -> Run:
     "max_pool2d_v2_grad", layout=IMAGE_LAYOUTS, name="tiled", priority=1, supports=_small_windows
 )
 def tiled_grad(ctx: Context, x: Spec, out: Spec, *gradient: Spec, **attrs: Any) -> Run:
-    sweeps = _sweeps(x, attrs)
+    window_axes = _window_axes(x, attrs)
     count, tiling = tiles.tile(
         x,
-        sweeps,
+        window_axes,
         out.shape[2:],
-        rows=max(2 // sweeps[0].stride, 1),
-        widest=min(tiles.one_vector_of_pixels(x, sweeps), INDEX_LANES),
+        rows=max(2 // window_axes[0].stride, 1),
+        widest=min(tiles.one_vector_of_pixels(x, window_axes), INDEX_LANES),
         over_pixels=True,
     )
     launch = prepare(ctx, _max_pool_grad_tile, count, INDEX, x.dtype, x.dtype, tiling)
@@ -330,6 +334,6 @@ def tiled_grad(ctx: Context, x: Spec, out: Spec, *gradient: Spec, **attrs: Any) 
 @kernel("max_pool2d_v2_grad", layout=IMAGE_LAYOUTS, name="general")
 def general_grad(ctx: Context, x: Spec, out: Spec, *gradient: Spec, **attrs: Any) -> Run:
     count, cells = cells_over(out, x, widest=1)
-    axes = map(tiles.axis_of, _sweeps(x, attrs), out.shape[2:])
+    axes = map(tiles.axis_of, _window_axes(x, attrs), out.shape[2:])
     launch = prepare(ctx, _max_pool_grad, count, INDEX, x.dtype, x.dtype, cells, *axes)
     return runner(ctx, launch, unread=2)

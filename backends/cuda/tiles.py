@@ -25,7 +25,7 @@ from opreg.backends.cuda.language import (
     vector_lanes,
 )
 from opreg.ops import checks
-from opreg.ops.windows import Sweep
+from opreg.ops.windows import WindowAxis
 
 # Beyond these, a tile would not fit in registers.
 MAX_SPAN, MAX_STRIDE = 13, 4
@@ -70,28 +70,30 @@ def planes_and_channels(image: Spec) -> tuple[int, int]:
     return (count * channels, Fixed(1)) if image.layout.is_plain else (count, channels)
 
 
-def axis_of(sweep: Sweep, count: int) -> Axis:
-    checks.integer("an image's side on cuda", sweep.size)
-    window = sweep.kernel, sweep.stride, sweep.dilation, sweep.before
-    return Axis(sweep.size, count, divisor(sweep.stride), *window)
+def axis_of(along: WindowAxis, count: int) -> Axis:
+    checks.integer("an image's side on cuda", along.size)
+    window = along.kernel, along.stride, along.dilation, along.before
+    return Axis(along.size, count, divisor(along.stride), *window)
 
 
-def fixed_axis(sweep: Sweep, count: int, tile: int) -> Axis:
+def fixed_axis(along: WindowAxis, count: int, tile: int) -> Axis:
     """An axis whose window and tile are compiled in."""
-    axis = axis_of(sweep, count)._replace(tile=tile)
+    axis = axis_of(along, count)._replace(tile=tile)
     return Axis(*axis[:3], *map(Fixed, axis[3:]))
 
 
-def too_large(sweeps: Sequence[Sweep]) -> str | None:
+def too_large(window_axes: Sequence[WindowAxis]) -> str | None:
     """The reason why these windows cannot be tiled, if there is one."""
-    if any(max(each.span, each.before) > MAX_SPAN or each.stride > MAX_STRIDE for each in sweeps):
+    if any(
+        max(each.span, each.before) > MAX_SPAN or each.stride > MAX_STRIDE for each in window_axes
+    ):
         return f"takes windows within {MAX_SPAN} pixels, at strides up to {MAX_STRIDE}"
     return None
 
 
 def tile(
     image: Spec,
-    sweeps: Sequence[Sweep],
+    window_axes: Sequence[WindowAxis],
     counts: Sequence[int],
     *,
     rows: int,
@@ -105,7 +107,7 @@ def tile(
     the second case, `columns` of those.
     """
     planes, channels = planes_and_channels(image)
-    itemsize, (_, width) = image.dtype.itemsize, sweeps
+    itemsize, (_, width) = image.dtype.itemsize, window_axes
     if image.layout.is_plain:
         lanes, columns = Fixed(1), vector_lanes(itemsize, counts[1], most=widest)
         while columns > 1 and width.size % vector_lanes(itemsize, columns * width.stride):
@@ -117,9 +119,9 @@ def tile(
         lanes = vector_lanes(itemsize, channels, most=widest)
         vectors = lanes, lanes
     axes, tiles = [], []
-    for sweep, count, size in zip(sweeps, counts, (rows, columns), strict=True):
-        axes.append(fixed_axis(sweep, count, size))
-        tiles.append(-(-sweep.size // (size * sweep.stride) if over_pixels else -count // size))
+    for along, count, size in zip(window_axes, counts, (rows, columns), strict=True):
+        axes.append(fixed_axis(along, count, size))
+        tiles.append(-(-along.size // (size * along.stride) if over_pixels else -count // size))
     groups = channels if image.layout.is_plain else channels // lanes
     return planes * tiles[0] * tiles[1] * groups, Tiling(
         axes[0],
@@ -131,10 +133,10 @@ def tile(
     )
 
 
-def one_vector_of_pixels(image: Spec, sweeps: Sequence[Sweep]) -> int:
+def one_vector_of_pixels(image: Spec, window_axes: Sequence[WindowAxis]) -> int:
     """The `widest` at which a thread's pixels in a row are one store, as memory likes best."""
     full = VECTOR_BYTES // image.dtype.itemsize
-    return full // gcd(full, sweeps[1].stride) if image.layout.is_plain else full
+    return full // gcd(full, window_axes[1].stride) if image.layout.is_plain else full
 
 
 @inline

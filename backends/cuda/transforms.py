@@ -130,7 +130,7 @@ class KernelDevice(Device):
         return pad
 
     def _prepare_step(self, out: Spec, regions: list[Region], source: Spec | None = None) -> Step:
-        """Copy regions into a new array of `out`, whose spare lanes are cleared first."""
+        """Copy regions into a new array of `out`, whose channel padding is cleared first."""
         shape, dtype, total = out.physical_shape, out.dtype, gcd(out.nbytes, (source or out).nbytes)
         copies = [prepare_walk(self, size, dtype, a, b, total) for size, a, b in regions]
         clear = None

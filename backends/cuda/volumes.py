@@ -53,10 +53,12 @@ class Patches(NamedTuple):
 
 
 def _extents(x: Spec, window: Sequence[int], out: Spec, attrs: Any) -> Extents:
-    sweeps = zip(nd_windows.sweeps(x.shape[2:], tuple(window), attrs), out.shape[2:], strict=True)
+    window_axes = zip(
+        nd_windows.window_axes(x.shape[2:], tuple(window), attrs), out.shape[2:], strict=True
+    )
     return tuple(
-        Extent(axis_of(sweep, count), divisor(count), divisor(sweep.kernel), sweep.after)
-        for sweep, count in sweeps
+        Extent(axis_of(along, count), divisor(count), divisor(along.kernel), along.after)
+        for along, count in window_axes
     )[::-1]
 
 

@@ -1,4 +1,4 @@
-"""Taking a detour a few images at a time, so that its copies stay in the cache."""
+"""Reordering a few images at a time, so that the copies stay in the cache."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.onednn.kernel import DETOURS, Describe, Fitted, Operand, Role
+from opreg.backends.onednn.kernel import FAST_LAYOUTS, Describe, Operand, PreparedPrimitive, Role
 from opreg.backends.onednn.library import dnnl
 
 _BYTES_PER_THREAD = 2**21  # that one primitive can leave in the cache for the next
 
 
-class FittedImages(Fitted):
+class BatchedPrimitive(PreparedPrimitive):
     """For a primitive that treats each image of its data by itself."""
 
     def __init__(self, describe: Describe, inputs: Sequence[Operand | None], out: Spec) -> None:
-        super().__init__(describe, inputs, out, DETOURS)
-        batch, self._by_count = out.shape[0], dict[int, Fitted]()
-        if batch == 1 or not self.takes_detour:
+        super().__init__(describe, inputs, out, FAST_LAYOUTS)
+        batch, self._by_count = out.shape[0], dict[int, PreparedPrimitive]()
+        if batch == 1 or not self.reorders_data:
             return
         images = {at: each for at, each in enumerate(inputs) if each and each.role is Role.DATA}
         total = out.nbytes + sum(each.spec.nbytes for each in images.values())
@@ -31,7 +31,9 @@ class FittedImages(Fitted):
             operands = list(inputs)
             for at, each in images.items():
                 operands[at] = replace(each, spec=_first(count, each.spec), is_part=True)
-            self._by_count[count] = Fitted(describe, operands, _first(count, out), DETOURS)
+            self._by_count[count] = PreparedPrimitive(
+                describe, operands, _first(count, out), FAST_LAYOUTS
+            )
 
     def into(self, out: np.ndarray, ctx: Context, arrays: Sequence[Any]) -> np.ndarray:
         if not self._by_count:

@@ -10,13 +10,13 @@ from opreg.backends.host import winograd
 from opreg.backends.host.kernel import Call, Scratch
 from opreg.backends.host.tiled import convolutions
 from opreg.backends.host.winograd import PROPERTIES
-from opreg.backends.onednn.batching import FittedImages
+from opreg.backends.onednn.batching import BatchedPrimitive
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.epilogue import WithEpilogue, post_ops_of
 from opreg.backends.onednn.kernel import (
-    Fitted,
     Operand,
     Prepare,
+    PreparedPrimitive,
     Role,
     Run,
     require_modest,
@@ -37,7 +37,7 @@ def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
     return Arg(layout="PLAIN") if name == "filter" or (is_first and key.layout.blocks) else None
 
 
-class _WithResidual(FittedImages):
+class _WithResidual(BatchedPrimitive):
     """The residual may come as a list of one operand."""
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
@@ -95,8 +95,8 @@ def convolution(
         inputs.append(Operand(Slot.FIRST_POST_OP, name, operands[0]))
         return _WithResidual(describer("convolution", attrs, post_ops), inputs, out)
 
-    def fit(post_ops: list[Eltwise], dtype: Any) -> Fitted:
+    def fit(post_ops: list[Eltwise], dtype: Any) -> PreparedPrimitive:
         describe = describer("convolution", attrs, post_ops)
-        return FittedImages(describe, inputs, out._replace(dtype=dtype))
+        return BatchedPrimitive(describe, inputs, out._replace(dtype=dtype))
 
     return WithEpilogue(fit, epilogue, operands, out)

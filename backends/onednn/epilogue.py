@@ -7,7 +7,7 @@ import numpy as np
 
 from opreg import Context, Spec, ops
 from opreg.backends.host.kernel import Call, Scratch
-from opreg.backends.onednn.kernel import Fitted
+from opreg.backends.onednn.kernel import PreparedPrimitive
 from opreg.backends.onednn.library import Algorithm
 from opreg.backends.onednn.primitive import Eltwise
 from opreg.backends.onednn.threads import library_threads
@@ -33,7 +33,7 @@ class WithEpilogue:
 
     def __init__(
         self,
-        fit: Callable[[list[Eltwise], np.dtype[Any]], Fitted],
+        fit: Callable[[list[Eltwise], np.dtype[Any]], PreparedPrimitive],
         epilogue: Expr,
         operands: Sequence[Spec],
         out: Spec,

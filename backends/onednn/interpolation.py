@@ -5,9 +5,9 @@ import numpy as np
 from opreg import Context, Spec
 from opreg.backends.onednn.kernel import (
     ARRANGED,
-    DETOURS,
-    Fitted,
+    FAST_LAYOUTS,
     Operand,
+    PreparedPrimitive,
     Run,
     kernel,
     require_modest,
@@ -20,7 +20,7 @@ from opreg.ops.interpolation import linear_sources, nearest_sources
 _LEAST_CHANNELS = 16  # fewer would leave vector lanes idle
 
 
-def _resampling(algorithm: Algorithm, x: Spec, out: Spec) -> Fitted:
+def _resampling(algorithm: Algorithm, x: Spec, out: Spec) -> PreparedPrimitive:
     if x.shape[1] < _LEAST_CHANNELS:
         raise Refused(f"is for {_LEAST_CHANNELS} channels or more")
     require_modest([x, out], out.shape[2:])
@@ -28,7 +28,7 @@ def _resampling(algorithm: Algorithm, x: Spec, out: Spec) -> Fitted:
     def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
         return Primitive("resampling_forward", slots, INFERENCE, algorithm, None, *memory.values())
 
-    return Fitted(describe, [Operand(Slot.SRC, "x", x)], out, DETOURS)
+    return PreparedPrimitive(describe, [Operand(Slot.SRC, "x", x)], out, FAST_LAYOUTS)
 
 
 # In bfloat16 the library would flush subnormals.

@@ -28,7 +28,7 @@ DTYPES = ("float32", "bfloat16")
 MODEL_DTYPES = (*DTYPES, "bool", *INTEGERS)  # masks and indices too
 ARRANGED = ("NHWC", "nChw8c", "nChw16c")
 EVERY_LAYOUT = ("PLAIN", *ARRANGED)
-DETOURS = (as_layout("nChw8c"), NHWC)
+FAST_LAYOUTS = (as_layout("nChw8c"), NHWC)
 
 _FLOAT32 = np.dtype(np.float32)
 _MAX_WINDOW_NUMBER = 2**15
@@ -71,7 +71,7 @@ def _objection(
 
 
 class Role(Enum):
-    DATA = auto()  # takes a detour through another layout or float32 where that is faster
+    DATA = auto()  # is reordered through another layout or float32 where that is faster
     WEIGHTS = auto()  # packed as the primitive likes
     FLOAT32 = auto()  # always in float32
 
@@ -124,13 +124,13 @@ def _widen(array: np.ndarray) -> np.ndarray:
     return wide
 
 
-class Fitted:
+class PreparedPrimitive:
     """A primitive, with the reorders between the kernel's arrays and what it needs.
 
     `describe(slots, memories)` creates the primitive, given a descriptor by slot. It is asked for
-    the arrays as they lie, then in float32 (most CPUs have no bfloat16), then in each of `detours`
-    (nChw16c needs AVX-512), until the library answers with optimised code. With `in_float32`, it
-    is never asked for bfloat16.
+    the arrays as they lie, then in float32 (most CPUs have no bfloat16), then in each of
+    `other_layouts` (nChw16c needs AVX-512), until the library answers with optimised code. With
+    `in_float32`, it is never asked for bfloat16.
     """
 
     def __init__(
@@ -138,12 +138,12 @@ class Fitted:
         describe: Describe,
         inputs: Sequence[Operand | None],
         out: Spec,
-        detours: Sequence[Layout] = (),
+        other_layouts: Sequence[Layout] = (),
         in_float32: bool = False,
     ) -> None:
         present = [(at, operand) for at, operand in enumerate(inputs) if operand]
         operands = [*(operand for _, operand in present), Operand(Slot.DST, "out", out)]
-        self.primitive, memories, widened = _fastest(describe, operands, detours, in_float32)
+        self.primitive, memories, widened = _fastest(describe, operands, other_layouts, in_float32)
         for operand in operands:
             if operand.role is Role.WEIGHTS:
                 memories[operand.slot] = self.primitive.memory(operand.slot)
@@ -153,11 +153,11 @@ class Fitted:
         ]
         self._narrows = operands[-1].widens(widened)
         left, wanted = memories[Slot.DST], operands[-1].memory(None, widened)
-        self._detour = left != wanted and ((left.nbytes,), reorder(left, wanted).into)
+        self._reorder_back = left != wanted and ((left.nbytes,), reorder(left, wanted).into)
 
     @property
-    def takes_detour(self) -> bool:
-        return bool(self._detour or self._narrows)
+    def reorders_data(self) -> bool:
+        return bool(self._reorder_back or self._narrows)
 
     def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
         return self.into(ctx.output(), ctx, arrays)
@@ -167,7 +167,7 @@ class Fitted:
 
     def can_bind(self, ctx: Context) -> bool:
         repacked = (ctx.inputs[at] for at, _, repack in self._inputs if repack)
-        return not self.takes_detour and all(spec.constant for spec in repacked)
+        return not self.reorders_data and all(spec.constant for spec in repacked)
 
     def bound(self, out: np.ndarray, ctx: Context, scratch: Scratch, arrays: Sequence[Any]) -> Call:
         return self.primitive.bound(scratch, *self.buffers(ctx, arrays), out)
@@ -182,8 +182,8 @@ class Fitted:
     def into(self, out: np.ndarray, ctx: Context, arrays: Sequence[Any]) -> np.ndarray:
         buffers = self.buffers(ctx, arrays)
         sums = allocate(out.shape, _FLOAT32) if self._narrows else out
-        if self._detour:
-            size, come_back = self._detour
+        if self._reorder_back:
+            size, come_back = self._reorder_back
             self.primitive(*buffers, elsewhere := ctx.empty(size, np.uint8))
             come_back(elsewhere, sums)
         else:
@@ -202,13 +202,16 @@ def require_modest(images: Sequence[Spec], *numbers: Sequence[int]) -> None:
 
 
 def _fastest(
-    describe: Describe, operands: Sequence[Operand], detours: Sequence[Layout], in_float32: bool
+    describe: Describe,
+    operands: Sequence[Operand],
+    other_layouts: Sequence[Layout],
+    in_float32: bool,
 ) -> tuple[Primitive, dict[int, Memory], bool]:
     """The first fast primitive, what it was asked for, and whether its operands were widened."""
     is_narrow = any(operand.spec.dtype != _FLOAT32 for operand in operands)
     widenings = (False, True) if is_narrow and not in_float32 else (in_float32,)
     slow, refusals = [], []
-    for layout, widened in product((None, *detours), widenings):
+    for layout, widened in product((None, *other_layouts), widenings):
         try:
             memories = {operand.slot: operand.memory(layout, widened) for operand in operands}
             primitive = describe(list(memories), memories)

@@ -10,7 +10,7 @@ import numpy as np
 from opreg import Arg, Context, Key, Spec
 from opreg.backends.host.tiled.matrices import by_matrices, by_matrix
 from opreg.backends.onednn.epilogue import WithEpilogue
-from opreg.backends.onednn.kernel import Fitted, Operand, Role, Run, kernel
+from opreg.backends.onednn.kernel import Operand, PreparedPrimitive, Role, Run, kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import Eltwise, Primitive, reorder
@@ -105,9 +105,9 @@ def linear(
         bias and Operand(Slot.BIAS, "bias", _as_rows(bias), Role.FLOAT32),
     ]
 
-    def fit(post_ops: list[Eltwise], dtype: Any) -> Fitted:
+    def fit(post_ops: list[Eltwise], dtype: Any) -> PreparedPrimitive:
         sums = _as_rows(ctx.outputs[0])._replace(dtype=dtype)
-        return Fitted(partial(_describe, post_ops=post_ops), inputs, sums)
+        return PreparedPrimitive(partial(_describe, post_ops=post_ops), inputs, sums)
 
     return WithEpilogue(fit, epilogue, operands, ctx.outputs[0])
 
@@ -121,4 +121,6 @@ def matmul(ctx: Context, x: Spec, y: Spec, *, transpose_x: bool, transpose_y: bo
     right = _as_matrices(y, rank, transpose_y or y.ndim == 1)
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     inputs = [_left_operand(left), Operand(Slot.WEIGHTS, "y", right, _weight_role(y))]
-    return Fitted(_describe, inputs, Spec((*batch, left.shape[-2], right.shape[-1]), x.dtype))
+    return PreparedPrimitive(
+        _describe, inputs, Spec((*batch, left.shape[-2], right.shape[-1]), x.dtype)
+    )

@@ -79,5 +79,5 @@ class Memory:
 
 
 def flat(spec: Spec) -> Spec:
-    """The same bytes as one vector, spare lanes included."""
+    """The same bytes as one vector, channel padding included."""
     return Spec((spec.nbytes // spec.dtype.itemsize,), spec.dtype)

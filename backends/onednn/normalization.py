@@ -6,10 +6,10 @@ import numpy as np
 
 from opreg import Context, Layout, Spec
 from opreg.backends.onednn.kernel import (
-    DETOURS,
     EVERY_LAYOUT,
-    Fitted,
+    FAST_LAYOUTS,
     Operand,
+    PreparedPrimitive,
     Role,
     Run,
     kernel,
@@ -39,7 +39,9 @@ def batch_normalization(ctx: Context, x: Spec, *statistics: Spec | None, epsilon
         spec and Operand(slot, name, spec, Role.FLOAT32)
         for (name, slot), spec in zip(_STATISTICS.items(), statistics, strict=True)
     ]
-    return Fitted(describe, [Operand(Slot.SRC, "x", x), *vectors], x, DETOURS * (x.ndim == 4))
+    return PreparedPrimitive(
+        describe, [Operand(Slot.SRC, "x", x), *vectors], x, FAST_LAYOUTS * (x.ndim == 4)
+    )
 
 
 @kernel("softmax", EVERY_LAYOUT)
@@ -47,14 +49,18 @@ def softmax(ctx: Context, x: Spec, *, axis: int) -> Run:
     if x.layout.is_plain:
         shape = prod(x.shape[:axis]), x.shape[axis], prod(x.shape[axis + 1 :])
         x, axis = Spec(shape, x.dtype), 1
-    axis_innermost = Layout("detour", (*(other for other in range(x.ndim) if other != axis), axis))
+    axis_innermost = Layout(
+        "axis innermost", (*(other for other in range(x.ndim) if other != axis), axis)
+    )
 
     def describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
         src, dst = memory.values()
         return Primitive("softmax_forward", slots, INFERENCE, Algorithm.SOFTMAX, src, dst, axis)
 
     # The library keeps the powers in its output until it divides, so bfloat16 would round twice.
-    fitted = Fitted(describe, [Operand(Slot.SRC, "x", x)], x, [axis_innermost], in_float32=True)
+    fitted = PreparedPrimitive(
+        describe, [Operand(Slot.SRC, "x", x)], x, [axis_innermost], in_float32=True
+    )
     if x.shape[axis] <= _LONGEST_SUM or x.dtype != np.float32 or not x.layout.is_plain:
         return fitted
 

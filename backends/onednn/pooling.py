@@ -8,13 +8,13 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.host.tiled.pooling import pool
-from opreg.backends.onednn.batching import FittedImages
+from opreg.backends.onednn.batching import BatchedPrimitive
 from opreg.backends.onednn.kernel import (
     ARRANGED,
-    DETOURS,
+    FAST_LAYOUTS,
     Describe,
-    Fitted,
     Operand,
+    PreparedPrimitive,
     Role,
     Run,
     kernel,
@@ -88,7 +88,9 @@ def _mean_in_stages(x: Spec, out: Spec, axes: list[_Axis], attrs: Attrs) -> Run:
         means = out._replace(shape=shape, dtype=np.dtype(np.float32))
         describe = _describer(Algorithm.MEAN_WITH_PADDING, stage)
         inputs = [Operand(Slot.SRC, name, x)]
-        steps.append((Fitted(describe, inputs, means, DETOURS, in_float32=True), means))
+        steps.append(
+            (PreparedPrimitive(describe, inputs, means, FAST_LAYOUTS, in_float32=True), means)
+        )
         x, name = means, ""
     finish = _pool(Algorithm.MEAN_WITH_PADDING, x, out, last, gains, name)
 
@@ -110,14 +112,14 @@ def _pool(
 ) -> Run:
     describe, inputs = _describer(algorithm, axes), [Operand(Slot.SRC, name, x)]
     if gains is None and x.dtype == out.dtype:
-        return FittedImages(describe, inputs, out)
+        return BatchedPrimitive(describe, inputs, out)
     factors = []
     if gains is not None:
         # With one channel there is no broadcast, and the library then assumes the output's layout.
         role, layout = (Role.DATA, out.layout) if out.shape[1] == 1 else (Role.FLOAT32, PLAIN)
         inputs.append(Operand(Slot.FIRST_POST_OP, "", Spec(gains.shape, gains.dtype, layout), role))
         factors.append(layout.pack(gains))
-    fitted = Fitted(describe, inputs, out, DETOURS, in_float32=x.dtype != out.dtype)
+    fitted = PreparedPrimitive(describe, inputs, out, FAST_LAYOUTS, in_float32=x.dtype != out.dtype)
     return lambda ctx, x: fitted(ctx, x, *factors)
 
 

@@ -11,7 +11,15 @@ from opreg.backends.host.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.host.winograd.filtering import Filtering
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
 from opreg.backends.onednn.epilogue import WithEpilogue
-from opreg.backends.onednn.kernel import DETOURS, Fitted, Operand, Role, Run, kernel, require_modest
+from opreg.backends.onednn.kernel import (
+    FAST_LAYOUTS,
+    Operand,
+    PreparedPrimitive,
+    Role,
+    Run,
+    kernel,
+    require_modest,
+)
 from opreg.backends.onednn.library import Refused, Slot, dnnl
 from opreg.backends.onednn.memory import Memory
 from opreg.backends.onednn.primitive import reorder
@@ -86,7 +94,7 @@ def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: An
     ]
     window = {"strides": (1, 1), "dilations": (1, 1), "paddings": (th - 1, th - 1, tw - 1, tw - 1)}
     offsets = Spec((batch, channels, rows, columns), out.dtype, NHWC)
-    convolve = Fitted(describer("convolution", window), inputs, offsets, DETOURS)
+    convolve = PreparedPrimitive(describer("convolution", window), inputs, offsets, FAST_LAYOUTS)
 
     stacked = Spec((batch, rows, columns, sh, sw * colours), out.dtype).transposed((0, 1, 3, 2, 4))
     interleave = reorder(Memory.of(stacked), Memory.of(Spec(stacked.shape, out.dtype)))
@@ -115,11 +123,13 @@ def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attr
     ]
     describe = describer("deconvolution", attrs)
     if bias is None:
-        return Fitted(describe, inputs, out, DETOURS)
+        return PreparedPrimitive(describe, inputs, out, FAST_LAYOUTS)
     # The bias is added afterwards. Left to oneDNN 3.2, it is added once per tap in some strided
     # cases with many channels, and in grouped ones takes up to 20 times as long as the convolution.
     run = WithEpilogue(
-        lambda _, dtype: Fitted(describe, inputs, out._replace(dtype=dtype), DETOURS),
+        lambda _, dtype: PreparedPrimitive(
+            describe, inputs, out._replace(dtype=dtype), FAST_LAYOUTS
+        ),
         _BIASED,
         [Spec((out.shape[1], 1, 1), bias.dtype)],
         out,

@@ -42,7 +42,7 @@ def correlate(
     images: np.ndarray, filter: np.ndarray, attrs: dict[str, Any]
 ) -> Iterator[tuple[slice, slice, np.ndarray]]:
     """A convolution, tile by tile: which images, which output pixels, and the sums `[n, OC, p]`."""
-    axes = convolution.sweeps(images.shape[2:], filter, attrs)
+    axes = convolution.window_axes(images.shape[2:], filter, attrs)
     height, width = (axis.count() for axis in axes)
     groups, depth = attrs["groups"], prod(filter.shape[1:])
     weights = filter.reshape(groups, len(filter) // groups, depth)
@@ -64,7 +64,7 @@ def _tiles(shape: tuple[int, ...], most: int) -> Iterator[tuple[slice, ...]]:
     return product(*cuts)
 
 
-def _patches(images: np.ndarray, axes: list[windows.Sweep], *box: slice) -> np.ndarray:
+def _patches(images: np.ndarray, axes: list[windows.WindowAxis], *box: slice) -> np.ndarray:
     """The windows in a box of output pixels, as `[n, C, kh, kw, rows, columns]`."""
     counts = tuple(part.stop - part.start for part in box)
     shifted = [

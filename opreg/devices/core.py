@@ -97,7 +97,7 @@ class Device(str):
         return self._through_host(np.copy)
 
     def prepare_reorder(self, spec: Spec, layout: Layout) -> Step:
-        """A function that takes arrays of `spec` to new ones in `layout`, spare lanes zero."""
+        """A function that takes arrays of `spec` to new ones in `layout`, padded with zeros."""
         return self._through_host(lambda host: layout.pack(spec.layout.unpack(host, spec.shape)))
 
     def prepare_cast(self, spec: Spec, dtype: np.dtype[Any]) -> Step:
@@ -105,7 +105,7 @@ class Device(str):
         return self._through_host(lambda host: host.astype(dtype))
 
     def prepare_lane_clearing(self, spec: Spec) -> Step:
-        """A function that returns an array of `spec` with zero spare lanes, in place if it can."""
+        """A function that returns an array of `spec` with zero padding, in place if it can."""
         indices = spec.layout.spare_lanes(spec.shape)
 
         def clear(host: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Minimal filtering against torch in float64, and when it is chosen."""
+"""Winograd's method against torch in float64, and when it is chosen."""
 
 from concurrent.futures import ThreadPoolExecutor
 

@@ -1,5 +1,8 @@
 """Models of several nodes: sizes, branches, loops, functions, and users' lowerings."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -149,3 +152,9 @@ def test_a_batch_norm_is_not_folded_into_a_filter_that_others_share(backend):
     }"""
     vectors = dict(zip("pqr", 1 + abs(normal(3, 4)), strict=True))
     check(parsed(text, w=normal(4, 3, 3, 3), **vectors), {"x": normal(2, 3, 5, 5)}, backend=backend)
+
+
+def test_the_manual_lists_the_table():
+    page = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+    listed = page.partition("## Supported ops")[2].split("\n\n")[2]
+    assert re.findall("`(.*?)`", listed) == opreg.onnx.supported_ops()

@@ -14,11 +14,11 @@ from opreg.backends.host.quantized.ending import ending_of
 from opreg.backends.host.quantized.layer import Images, Launches
 from opreg.backends.host.quantized.weight_only import WeightOnly
 from opreg.op import Attrs, Expr
-from opreg.ops.convolution import sweeps
+from opreg.ops.convolution import window_axes
 from opreg.ops.fused import SUMS
 from opreg.ops.int8 import Layer
 from opreg.ops.quantization import BYTES
-from opreg.ops.windows import Sweep
+from opreg.ops.windows import WindowAxis
 
 
 def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
@@ -39,7 +39,7 @@ def _channels_last(filter: np.ndarray) -> np.ndarray:
 def convolution(ctx: Context, *inputs: Any, epilogue: Expr = SUMS, **attrs: Any) -> Launches:
     layer = Layer.of(inputs)
     (batch, _, *size), (filters, channels, *_) = layer.x.shape, layer.weights.shape
-    down, across = sweeps(tuple(size), layer.weights, attrs)
+    down, across = window_axes(tuple(size), layer.weights, attrs)
     images = Images(batch, down, across, channels, attrs["groups"])
     ended = ending_of(ctx.outputs[0], layer, epilogue, 1)
     if depthwise.suits(images, filters):
@@ -51,7 +51,7 @@ def convolution(ctx: Context, *inputs: Any, epilogue: Expr = SUMS, **attrs: Any)
 
 def _matrix_product(ctx: Context, name: str, layer: Layer, epilogue: Expr) -> Launches:
     *rows, depth = layer.x.shape
-    down, across = (Sweep(size, 1, 1, 1, 0, 0) for size in (prod(rows), 1))
+    down, across = (WindowAxis(size, 1, 1, 1, 0, 0) for size in (prod(rows), 1))
     by_column: Any = np.transpose if layer.weights.layout.is_plain else np.asarray
     ended = ending_of(ctx.outputs[0], layer, epilogue, -1)
     return Direct(ctx, Images(1, down, across, depth, 1), name, by_column, ended)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opreg import Context, Spec
 from opreg.codegen import Code, Launch, Number
-from opreg.ops.windows import Sweep
+from opreg.ops.windows import WindowAxis
 
 DType = np.dtype[Any]
 Scratch = Callable[[int], np.ndarray]  # gives that many bytes
@@ -17,8 +17,8 @@ class Images(NamedTuple):
     """In NHWC. A matrix is an image that is one pixel wide."""
 
     batch: int
-    down: Sweep
-    across: Sweep
+    down: WindowAxis
+    across: WindowAxis
     channels: int  # of a group
     groups: int
 

@@ -57,8 +57,8 @@ def convolve(
     weights = ctx.derived("filter", _in_blocks)
     weights = weights.reshape(*total.shape[1:3], *image.shape[1:3], *filter.shape[2:])
     total[...] = 0 if bias is None else ctx.derived("bias", _in_blocks).reshape(-1, BLOCK, 1, 1)
-    sweeps = convolution.sweeps(image.shape[3:], filter, attrs)
-    for i, j, holding, pixels in windows.taps(sweeps, total.shape[3:]):
+    window_axes = convolution.window_axes(image.shape[3:], filter, attrs)
+    for i, j, holding, pixels in windows.taps(window_axes, total.shape[3:]):
         total[holding] += np.einsum("nbchw,aobc->naohw", image[pixels], weights[..., i, j])
     if residual is not None:
         np.add(out.memory, residual.memory, out=out.memory)
