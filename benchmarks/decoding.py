@@ -52,7 +52,7 @@ def measure_on(device: str, backend: str, target: float) -> Iterator[Row]:
     with opreg.options(fallback="error"):
         expected = calls[False, "growing cache"]()
         for contender, call in calls.items():
-            assert call() == expected, contender
+            assert call() == call() == expected, contender
         times = interleave({key: timer(call) for key, call in calls.items()}, rounds=3)
     theirs = min(times[False, name] for name in CACHES) / NEW_TOKENS
     for name in CACHES:

@@ -16,6 +16,7 @@ _FAMILIES = (
     "normalization",
     "pooling",
     "transposed_convolution",
+    "volumes",
 )
 
 

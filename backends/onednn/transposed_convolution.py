@@ -1,11 +1,12 @@
 """Transposed convolution."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opreg import Arg, Context, Key, Spec, ops
+from opreg import Arg, Context, Key, Layout, Spec, ops
 from opreg.backends.host.tiled.convolutions import ByPhase, transposed_convolution
 from opreg.backends.host.winograd import PROPERTIES, Problem, best_tiling
 from opreg.backends.host.winograd.filtering import Filtering
@@ -113,25 +114,31 @@ def subpixel(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: An
 
 @convolution_kernel("conv2d_transpose", args=_arguments)
 def deconvolution(ctx: Context, x: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
+    return deconvolving(ctx, x, filter, bias, attrs, FAST_LAYOUTS)
+
+
+def deconvolving(
+    ctx: Context, x: Spec, filter: Spec, bias: Spec | None, attrs: Attrs, layouts: Sequence[Layout]
+) -> Run:
+    """By the library's own primitive, in any rank. It may reorder through `layouts`."""
     out = ctx.outputs[0]
     require_modest([x, out], attrs["strides"], attrs["paddings"], attrs["dilations"])
     weights = grouped(filter, attrs["groups"])
-    outputs_first = (1, 0, 2, 3) if weights.ndim == 4 else (0, 2, 1, 3, 4)
+    channels = (1, 0) if weights.ndim == x.ndim else (0, 2, 1)
+    outputs_first = *channels, *range(len(channels), weights.ndim)
     inputs = [
         Operand(Slot.SRC, "x", x),
         Operand(Slot.WEIGHTS, "filter", weights.transposed(outputs_first), Role.WEIGHTS),
     ]
     describe = describer("deconvolution", attrs)
     if bias is None:
-        return PreparedPrimitive(describe, inputs, out, FAST_LAYOUTS)
+        return PreparedPrimitive(describe, inputs, out, layouts)
     # The bias is added afterwards. Left to oneDNN 3.2, it is added once per tap in some strided
     # cases with many channels, and in grouped ones takes up to 20 times as long as the convolution.
     run = WithEpilogue(
-        lambda _, dtype: PreparedPrimitive(
-            describe, inputs, out._replace(dtype=dtype), FAST_LAYOUTS
-        ),
+        lambda _, dtype: PreparedPrimitive(describe, inputs, out._replace(dtype=dtype), layouts),
         _BIASED,
-        [Spec((out.shape[1], 1, 1), bias.dtype)],
+        [Spec((out.shape[1], *[1] * (x.ndim - 2)), bias.dtype)],
         out,
     )
     return lambda ctx, x, filter, bias: run(ctx, x, filter, None, bias)

@@ -82,7 +82,7 @@ class Dispatcher:
         arrays = []
         for value in operands:
             kind = type(value)
-            if kind is _NDARRAY and value.flags.carray and value.dtype in SUPPORTED:
+            if kind is _NDARRAY and value.flags.carray:
                 key += value.shape, value.dtype
             elif kind is Tensor:
                 key += (value.spec,)
@@ -99,6 +99,9 @@ class Dispatcher:
         except TypeError as error:
             raise InvalidTypeError(f"[{op.name}] an attribute cannot be a key: {error}") from None
         if plan is None:
+            if any(map(_has_foreign_dtype, operands)):  # no key has one, so a hit needs no check
+                native = [as_tensor(x) if _has_foreign_dtype(x) else x for x in operands]
+                return self.call(op, op.regroup(native), attrs, backend, kernel, out)
             plan = self._cached_plan(key, op, operands, attrs, backend, kernel)
         if out is not None:
             from opreg.dispatching.destinations import run_into
@@ -352,6 +355,10 @@ class Local:
 
 
 _NOTHING_LOCAL = Local()
+
+
+def _has_foreign_dtype(value: Any) -> bool:
+    return type(value) is _NDARRAY and value.dtype not in SUPPORTED
 
 
 def _first_frame_outside() -> int:

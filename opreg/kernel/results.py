@@ -20,7 +20,7 @@ from opreg.tensors.core import Tensor
 
 Finish = Callable[[Any, list[Any]], Any]
 
-_new = object.__new__
+_NDARRAY, _new = np.ndarray, object.__new__
 
 
 def promised(site: Site, index: int, left: Spec, home: Device | None) -> Spec:
@@ -79,7 +79,7 @@ class Results:
 
         def finish_quickly(array: Any, inputs: list[Any]) -> Tensor:
             """For the usual result on the host: an array with memory of its own, as expected."""
-            if type(array) is np.ndarray and array.base is None and array.dtype is dtype:
+            if type(array) is _NDARRAY and array.base is None and array.dtype is dtype:
                 for given in inputs:
                     if given is array:
                         break

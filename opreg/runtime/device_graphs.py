@@ -52,10 +52,14 @@ class DeviceGraph(Step):
         for number, own in self._inputs.items():
             device.copy_into(own._array, live[number]._array)
         state = [live[number]._array for number in self._state]
-        if self._recorded_with is None or not all(map(is_, state, self._recorded_with)):
-            self._record({number: live[number] for number in self._state})
-            self._recorded_with = state
+        if self._recorded_with is None:
+            # Whatever is compiled, packed or tuned on first use must be so before it is recorded.
+            self._outputs = self._launched(live)
+            self._record(live, state)
         else:
+            if not all(map(is_, state, self._recorded_with)):
+                self._outputs = self._moved_outputs(self._recorded_with, state)
+                self._record(live, state)
             self._replay()
         for number, own in self._outputs.items():
             if any(own._array is array for array in state):
@@ -64,20 +68,28 @@ class DeviceGraph(Step):
                 live[number] = fresh = self._empty(own)
                 device.copy_into(fresh._array, own._array)
 
-    def _record(self, state: Live) -> None:
-        """Runs the steps once, too: whatever is compiled, packed or tuned on first use must be."""
-        self._outputs = self._launched(state)
+    def _moved_outputs(self, old_state: list[Any], state: list[Any]) -> Live:
+        """Those that were the old state are the new. Any other might be a view of the old."""
+        successors = dict(zip(map(id, old_state), state, strict=True))
+        return {
+            number: Tensor(successors[id(own._array)], own.spec)
+            if id(own._array) in successors
+            else self._empty(own)
+            for number, own in self._outputs.items()
+        }
 
+    def _record(self, live: Live, state: list[Any]) -> None:
         def launch() -> None:
-            for number, result in self._launched(state).items():
+            for number, result in self._launched(live).items():
                 if result._array is not self._outputs[number]._array:
                     self._device.copy_into(self._outputs[number]._array, result._array)
 
         # The graph has their addresses, so they must outlive their place in a constant's cache.
         constants = [x for step in self._steps for x in getattr(step, "constants", ())]
         self._forms = [list(each._forms.values()) for each in constants]
-        self._replay = self._device.record(launch)
+        self._replay, self._recorded_with = self._device.record(launch), state
 
-    def _launched(self, state: Live) -> Live:
-        run(self._steps, self._frees, live := self._inputs | state)
+    def _launched(self, outer: Live) -> Live:
+        live = self._inputs | {number: outer[number] for number in self._state}
+        run(self._steps, self._frees, live)
         return {slot.number: live[slot.number] for slot in self.writes}

@@ -8,6 +8,7 @@ from opreg.ops.patterns import (
     products,
     quantized_flow,
     quantized_layers,
+    reductions,
     rotation,
     weights,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "products",
     "quantized_flow",
     "quantized_layers",
+    "reductions",
     "rotation",
     "weights",
 ]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from toy_device import add_toy_backend
 
 import opreg
 from opreg import ops
@@ -147,6 +148,29 @@ def test_state_is_updated_in_place():
         (total,) = runner([cache, opreg.tensor(np.float32([at + 1])), opreg.tensor(np.int64(at))])
         assert float(total) == sum(range(at + 2))
     assert cache.numpy().tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_device_graph_follows_its_state_to_other_memory(registry):
+    def build(call, inputs):
+        total, step = (call.input(x, is_fixed=True) for x in inputs)
+        new = call("add", total, step)
+        return call.graph([call("tanh", new)], {total: new})
+
+    toy, runner = add_toy_backend(registry), Runner(registry.dispatcher, build, "toy")
+    step, *totals = (registry.tensor(np.float32([x]), "toy") for x in (0.125, 0, 1, 2))
+    for start, total in enumerate(totals):
+        for count in range(1, 5):
+            assert_close(runner([total, step])[0], np.tanh(np.float32([start + count / 8])))
+    assert [float(total.numpy()[0]) for total in totals] == [0.5, 1.5, 2.5]
+    assert toy.counts["graphs"] == 10
+
+
+def test_a_reduction_keeps_the_layout_of_its_input(rng):
+    model = model_of(lambda call, x: call("reduce_sum", x, 2))
+    images = opreg.tensor(x := normal(rng, 2, 3, 4, 5), layout="NHWC")
+    with opreg.trace() as trace:
+        assert_close(model(images)[0], x.sum(2))
+    assert trace.calls[0].kernel == "linewise"
 
 
 def test_threads_share_a_model_and_it_pickles(rng):

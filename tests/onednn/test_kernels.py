@@ -14,7 +14,7 @@ from opreg.testing import assert_close, check_kernel
 OPS = [
     *(op.name for op in ELEMENTWISE_OPS),
     *("fused_elementwise", "matmul", "linear", "softmax", "batch_norm"),
-    *("conv2d", "fused_conv2d", "conv2d_transpose", "pool2d"),
+    *("conv2d", "fused_conv2d", "conv2d_transpose", "pool2d", "conv3d", "conv_transpose"),
     *("conv2d_with_epilogue", "linear_with_epilogue"),
     *("concat", "reshape", "transpose", "cast", "nearest_interp", "bilinear_interp"),
 ]

@@ -107,8 +107,8 @@ def test_each_family_of_calls(function):
 
 @pytest.fixture
 def builds(monkeypatch):
-    made, build = [], _Build.__call__
-    monkeypatch.setattr(_Build, "__call__", lambda *args: made.append(1) or build(*args))
+    made, build = [], _Build.graph
+    monkeypatch.setattr(_Build, "graph", lambda *args: made.append(1) or build(*args))
     return made
 
 

@@ -164,3 +164,19 @@ def test_strided_and_unaligned_inputs(strict):
     fast, x = compiled(lambda x: x.relu() + x), torch.randn(4, 9, 7, device="cuda")
     for view in (x[1:], x[:, ::2], x[..., 1:], x[:1].expand(3, 9, 7), x[:0], x[0, 0, 1]):
         assert_same(fast(view).contiguous(), (view.relu() + view).contiguous())
+
+
+def test_each_new_cache_is_written_where_it_lies(strict):
+    def step(cache, length, x):
+        cache.index_copy_(1, length[None], x.tanh())
+        length.add_(1)
+        return cache.sum(1)
+
+    def new_cache():
+        return torch.zeros(2, 5, 3, device="cuda"), torch.tensor(0, device="cuda")
+
+    fast, caches = compiled(step), [(new_cache(), new_cache()) for _ in range(3)]
+    for ours, theirs in caches:
+        for x in torch.randn(5, 2, 1, 3, device="cuda"):
+            assert_same(fast(*ours, x), step(*theirs, x))
+    assert_same(*zip(*caches, strict=True))
