@@ -1,15 +1,16 @@
-"""MiniLM from the hub on onednn against ONNX Runtime: ever new sizes, and starting up."""
+"""Published files on onednn against ONNX Runtime: ever new sizes, and starting up."""
 
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from itertools import islice, product
+from itertools import cycle, islice, product
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import runtimes
+from benchmarks.downloads import MODELS
 from benchmarks.harness import Row, interleave
 from benchmarks.workers import Worker, peak_bytes, run_elsewhere
 
@@ -28,10 +29,41 @@ def sentences(shapes: list[tuple[int, int]]) -> Iterator[list[np.ndarray]]:
             yield [rng.integers(1000, size=shape), np.ones(shape, int), np.zeros(shape, int)]
 
 
-def stream(runtime: Callable[[Path], runtimes.Run], path: Path) -> Callable[[], np.ndarray]:
-    """One sentence at a time. A length comes again only after more than a model keeps."""
-    run, inputs = runtime(path), sentences([(1, length) for length in range(4, 260)])
+def of_new_lengths() -> Iterator[list[np.ndarray]]:
+    """A length comes again only after more than a model keeps."""
+    return sentences([(1, length) for length in range(4, 260)])
+
+
+def of_new_widths() -> Iterator[list[np.ndarray]]:
+    rng = np.random.default_rng(0)
+    for width in cycle(rng.permutation(range(100, 800))):
+        yield [rng.random((1, 3, 48, width), np.float32)]
+
+
+STREAMS = {
+    "a sentence of a new length, from 4 to 259": ("minilm", of_new_lengths),
+    "a line of a new width, from 100 to 799": ("ocr_recognition", of_new_widths),
+}
+
+
+def stream(runtime: Callable[[Path], runtimes.Run], case: str) -> Callable[[], np.ndarray]:
+    name, make_inputs = STREAMS[case]
+    run, inputs = runtime(MODELS[name]()), make_inputs()
     return lambda: [run(each) for each in islice(inputs, SIZES_A_ROUND)][-1]
+
+
+def measure_stream(case: str) -> Row:
+    """The mean of all rounds counts, since each has other sizes."""
+    with (
+        Worker(stream, runtimes.ours, case) as ours,
+        Worker(stream, runtimes.onnx_runtime, case) as theirs,
+    ):
+        np.testing.assert_allclose(ours.result, theirs.result, 0, 1e-3)
+        rounds = [
+            interleave({"ours": ours.run_round, "theirs": theirs.run_round}, 1) for _ in range(13)
+        ]
+    mean = [np.mean([each[who] for each in rounds]) / SIZES_A_ROUND for who in ("ours", "theirs")]
+    return Row(case, "ONNX Runtime", *mean, 0.8)
 
 
 def memory_over_many_sizes(path: Path) -> tuple[float, float]:
@@ -53,19 +85,8 @@ def start_seconds(runtime: str, path: Path) -> float:
 
 
 def measure() -> Iterator[Row]:
-    from huggingface_hub import hf_hub_download
-
-    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
-    with (
-        Worker(stream, runtimes.ours, path) as ours,
-        Worker(stream, runtimes.onnx_runtime, path) as theirs,
-    ):
-        np.testing.assert_allclose(ours.result, theirs.result, 0, 1e-3)
-        rounds = [
-            interleave({"ours": ours.run_round, "theirs": theirs.run_round}, 1) for _ in range(13)
-        ]
-    mean = [np.mean([each[who] for each in rounds]) / SIZES_A_ROUND for who in ("ours", "theirs")]
-    yield Row("a sentence of a new length, from 4 to 259", "ONNX Runtime", *mean, 0.8)
+    yield from map(measure_stream, STREAMS)
+    path = MODELS["minilm"]()
     half, whole = run_elsewhere(memory_over_many_sizes, path)
     yield Row(f"peak memory after {SIZES} sizes", "after half of them", whole, half, 0.95, "MiB")
     starts = interleave(

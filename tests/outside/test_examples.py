@@ -8,10 +8,11 @@ import onnx
 import pytest
 import transformers
 import yaml
-from outside.downloads import MODELS as PUBLISHED
 from paddle_models import MODELS, assert_close, recorded
 from PIL import Image, ImageDraw, ImageFont
 from processes import run
+
+from benchmarks.downloads import MODELS as PUBLISHED
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LINES = ["Kernels for every chip", "Total: 1234.50", "Read without a framework"]

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from onnx_models import assert_same, session
-from outside.downloads import MODELS
 
 import opreg
+from benchmarks.downloads import MODELS
 
 
 @pytest.fixture(params=["cpu", "onednn", "cuda"])
