@@ -14,7 +14,7 @@ from benchmarks.downloads import MODELS
 from benchmarks.harness import Row, interleave
 from benchmarks.workers import Worker, peak_bytes, run_elsewhere
 
-SIZES, SIZES_A_ROUND = 2000, 20
+SIZES, SIZES_A_ROUND, ROUNDS = 2000, 20, 33
 START = """
 import sys, numpy as np
 from benchmarks import runtimes
@@ -60,7 +60,8 @@ def measure_stream(case: str) -> Row:
     ):
         np.testing.assert_allclose(ours.result, theirs.result, 0, 1e-3)
         rounds = [
-            interleave({"ours": ours.run_round, "theirs": theirs.run_round}, 1) for _ in range(13)
+            interleave({"ours": ours.run_round, "theirs": theirs.run_round}, 1)
+            for _ in range(ROUNDS)
         ]
     mean = [np.mean([each[who] for each in rounds]) / SIZES_A_ROUND for who in ("ours", "theirs")]
     return Row(case, "ONNX Runtime", *mean, 0.8)

@@ -5,6 +5,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import _cffi_backend
+
 from opreg.cache import cached_property
 from opreg.codegen.machine import ffi, load
 
@@ -69,10 +71,11 @@ class OpenMp(Threads):
 
     def _region(self, jobs: Sequence[Job]) -> Runner:
         words = [*self._runtime, len(jobs), not any(job[-1] for job in jobs), *chain(*jobs)]
-        return partial(self._fork, ffi.new(_POINTERS, [ffi.cast(_POINTER, x) for x in words]))
+        return partial(self._fork, ffi.new(_POINTERS, [_cast(_POINTER, x) for x in words]))
 
 
 _POINTER, _POINTERS = ffi.typeof("void *"), ffi.typeof("void *[]")
+_cast = _cffi_backend.FFI().cast  # with no Python around it
 _FORK_SIGNATURE = ffi.typeof("void (*)(void **, void **)")
 _FORK = """
 %Job = type {ptr, ptr, ptr, i64, i64}

@@ -18,7 +18,7 @@ from opreg.dispatching.selection import DECOMPOSITION, Selection
 from opreg.errors import InvalidArgumentError, KernelResultError
 from opreg.kernel.context import Context
 from opreg.kernel.definition import Kernel
-from opreg.kernel.results import Finish, Results, promised
+from opreg.kernel.results import Finish, finish_for, promised
 from opreg.op.call import Call
 from opreg.op.definition import Op
 from opreg.tensors.conversions import Conversion
@@ -68,7 +68,7 @@ class Plan:
             self.finish: Finish = self._finish_decomposed
         else:
             self.launch = self._prepared(chosen.prepared)
-            self.finish = Results(self.kernel, self.site, self.home).finish
+            self.finish = finish_for(self.kernel, self.site, self.home)
         self.checks = self.site.options.check_nan_inf and not self.is_decomposition
         outputs = self.site.placement.outputs
         self.has_fixed_outputs = len(self.site.allocations) == len(outputs) if outputs else False

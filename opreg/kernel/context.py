@@ -14,7 +14,7 @@ from opreg.devices.core import Array, Device, Spec
 from opreg.errors import InvalidArgumentError, KernelResultError, unknown
 from opreg.kernel.backend import Options
 from opreg.kernel.definition import Placement
-from opreg.kernel.recipes import Recipe
+from opreg.kernel.recipes import Recipe, key_of_value
 from opreg.layouts import Shape
 from opreg.op.call import Call
 from opreg.tensors.conversions import Transform
@@ -122,13 +122,16 @@ class Context:
             raise InvalidArgumentError(unknown("present input", name, present))
         if not self._arrays:
             raise InvalidArgumentError("ctx.derived needs values: call it in `run`")
+        constant: Tensor = self._operands[position]
+        source = (self._site.call.inputs[position], spec, self._site.registration)
+        is_value = spec.constant and (known := key_of_value(derive))
+        if is_value and (entry := constant._forms.get((source, known))):
+            return entry.form
         array = self._arrays[position]
         make = partial(Transform("derive", spec, spec, name).apply, derive, array)
         recipe = spec.constant and Recipe(derive, stand_ins={id(self): self._site})
         if not recipe or (recipe.held and any(map(recipe.holds, self._changing()))):
             return make()
-        constant: Tensor = self._operands[position]
-        source = (self._site.call.inputs[position], spec, self._site.registration)
         if entry := constant._forms.get(key := (source, recipe.key)):
             return entry.form
         for entry in list(constant._forms.values()):

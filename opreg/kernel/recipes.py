@@ -48,15 +48,24 @@ class Recipe:
                 return list(self._met).index(id(value)), ...
             self._met[id(value)] = value
             return _label(value), *map(self._key, parts)
-        if is_called or is_dataclass(value):
-            with suppress(TypeError):
-                return hash(value), value
+        if (is_called or is_dataclass(value)) and (key := key_of_value(value)):
+            return key
         if isinstance(value, np.ndarray) and value.nbytes <= _MAX_COMPARED_BYTES:
             self._has_surface = False
             return freeze(value)
         self._has_surface &= id(value) not in self._stand_ins
         self.held.append(value := self._stand_ins.get(id(value), value))
         return ..., id(value)
+
+
+def key_of_value(value: Any) -> Hashable | None:
+    """A recipe's key for an object that compares by itself, such as a frozen dataclass."""
+    if type(value) in (FunctionType, partial, MethodType):
+        return None
+    try:
+        return hash(value), value
+    except TypeError:
+        return None
 
 
 def _label(value: Any) -> object:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,70 @@ def promised(site: Site, index: int, left: Spec, home: Device | None) -> Spec:
     return Spec(left.shape, dtype, left.layout, home or left.device)
 
 
-class Results:
-    """Checks and wraps a kernel's outputs. `home` is where a fallback returns them."""
+def finish_for(kernel: Kernel, site: Site, home: Device | None) -> Finish:
+    """What checks and wraps a kernel's outputs. `home` is where a fallback returns them.
+
+    The usual one is in no cycle, so a stream of new shapes leaves the garbage collector idle.
+    """
+    outputs = site.placement.outputs or ()
+    if len(outputs) == len(site.allocations) == 1:
+        return _finisher(kernel, site, home, 0, outputs[0])
+    return _Results(kernel, site, home).finish
+
+
+def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left: Spec) -> Finish:
+    call = site.call
+    adopt, shape, dtype = left.device.adopt, left.physical_shape, left.dtype
+    wanted = promised(site, index, left, home)
+    steps = []
+    if left.size and left.layout.spare_lanes(left.shape):
+        steps.append(left.device.prepare_lane_clearing(left))
+    if wanted != left:
+        steps.append(Conversion(left, wanted, call.op.output_name(index)))
+    spec = call.as_returned(index, wanted)
+
+    def finish(returned: Any, inputs: list[Any]) -> Tensor:
+        array = adopt(returned, inputs)
+        if getattr(array, "shape", None) != shape or array.dtype != dtype:
+            raise _wrong(kernel, site, outline(returned), f"{dtype}{list(shape)}")
+        for step in steps:
+            array = step(array)
+        return Tensor(array, spec)
+
+    def finish_quickly(array: Any, inputs: list[Any]) -> Tensor:
+        """For the usual result on the host: an array with memory of its own, as expected."""
+        if type(array) is _NDARRAY and array.base is None and array.dtype is dtype:
+            for given in inputs:
+                if given is array:
+                    break
+            else:
+                if array.shape == shape and array.flags.c_contiguous:
+                    tensor = _new(Tensor)
+                    tensor._array, tensor.spec = array, spec
+                    return tensor
+        return finish(array, inputs)
+
+    is_usual = type(left.device).adopt is HostDevice.adopt and not steps
+    return finish_quickly if is_usual and left.nbytes < MIN_BYTES else finish
+
+
+def _wrong(kernel: Kernel, site: Site, got: str, expected: str) -> KernelResultError:
+    kernel = kernel
+    return KernelResultError(
+        f"[{kernel.op}] the kernel {kernel} at {kernel.origin.place} returned {got}, "
+        f"expected {expected}"
+    )
+
+
+class _Results:
+    """Several outputs, or some whose shape only the kernel knows."""
 
     def __init__(self, kernel: Kernel, site: Site, home: Device | None) -> None:
-        self._kernel, self._site, self._home = kernel, site, home
+        self._kernel, self._site = kernel, site
+        self._finisher, self._wrong = (
+            partial(_finisher, kernel, site, home),
+            partial(_wrong, kernel, site),
+        )
         self._met: BoundedCache[tuple[int, Shape, Any], Finish] = BoundedCache(16)
         outputs = site.placement.outputs
         self._each = outputs and [
@@ -57,41 +117,6 @@ class Results:
             outputs.append(finish(array, taken))
             taken.append(outputs[-1]._array)
         return tuple(outputs)
-
-    def _finisher(self, index: int, left: Spec) -> Finish:
-        call = self._site.call
-        adopt, shape, dtype = left.device.adopt, left.physical_shape, left.dtype
-        wanted = promised(self._site, index, left, self._home)
-        steps = []
-        if left.size and left.layout.spare_lanes(left.shape):
-            steps.append(left.device.prepare_lane_clearing(left))
-        if wanted != left:
-            steps.append(Conversion(left, wanted, call.op.output_name(index)))
-        spec = call.as_returned(index, wanted)
-
-        def finish(returned: Any, inputs: list[Any]) -> Tensor:
-            array = adopt(returned, inputs)
-            if getattr(array, "shape", None) != shape or array.dtype != dtype:
-                raise self._wrong(outline(returned), f"{dtype}{list(shape)}")
-            for step in steps:
-                array = step(array)
-            return Tensor(array, spec)
-
-        def finish_quickly(array: Any, inputs: list[Any]) -> Tensor:
-            """For the usual result on the host: an array with memory of its own, as expected."""
-            if type(array) is _NDARRAY and array.base is None and array.dtype is dtype:
-                for given in inputs:
-                    if given is array:
-                        break
-                else:
-                    if array.shape == shape and array.flags.c_contiguous:
-                        tensor = _new(Tensor)
-                        tensor._array, tensor.spec = array, spec
-                        return tensor
-            return finish(array, inputs)
-
-        is_usual = type(left.device).adopt is HostDevice.adopt and not steps
-        return finish_quickly if is_usual and left.nbytes < MIN_BYTES else finish
 
     def _discovering(self, index: int) -> Finish:
         return lambda returned, inputs: self._discover(index, returned, inputs)
@@ -136,10 +161,3 @@ class Results:
                 "the shape of an input, or a shape rule for the op",
             )
         return tuple(array.shape[layout.order.index(axis)] for axis in range(len(layout.order)))
-
-    def _wrong(self, got: str, expected: str) -> KernelResultError:
-        kernel = self._kernel
-        return KernelResultError(
-            f"[{kernel.op}] the kernel {kernel} at {kernel.origin.place} returned {got}, "
-            f"expected {expected}"
-        )

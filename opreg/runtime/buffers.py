@@ -15,6 +15,7 @@ from opreg.runtime.scheduling import Schedule
 from opreg.runtime.steps import Convert, Launch, Slot
 
 ALIGNMENT = 256
+MOST_STAGED = 16 << 10  # bytes, which are copied sooner than a kernel is called unbound
 GROWTH = 1.5  # so that ever larger shapes leave few smaller arenas behind
 
 
@@ -26,7 +27,7 @@ class Arenas:
         self._scratch: dict[int, np.ndarray] = {}
 
     def buffers(self, schedule: Schedule) -> dict[int, Array]:
-        """By slot number. Results get fresh memory, and so are not among them."""
+        """By slot number. Results get fresh memory, and so are among them only if `is_staged`."""
         placed: dict[Device, list[tuple[Slot, int]]] = defaultdict(list)
         for slot, device, offset in _offsets(schedule):
             placed[device].append((slot, offset))
@@ -61,6 +62,11 @@ class Arenas:
         return take
 
 
+def is_staged(slot: Slot) -> bool:
+    """Whether an input or a result is copied, so that the kernels next to it can be bound."""
+    return slot.device == HOST and slot.spec.nbytes <= MOST_STAGED and not slot.spec.constant
+
+
 def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
     """Each slot takes the lowest gap that holds it, which keeps the memory small and warm."""
     owners: dict[int, int] = {}  # a view keeps its source alive
@@ -71,7 +77,9 @@ def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
             owners[step.writes[0].number] = owners.get(source, source)
         for slot in (*step.reads, *step.writes):
             last_use[owners.get(slot.number, slot.number)] = at
-    escaping = {owners.get(slot.number, slot.number) for slot in schedule.outputs}
+    results = {owners.get(slot.number, slot.number): slot for slot in schedule.outputs}
+    last_use |= dict.fromkeys(results, len(schedule.steps))
+    escaping = {number for number, slot in results.items() if not is_staged(slot)}
     taken: dict[Any, list[tuple[int, int, int]]] = defaultdict(list)  # start, end and last use
     for at, step in enumerate(schedule.steps):
         for slot, device in _planned(step):

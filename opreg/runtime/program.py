@@ -7,9 +7,11 @@ from itertools import groupby
 from operator import is_
 from typing import Any
 
+import numpy as np
+
 from opreg.devices.core import Array
 from opreg.kernel.context import Context
-from opreg.runtime.buffers import Arenas
+from opreg.runtime.buffers import Arenas, is_staged
 from opreg.runtime.device_graphs import DeviceGraph, is_worth_recording
 from opreg.runtime.scheduling import Schedule
 from opreg.runtime.steps import Convert, Launch, Live, Mark, Step, Update, boundary, last_uses, run
@@ -37,7 +39,22 @@ class Program:
         self._buffers, self._unbound = buffers, (self._steps, self._frees)
         self._bound_to: list[Array] = []  # the arrays of the state
         self._last_state: list[Array] = []
-        self.run: Callable[[Live], None] = self._run_and_bind
+        self._run_steps: Callable[[Live], None] = self._run_and_bind
+        given = boundary(schedule.steps, schedule.frees)[0]
+        state = {slot.number for slot in self._state}
+        self._staged_inputs = {
+            x.number: Tensor(np.empty(x.spec.physical_shape, x.dtype), x.spec)
+            for x in given
+            if is_staged(x) and x.number not in state
+        }
+        self._staged_outputs = list(filter(is_staged, schedule.outputs))
+
+    def run(self, live: Live) -> None:
+        for number, own in self._staged_inputs.items():
+            own._array[...], live[number] = live[number]._array, own
+        self._run_steps(live)
+        for slot in self._staged_outputs:
+            live[slot.number] = Tensor(live[slot.number]._array.copy(), slot.spec)
 
     def _run(self, live: Live) -> None:
         if self._state and self._has_moved([live[slot.number]._array for slot in self._state]):
@@ -52,7 +69,7 @@ class Program:
     def _run_and_bind(self, live: Live) -> None:
         self._steps, self._frees = self._unbound
         self._bound_to = self._last_state = [live[slot.number]._array for slot in self._state]
-        steady: Live = {slot.number: live[slot.number] for slot in self._state}
+        steady = {slot.number: live[slot.number] for slot in self._state} | self._staged_inputs
         calls: dict[Step, Callable[[], None] | None] = {}  # None for a view of a steady tensor
         for step, frees in zip(self._steps, self._frees, strict=True):
             step(live)
@@ -76,7 +93,7 @@ class Program:
                 del live[number]
         self._steps = list(self._with_bound_runs(calls, steady))
         self._frees = last_uses(self._steps, self._outputs)
-        self.run = self._run
+        self._run_steps = self._run
 
     def _with_bound_runs(self, calls: dict[Step, Any], steady: Live) -> Iterator[Step]:
         frees = iter(self._frees)
