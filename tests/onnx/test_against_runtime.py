@@ -62,6 +62,41 @@ def pool(draw):
     return "MaxPool", [draw.x], attrs
 
 
+def lp_pool(draw):
+    attrs = draw.window(draw.numbers(1, 3))
+    if "pads" in attrs:
+        attrs |= draw.since(18, ceil_mode=draw.number(0, 1), dilations=draw.numbers(1, 2))
+    op, attrs = draw.one_of(*[("LpPool", attrs)] * 3, ("GlobalLpPool", {}))
+    return op, [draw.x], attrs | {"p": draw.number(1, 3)}
+
+
+def columns(draw):
+    draw.opset, image, block = 18, np.int64(draw.numbers(5, 9)), np.int64(draw.numbers(1, 3))
+    pads, strides = draw.numbers(0, 2, 2 * draw.rank), draw.numbers(1, 3)
+    dilations = draw.numbers(1, draw.rank)  # ONNX Runtime is wrong for a single dilated axis
+    room = image + np.reshape(pads, (2, -1)).sum(0) - (block - 1) * dilations - 1
+    x = normal(2, 3 * block.prod(), np.prod(room // strides + 1))
+    return "Col2Im", [x, image, block], {"pads": pads, "strides": strides, "dilations": dilations}
+
+
+def simple_recurrence(draw):
+    direction = draw.one_of("forward", "reverse", "bidirectional")
+    ways = 1 + (direction == "bidirectional")
+    optional = normal(ways, 6), np.int32([5, 2]), normal(ways, 2, 3)
+    inputs = [normal(5, 2, 4), normal(ways, 3, 4), normal(ways, 3, 3)]
+    attrs = {"direction": direction, "hidden_size": 3}
+    attrs |= draw.one_of({}, {"activations": ["Relu"] * ways}, {"activations": ["Sigmoid"] * ways})
+    attrs |= draw.one_of({}, {"clip": 0.5}, {"clip": 2.0})
+    return "RNN", inputs + [draw.one_of(None, x) for x in optional], attrs | {"outputs": "y last"}
+
+
+def integer_volume(draw):
+    draw.opset, draw.rank = 13, 3
+    x, filter = (draw.rng.integers(0, 256, (2, n, *[k] * 3), np.uint8) for n, k in ((4, 5), (2, 2)))
+    zeros = draw.one_of([], [np.uint8(7)], [np.uint8(131), np.uint8(90)])
+    return "ConvInteger", [x, filter, *zeros], draw.window([2, 2, 2]) | {"group": 2}
+
+
 def resize(draw):
     draw.rank, draw.x = 2, normal(2, 4, *draw.numbers(5, 9, 2))
     scales = np.float32([1, 1, *(draw.one_of(0.5, 0.75, 1, 1.5, 2) for _ in range(draw.rank))])
@@ -129,7 +164,10 @@ def sampling(draw):
 
 @pytest.mark.parametrize(
     "make",
-    [convolution, pool, resize, pad, cut, reduction, along_an_axis, moved_attributes, sampling],
+    [
+        *(convolution, pool, lp_pool, columns, simple_recurrence, integer_volume, resize, pad, cut),
+        *(reduction, along_an_axis, moved_attributes, sampling),
+    ],
 )
 def test_random_nodes(make, backend):
     compared = 0
@@ -149,3 +187,15 @@ def test_random_nodes(make, backend):
             raise
         compared += 1
     assert compared > ROUNDS / 2
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize(
+    ("direction", "shift"), [("LEFT", np.left_shift), ("RIGHT", np.right_shift)]
+)
+def test_bits_shift_as_in_numpy(backend, dtype, direction, shift):
+    limits = np.iinfo(dtype)
+    x = np.array([[limits.min], [limits.min + 5], [77], [limits.max]], dtype)
+    y = np.arange(-1, limits.bits + 2).astype(dtype)
+    model, named = one_node("BitShift", [x, y], direction=direction)
+    assert_same(Backend.run_model(model, named, backend=backend), [shift(x, y)])

@@ -87,6 +87,20 @@ def mod(call: Builder, x: Value, y: Value, *, fmod: int = 0) -> Any:
     return call("fmod" if fmod else "remainder", x, y)
 
 
+@lowers("BitShift")
+def bit_shift(call: Builder, x: Value, y: Value, *, direction: str) -> Any:
+    bits = 8 * x.dtype.itemsize
+    fits = call("logical_and", call("greater_equal", y, 0), call("less", y, bits))
+    powers = call.constant((np.uint64(1) << np.arange(bits, dtype=np.uint64)).astype(x.dtype))
+    factor = call("gather", powers, as_type(call, call("where", fits, y, 0), np.int64))
+    if {"LEFT": True, "RIGHT": False}[direction]:
+        return call("where", fits, call("multiply", x, factor), 0)
+    # Ones enter a negative number where zeros enter its complement.
+    signs = call("negative", as_type(call, call("less", x, 0), x.dtype))
+    shifted = call("trunc_divide", call("bitwise_xor", x, signs), factor)
+    return call("bitwise_xor", call("where", fits, shifted, 0), signs)
+
+
 @lowers("Pow")
 def power(call: Builder, x: Value, y: Value) -> Any:
     dtype = np.float64 if is_inexact(y.dtype) and not is_inexact(x.dtype) else x.dtype

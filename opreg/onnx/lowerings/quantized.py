@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from opreg.dtypes import is_inexact
-from opreg.errors import Declined
 from opreg.graph import Builder, Value
 from opreg.graph.idioms import Ints, along, as_type, dynamically_quantized
 from opreg.onnx.lowerings.shapes import squeeze, unsqueeze
@@ -65,6 +64,13 @@ def matmul_integer(
     return call("matmul_integer", x, y, _per_row(call, x_zero), y_zero)
 
 
+def _centered(call: Builder, codes: Value, zero_point: Value | None) -> Value:
+    reals = call("cast", codes, np.float64)
+    if zero_point is None:
+        return reals
+    return call("subtract", reals, along(call, call("cast", zero_point, np.float64), 0, codes.ndim))
+
+
 @lowers("ConvInteger")
 def conv_integer(
     call: Builder,
@@ -80,8 +86,10 @@ def conv_integer(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Any:
-    if x.ndim > 4:
-        raise Declined("it has more than two spatial axes")
+    if x.ndim > 4:  # which has no integer kernel, but float64 holds the sums exactly
+        reals = _centered(call, x, x_zero), _centered(call, filter, filter_zero)
+        steps = Window.of(filter.sizes[2:], strides, dilations, pads, auto_pad).steps(call, x)
+        return call("cast", call("conv3d", *reals, groups=group, **steps), np.int32)
     if is_sequence := x.ndim == 3:
         x, filter = (unsqueeze(call, each, [2]) for each in (x, filter))
         strides, dilations = (each and (1, *each) for each in (strides, dilations))

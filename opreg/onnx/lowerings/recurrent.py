@@ -1,10 +1,11 @@
-"""LSTM and GRU."""
+"""RNN, LSTM and GRU."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from opreg.errors import Declined
 from opreg.graph import Builder, Value
+from opreg.graph.idioms import filled
 from opreg.onnx.table import register_lowering as lowers
 from opreg.runtime.lowerings import Lowering
 
@@ -47,4 +48,39 @@ def _register(op_type: str, usual: tuple[str, ...], states: int) -> Lowering:
 
 _FLAGS = ("input_forget", "linear_before_reset")
 lstm = _register("LSTM", ("sigmoid", "tanh", "tanh"), states=2)
-_register("GRU", ("sigmoid", "tanh"), states=1)
+gru = _register("GRU", ("sigmoid", "tanh"), states=1)
+
+
+@lowers("RNN")
+def rnn(
+    call: Builder,
+    x: Value,
+    weight: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    *rest: Any,
+    activations: Sequence[str] = ("tanh",),
+    clip: float | None = None,
+    **attrs: Any,
+) -> Any:
+    """A GRU whose update gate is relu(0), and whose reset gate is relu(1)."""
+    directions, size, _ = recurrence.sizes
+
+    def after_gates(candidate: Value) -> Value:
+        return call("pad", candidate, (0, 0, 2 * size, 0, 0, 0))
+
+    zeros, ones = (filled(call, (directions, size), each, x.dtype) for each in (0, 1))
+    first, second = call("split", bias, (size, size), 1) if bias else (zeros, zeros)
+    if clip and clip < 1:  # which holds the reset gate down too
+        recurrence = call("divide", recurrence, clip)
+    return gru(
+        call,
+        x,
+        after_gates(weight),
+        after_gates(recurrence),
+        call("concat", [zeros, ones, first, zeros, zeros, second], 1),
+        *rest,
+        activations=[name for each in activations for name in ("relu", each)],
+        clip=clip,
+        **attrs,
+    )

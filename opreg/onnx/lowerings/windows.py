@@ -4,11 +4,12 @@ from math import prod
 from typing import Any, NamedTuple
 
 from opreg.dtypes import is_inexact
-from opreg.errors import InvalidArgumentError, unknown
+from opreg.errors import Declined, InvalidArgumentError, unknown
 from opreg.graph import Builder, Value, fixed
-from opreg.graph.idioms import Ints, counting
+from opreg.graph.idioms import Ints, as_type, counting, decided, listed, squeezed
 from opreg.onnx.lowerings.common import paired
 from opreg.onnx.table import register_lowering as lowers
+from opreg.ops.composing import widened
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -149,6 +150,34 @@ def average_pool(
     return out
 
 
+def _powers(call: Builder, x: Value, p: int) -> Value:
+    return call("pow", call("abs", widened(call, x)), p)
+
+
+@lowers("LpPool")
+def lp_pool(
+    call: Builder,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    window, powers = (
+        Window.of(kernel_shape, strides, dilations, pads, auto_pad),
+        _powers(call, x, p),
+    )
+    if ceil_mode and not auto_pad.startswith("SAME"):
+        counts = _pool(call, powers, window, ceil_mode).sizes[2:]
+        window = window._replace(paddings=call.on_host(window.with_overhang, x.sizes[2:], counts))
+    means = _pool(call, powers, window, 0, pooling_type="avg", exclusive=False)
+    return as_type(call, call("pow", call("multiply", means, prod(kernel_shape)), 1 / p), x.dtype)
+
+
 @lowers("MaxPool")
 def max_pool(
     call: Builder,
@@ -186,3 +215,36 @@ def global_average_pool(call: Builder, x: Value) -> Any:
 @lowers("GlobalMaxPool")
 def global_max_pool(call: Builder, x: Value) -> Any:
     return call("reduce_max", x, tuple(range(2, x.ndim)), True)
+
+
+@lowers("GlobalLpPool")
+def global_lp_pool(call: Builder, x: Value, *, p: int = 2) -> Any:
+    sums = call("reduce_sum", _powers(call, x, p), tuple(range(2, x.ndim)), True)
+    return as_type(call, call("pow", sums, 1 / p), x.dtype)
+
+
+@lowers("Col2Im")
+def col2im(
+    call: Builder,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Any:
+    window = Window.of(decided(call, block_shape), strides, dilations, pads, "NOTSET")
+    if (missing := 2 - len(window.kernel)) < 0:
+        raise Declined("it has more than two spatial axes")
+    zeros, ones = (0,) * missing, (1,) * missing
+    image = call(
+        "fold",
+        x,
+        listed(call, [*ones, image_shape]),
+        (*ones, *window.kernel),
+        (*ones, *window.strides),
+        (*zeros, *window.paddings[::2], *zeros, *window.paddings[1::2]),
+        (*ones, *window.dilations),
+    )
+    return squeezed(call, image, [2]) if missing else image
