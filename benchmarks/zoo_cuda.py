@@ -22,7 +22,7 @@ from benchmarks.zoo_models import ZOO, build, chosen
 BATCHES = [int(size) for size in os.environ.get("BATCHES", "1 64").split()]
 MODES = os.environ.get("MODES", "default reduce-overhead").split()
 OURS, EAGER, INDUCTOR = "ours", "torch eager", "inductor, frozen"
-LIVE, HELD = "without freeze", "under inductor's freezing"  # in which dynamo guards less
+LIVE = "without freeze"
 CALLS, ROUNDS = 10, 3
 
 
@@ -40,7 +40,6 @@ def contenders(name: str, batch: int) -> tuple[dict[str, Callable[[], Any]], tor
     models = {EAGER: model, OURS: compile(backend="opreg", options={"freeze": True})}
     if batch == min(BATCHES):  # where the host's work has the largest share
         models[LIVE] = compile(backend="opreg")
-        models[HELD] = compile(backend="opreg", options={"freeze": True, "backend": "cuda"})
     models |= {mode: compile(mode=mode) for mode in MODES}
     return {who: partial(each, *inputs) for who, each in models.items()}, exact
 
@@ -68,7 +67,7 @@ def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Ro
             allowed = 4 * (calls[EAGER]() - exact).abs().max() + 1e-3 * exact.abs().max()
             costs = {}
             for who, call in calls.items():
-                with config.patch(freezing=who in (*MODES, HELD)):
+                with config.patch(freezing=who in MODES):
                     costs[who] = warmed_up(call, exact, allowed)
             weights = sum(each.nbytes for each in calls[EAGER].func.parameters()) / 1e6
         finally:
@@ -77,7 +76,8 @@ def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Ro
             times = interleave({who: host_timer(f, CALLS) for who, f in calls.items()}, ROUNDS)
     case, ours = f"{name}, batch {batch}", times[OURS]
     rows = [Row(case, EAGER, ours, times[EAGER], 1)]
-    rows += [Row(case, f"ours, {who}", ours, times[who]) for who in (LIVE, HELD) if who in times]
+    if LIVE in times:
+        rows.append(Row(case, f"ours, {LIVE}", ours, times[LIVE]))
     if MODES:
         best = min(MODES, key=times.__getitem__)
         first, memory = zip(costs[OURS], costs[MODES[0]], strict=True)
