@@ -29,6 +29,8 @@ from opreg.torch.tensors import from_torch, on_current_stream, to_torch
 
 MAX_WRAPPED = 256
 _REAL = (torch.Tensor, torch.nn.Parameter)
+# Gradients read only the shapes of these, so that they may be overwritten, as in torch.
+_SHAPE_ONLY = {"col2im": "col", "im2col": "im", "max_pool2d_v2": "out", "unfold": "x"}
 
 
 def wrap(op: str | Callable[..., Any]) -> Callable[..., Any]:
@@ -101,7 +103,7 @@ class _Differentiable(torch.autograd.Function):
         names = [*_names(op, arguments, len(tensors)), *map(op.output_name, range(len(results)))]
         wanted = needed_names(dispatcher, op) if any(ctx.needs_input_grad) else ()
         pairs = zip(names, (*tensors, *results), strict=True)
-        ctx.save_for_backward(*(tensor if name in wanted else None for name, tensor in pairs))
+        ctx.save_for_backward(*(_saved(op, n, x) if n in wanted else None for n, x in pairs))
         return tuple(results)
 
     @staticmethod
@@ -110,6 +112,11 @@ class _Differentiable(torch.autograd.Function):
         if threading.get_ident() != ctx.thread:
             return ctx.context.copy().run(_backward, ctx, grads)
         return _backward(ctx, grads)
+
+
+def _saved(op: Op, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """`data` has a version counter of its own."""
+    return tensor.data if _SHAPE_ONLY.get(op.name) == name and type(tensor) in _REAL else tensor
 
 
 def _names(op: Op, arguments: Attrs, count: int) -> list[str]:

@@ -167,3 +167,13 @@ def test_other_compilers_trace_through_the_functions():
     model, x = Pooling().eval(), torch.randn(2, 2, 8, 8)
     expected = train(copy.deepcopy(model), x)
     assert_same(train(torch.compile(model, backend="aot_eager", fullgraph=True), x), expected)
+
+
+@pytest.mark.parametrize("layer", [F.max_pool2d, F.unfold])
+def test_what_torchs_gradient_does_not_read_may_be_overwritten(layer):
+    def loss(x):
+        out = layer(doubled := x * 2, 2)
+        return out.relu_().sum() + (doubled.relu_().sum() if layer is F.unfold else 0)
+
+    x = torch.randn(1, 2, 4, 4, requires_grad=True)
+    assert_same(*(torch.autograd.grad(each(x), x) for each in (compiled(loss), loss)))
