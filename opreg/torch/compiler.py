@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress
@@ -108,9 +107,9 @@ class CompiledGraph:
         self._positions = {node: at for at, node in enumerate(graph.inputs)}
         weights = set(() if graph.is_training else graph.weights)
         self._is_weight = [at in weights for at in range(len(graph.inputs))]
-        self._is_data = [
-            at not in weights and is_dense(example_of(node)) for at, node in enumerate(graph.inputs)
-        ]
+        self._is_dense = [is_dense(example_of(node)) for node in graph.inputs]
+        self._is_data = [dense and at not in weights for at, dense in enumerate(self._is_dense)]
+        self._written = [at for at in graph.written if self._is_dense[at]]
         self._snapshots: list[Snapshot] = []
         self._live = Snapshot(self._setting, Watch())  # for which weights are inputs like any other
         self._hasty_changes = self._live_calls = 0
@@ -164,8 +163,12 @@ class CompiledGraph:
         return snapshot
 
     def _program(self, snapshot: Snapshot, arguments: Sequence[Any]) -> Program:
+        written = {id(arguments[at].untyped_storage()) for at in self._written}
+        if not snapshot.watch.storages.keys().isdisjoint(written):
+            snapshot = self._live  # the call writes to a view of a weight
+        is_read = self._is_dense if snapshot is self._live else self._is_data
+        may_write = not written or _are_apart(written, compress(arguments, is_read))
         setting, programs = snapshot.setting, snapshot.programs
-        may_write = not self._graph.written or self._are_apart(arguments)
         key = setting.dispatcher.state(), table.version, may_write
         if program := programs.get(key) or programs.get((key, setting.sizes_key(arguments))):
             return program
@@ -177,14 +180,11 @@ class CompiledGraph:
         sized = (key, setting.sizes_key(arguments)) if partition.is_for_these_sizes else key
         return programs.keep(sized, partition.program)
 
-    def _are_apart(self, arguments: Sequence[Any]) -> bool:
-        """Dynamo does not guard against an input that shares memory with one that is written."""
-        storages = list(map(torch.Tensor.untyped_storage, compress(arguments, self._is_data)))
-        if len(set(map(id, storages))) == len(storages):
-            return True
-        counts = Counter(map(id, storages))
-        written = (arguments[at] for at in self._graph.written if self._is_data[at])
-        return all(counts[id(tensor.untyped_storage())] == 1 for tensor in written)
+
+def _are_apart(written: set[int], inputs: Iterable[torch.Tensor]) -> bool:
+    """Dynamo does not guard against an input that shares its storage with one that is written."""
+    storages = map(id, map(torch.Tensor.untyped_storage, inputs))
+    return sum(map(written.__contains__, storages)) == len(written)
 
 
 def _drop_lost(snapshots: list[Snapshot]) -> None:

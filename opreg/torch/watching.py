@@ -120,7 +120,7 @@ class Watch:
         _move_out_of_files(weights)
         self._weights = [weakref.ref(weight, lambda _: on_loss()) for weight in weights]
         # Held, so that the memory which replaces a weight's cannot have the same address.
-        self._storages = [weight.untyped_storage() for weight in weights]
+        self.storages = {id(each): each for each in map(torch.Tensor.untyped_storage, weights)}
         self._addresses = list(map(compat.address_of, weights))
         self._marks: list[tuple[_Marked, Tensor]] = []
         self._is_marked: list[bool] = []

@@ -120,3 +120,11 @@ def test_a_target_that_no_graph_holds_is_pointed_out():
         opreg.torch.register_lowering(nn.ReLU)
     with pytest.warns(UserWarning, match="allow_in_graph"):
         opreg.torch.register_lowering(step)
+
+
+def test_a_write_through_an_input_reaches_the_weight_that_it_views():
+    model = nn.Linear(2, 2).requires_grad_(False)
+    fast, x = compiled(lambda row, x: (row.add_(1), model(x))[1]), torch.ones(2)
+    fast(torch.ones(2), x)
+    for _ in range(3):
+        torch.testing.assert_close(fast(model.weight[0], x), model(x))
