@@ -128,3 +128,16 @@ def test_a_write_through_an_input_reaches_the_weight_that_it_views():
     fast(torch.ones(2), x)
     for _ in range(3):
         torch.testing.assert_close(fast(model.weight[0], x), model(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: n.char().remainder_(n * 256 + 1),
+        lambda n: n.char().clamp_(max=n * 100),
+        lambda n: (n * 1000).half() / (n.sum() * 100_000),
+        lambda n: (n / n * n).sign(),
+    ],
+)
+def test_operands_at_the_limits_of_a_dtype(function):
+    check(compiled(function), function, torch.arange(4), share=0)

@@ -31,7 +31,7 @@ def _register_unary(op: str, *targets: Any) -> None:
 
 for _op in (
     *("atan", "ceil", "cos", "erf", "exp", "expm1", "floor", "isinf", "isnan", "log", "log1p"),
-    *("logical_not", "mish", "reciprocal", "relu6", "round", "rsqrt", "selu", "sigmoid", "sign"),
+    *("logical_not", "mish", "reciprocal", "relu6", "round", "rsqrt", "selu", "sigmoid"),
     *("sin", "softsign", "sqrt", "square", "tan", "tanh", "trunc"),
 ):
     _register_unary(_op, _op)
@@ -46,6 +46,13 @@ _register_unary("swish", "silu")
 @lowers("relu")
 def _relu(call: Builder, input: Value, inplace: bool = False) -> Any:
     return call("relu", input) if is_inexact(input.dtype) else call("maximum", input, 0)
+
+
+@lowers("sign")
+def _sign(call: Builder, input: Value) -> Any:
+    """torch's is 0 for NaN."""
+    signs = call("sign", input)
+    return call("where", call("isnan", input), 0, signs) if is_inexact(input.dtype) else signs
 
 
 @lowers("leaky_relu")
@@ -91,6 +98,8 @@ def _hardtanh(
 def _clamp(
     call: Builder, input: Value, min: Any = None, max: Any = None, *, result: Example
 ) -> Any:
+    promoted = {_promoted(input, each) for each in (min, max) if type(each) is Value}
+    require(is_inexact(result.dtype) or promoted <= {result.dtype}, "its bounds have other types")
     x, low, high = (cast(call, each, result.dtype) for each in (input, min, max))
     if low is None or high is None:
         return call("maximum", x, low) if high is None else call("minimum", x, high)
@@ -111,12 +120,24 @@ def _holds(dtype: np.dtype[Any], number: Any) -> bool:
     return float(limits.smallest_normal) <= abs(number) <= float(limits.max)
 
 
+def _stand_in(x: Any) -> Any:
+    if type(x) is not Value:
+        return examples(x)
+    return torch.empty((1,) * x.ndim, dtype=getattr(torch, x.dtype.name), device="meta")
+
+
+def _promoted(x: Any, y: Any) -> np.dtype[Any]:
+    return DTYPES[torch.result_type(_stand_in(x), _stand_in(y))]
+
+
 def binary(call: Builder, op: str, x: Any, y: Any, dtype: np.dtype[Any]) -> Value:
     """In `dtype`. As in torch, 16-bit floats meet a wider operand in float32."""
-    working = dtype
+    # An in-place call narrows only its result.
+    working = _promoted(x, y) if dtype.kind in "iu" and type(x) is type(y) is Value else dtype
     for each in (x, y):
         if type(each) is Value:
-            is_wider = is_inexact(each.dtype) and each.dtype.itemsize > dtype.itemsize
+            is_kept = is_inexact(dtype) and (is_inexact(each.dtype) or not each.ndim)
+            is_wider = is_kept and each.dtype.itemsize > dtype.itemsize
             working = sum_dtype(dtype) if is_wider else working
         elif not call.decide(_holds, dtype, each):
             require(is_inexact(dtype), f"{each} overflows {dtype}")
@@ -160,16 +181,10 @@ def _subtract_from(call: Builder, input: Value, other: Any, *, result: Example) 
     return binary(call, "subtract", other, input, result.dtype)
 
 
-def _stand_in(x: Any) -> Any:
-    if type(x) is not Value:
-        return examples(x)
-    return torch.empty((1,) * x.ndim, dtype=getattr(torch, x.dtype.name), device="meta")
-
-
 def _register_comparison(op: str, name: str) -> None:
     @lowers(name, getattr(operator, name))
     def lower(call: Builder, input: Any, other: Any) -> Any:
-        dtype = DTYPES[torch.result_type(_stand_in(input), _stand_in(other))]
+        dtype = _promoted(input, other)
         if is_inexact(dtype):
             return call(op, as_value(call, input, dtype), cast(call, other, dtype))
         return binary(call, op, input, other, dtype)
