@@ -32,6 +32,11 @@ def _spelled(scaling: str | None, masking: str | None, is_biased: bool, clears_n
     return find
 
 
+def _multiplier(scaling: str | None, factor: Any) -> Any:
+    meant(scaling != "divide" or factor != 0)
+    return 1 / factor if scaling == "divide" else factor
+
+
 def _register(scaling: str | None, masking: str | None, is_biased: bool, clears_nan: bool) -> None:
     @replaces(_spelled(scaling, masking, is_biased, clears_nan))
     def _attention(
@@ -49,10 +54,13 @@ def _register(scaling: str | None, masking: str | None, is_biased: bool, clears_
         meant(axis == query.ndim - 1 and 2 <= query.ndim == key.ndim == value.ndim <= 4)
         if masking in ("keep", "fill"):
             meant(fill < _SWALLOWS_SCORES and query.dtype != np.float16)
-            terms = [call.tensor(number, query.dtype) for number in (0, fill)]
-            mask = call("where", mask, *terms[:: 1 if masking == "keep" else -1])
+            if fill == -np.inf and not is_biased:  # a bool mask also hides a score that is NaN
+                mask = mask if masking == "keep" else call("logical_not", mask)
+            else:
+                terms = [call.tensor(number, query.dtype) for number in (0, fill)]
+                mask = call("where", mask, *terms[:: 1 if masking == "keep" else -1])
         mask = call("add", mask, bias) if is_biased else mask
-        scale = 1 / factor if scaling == "divide" else factor
+        scale = _multiplier(scaling, factor)
         if query.ndim == 4:
             return call("attention", query, key, value, mask, scale=scale)
         leading = (1,) * (4 - query.ndim)
@@ -87,7 +95,7 @@ def _register_scaled(position: int, scaling: str) -> None:
         **attrs: Any,
     ) -> Any:
         meant(attrs["scale"] is not None)
-        scale = attrs["scale"] * (factor if scaling == "multiply" else 1 / factor)
+        scale = attrs["scale"] * _multiplier(scaling, factor)
         return call("attention", query, key, value, mask, **attrs | {"scale": scale})
 
 

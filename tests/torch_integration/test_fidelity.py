@@ -141,3 +141,27 @@ def test_a_write_through_an_input_reaches_the_weight_that_it_views():
 )
 def test_operands_at_the_limits_of_a_dtype(function):
     check(compiled(function), function, torch.arange(4), share=0)
+
+
+def test_attention_adds_a_float32_mask_unrounded():
+    def attend(x, mask):
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    inputs = torch.randn(1, 2, 3, 8).half(), torch.full((3, 3), -1e5)
+    check(compiled(attend), attend, *inputs, share=2e-3)
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_attention_in_pieces_hides_a_key_that_is_nan(keeps):
+    def attend(x, seen):
+        scores = x @ x.where(seen[:, None], torch.nan).mT
+        scores = scores.where(seen, -torch.inf) if keeps else scores.masked_fill(~seen, -torch.inf)
+        return scores.softmax(-1) @ x
+
+    trace = check(compiled(attend), attend, torch.randn(3, 8), torch.arange(3) < 2)
+    assert "attention" in ops_in(trace)
+
+
+def test_scores_divided_by_zero_are_no_attention():
+    x = torch.ones(2, 2)
+    assert compiled(lambda x: (x @ x.mT / 0).softmax(-1) @ x)(x).isnan().all()

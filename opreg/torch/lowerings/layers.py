@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+import torch
 from torch.nn import functional
 
 from opreg.dtypes import sum_dtype
@@ -162,7 +163,8 @@ def _attention(
     given = [cast(call, each, result.dtype) for each in (query, key, value)]
     widest = max(given, key=lambda x: (x.ndim, prod(x.spec.shape[:-3])))
     leading, mask = widest.sizes[:-3], attn_mask
-    if mask and mask.dtype != bool:
+    is_autocast = torch.is_autocast_enabled(result.device.type) or query.dtype != result.dtype
+    if mask and mask.dtype != bool and is_autocast:  # else torch adds a float32 mask unrounded
         mask = cast(call, mask, result.dtype)
     if mask and widest.ndim > 4:
         mask = _with_heads(call, mask, leading)
