@@ -9,6 +9,8 @@ import numpy as np
 
 from opreg.graph import Builder, Node, Value
 
+REPEATS = "it writes through a view that may repeat elements"
+
 
 @dataclass(eq=False)
 class Memory:
@@ -72,6 +74,8 @@ def _put_back(call: Builder, part: Value, new: Value) -> Value:
         (start,), (axis,) = attrs["starts"], attrs["axes"]
         first = call.on_host(_first_place, start, whole.sizes[axis])
         return call("update_slice", whole, new, call.tensor(first), axis)
+    if name in ("expand", "gather"):  # an element's other copies would undo the write
+        raise NotImplementedError(REPEATS)
     places = call("arange", call.tensor(0), 1, prod(whole.sizes))
     chosen = _selected(call, part, call("reshape", places, whole.sizes))
     flat = [call("reshape", each, -1) for each in (whole, chosen, new)]

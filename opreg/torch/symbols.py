@@ -29,6 +29,16 @@ class Example(NamedTuple):
     device: torch.device
     requires_grad: bool
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether two elements may lie in one place."""
+        last = 0
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride <= last:
+                return 0 not in self.shape
+            last += stride * (size - 1)
+        return False
+
 
 class Symbols:
     """The values of the symbols in one call.

@@ -34,7 +34,7 @@ from opreg.torch.graph import (
     tensors_of,
     viewed_input,
 )
-from opreg.torch.memory import Memory, View
+from opreg.torch.memory import REPEATS, Memory, View
 from opreg.torch.symbols import DEPENDS_ON_DATA, Example, Symbols, in_terms_of
 from opreg.torch.tensors import device_of, from_torch
 
@@ -176,6 +176,8 @@ class Translation:
                 raise NotImplementedError("it writes in place to a weight, or under autograd")
             if len(self.given.keys() & self._graph.aliases[owner]) > 1:
                 raise NotImplementedError("it writes in place to memory that two tensors share")
+            if self._symbols.describe(owner, example_of(owner)).may_overlap:
+                raise NotImplementedError(REPEATS)
             self.written[owner] = None
         view.write(self._call, value)
 

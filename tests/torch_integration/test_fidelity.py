@@ -165,3 +165,13 @@ def test_attention_in_pieces_hides_a_key_that_is_nan(keeps):
 def test_scores_divided_by_zero_are_no_attention():
     x = torch.ones(2, 2)
     assert compiled(lambda x: (x @ x.mT / 0).softmax(-1) @ x)(x).isnan().all()
+
+
+@pytest.mark.parametrize("view", [lambda x: x.expand(2, 4), lambda x: x.unfold(0, 2, 1)])
+def test_a_write_through_a_view_that_repeats_elements(view):
+    def function(x):
+        view(doubled := x * 2)[0] = 5
+        view(x)[0] = 7
+        return doubled + x
+
+    check(compiled(function), function, torch.randn(4))
