@@ -70,11 +70,21 @@ def _opset(body: Body) -> int:
 def _upgraded(source: OnnxSource, opset: int) -> OnnxSource:
     if _opset(source.graph) >= opset:
         return source
+    graph = source.graph._replace(nodes=tuple(map(_convertible, source.graph.nodes)))
     try:
-        converted = version_converter.convert_version(model_proto(source), opset)
+        converted = version_converter.convert_version(
+            model_proto(replace(source, graph=graph)), opset
+        )
     except (RuntimeError, version_converter.ConvertError) as error:
         raise ModelFileError(f"[save] the model cannot be given opset {opset}: {error}") from None
     return replace(source_of(converted), inputs=source.inputs, outputs=source.outputs)
+
+
+def _convertible(node: Node) -> Node:
+    """ONNX's converter trips over a value that the mode of a Pad has no use for."""
+    if node.op != "Pad" or node.attrs.get("mode", "constant") == "constant":
+        return node
+    return node._replace(attrs={name: x for name, x in node.attrs.items() if name != "value"})
 
 
 class _Splicer:

@@ -39,6 +39,13 @@ def test_a_convolutional_network(convnet, images, rng, check, opset):
     assert written.count("QuantizeLinear") == 7
 
 
+def test_an_old_reflection_may_name_a_value(file, check):
+    padded = file("Pad", "x", mode="reflect", pads=[0, 0, 1, 1] * 2, value=0.0)
+    y = file("Conv", padded, file.random(4, 3, 3, 3))
+    model = opreg.load(file.save({"x": (np.float32, [2, 3, 6, 6])}, y, 4, opset=10))
+    check(opreg.quantize(model, [x := file.random(2, 3, 6, 6)]), model, x)
+
+
 @pytest.mark.parametrize("window", [(3,), (3, 3)])
 def test_branches_are_joined_in_8_bits(file, rng, check, window):
     def convolved(x, inputs, outputs):
