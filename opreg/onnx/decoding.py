@@ -19,11 +19,14 @@ from onnx import (
 
 from opreg.errors import ModelFileError
 from opreg.onnx.ir import Body, Node, Reference
-from opreg.onnx.weights import Weights, dtype_of
+from opreg.onnx.weights import WIDENED, Weights, dtype_of
 from opreg.runtime.model import Port
 
 _NUMBERS = (AttributeProto.INT, AttributeProto.FLOAT)
 _LISTS = (AttributeProto.INTS, AttributeProto.FLOATS)
+
+# These give the same whatever the width of their integers; other ops may not.
+_DEQUANTIZING = ("DequantizeLinear", "GatherBlockQuantized")
 
 
 class Decoder:
@@ -31,18 +34,29 @@ class Decoder:
 
     def __init__(self, opsets: Mapping[str, int], weights: Weights) -> None:
         self._opsets, self._weights = opsets, weights
+        self._widened: dict[str, Any] = {}  # branches see the weights around them too
 
     def graph(self, proto: GraphProto) -> Body:
         if proto.sparse_initializer:
             raise ModelFileError("sparse tensors are not supported")
-        # DequantizeLinear gives the same whatever the width of its integers; other ops may not.
-        exact = {x for node in proto.node if node.op_type != "DequantizeLinear" for x in node.input}
+        exact = {x for node in proto.node if node.op_type not in _DEQUANTIZING for x in node.input}
         exact |= {each.name for each in proto.output}
         read = self._weights.read
         weights = {x.name: read(x, may_widen=x.name not in exact) for x in proto.initializer}
         inputs = tuple(each.name for each in proto.input if each.name not in weights)
         outputs = tuple(each.name for each in proto.output)
-        return Body(inputs, weights, tuple(map(self._node, proto.node)), outputs, {})
+        self._widened |= {x.name: WIDENED.get(x.data_type) for x in proto.initializer}
+        nodes = tuple(self._for_widened(self._node(node)) for node in proto.node)
+        return Body(inputs, weights, nodes, outputs, {})
+
+    def _for_widened(self, node: Node) -> Node:
+        """A table of uint8 is taken to be packed by `bits`, with its middle as the usual zero."""
+        is_lookup = node.op_type == "GatherBlockQuantized" and node.inputs
+        if not is_lookup or (dtype := self._widened.get(node.inputs[0])) is None:
+            return node
+        if dtype.kind == "u" and not any(node.inputs[3:]):
+            raise ModelFileError(f"{node.name}: a table of UINT4 needs zero points")
+        return node._replace(attrs={**node.attrs, "bits": 8})
 
     def function(self, proto: FunctionProto) -> Body:
         own = Decoder({**self._opsets, **opsets_of(proto.opset_import)}, self._weights)

@@ -16,7 +16,7 @@ from opreg.errors import ModelFileError
 from opreg.runtime.lowerings import Weight, as_weight, check_shape, opened
 
 _DTYPES = {code: helper.tensor_dtype_to_np_dtype(code) for code in helper.get_all_tensor_dtypes()}
-_WIDENED: dict[int, np.dtype[Any]] = {
+WIDENED: dict[int, np.dtype[Any]] = {
     TensorProto.INT4: np.dtype(np.int8),
     TensorProto.UINT4: np.dtype(np.uint8),
 }
@@ -40,7 +40,7 @@ class Weights:
     def read(self, proto: TensorProto, *, may_widen: bool = False) -> Weight:
         """With `may_widen`, integers of 4 bits are read as integers of 8."""
         try:
-            array = self._array(proto, _WIDENED.get(proto.data_type) if may_widen else None)
+            array = self._array(proto, WIDENED.get(proto.data_type) if may_widen else None)
         except (ValueError, OverflowError) as error:
             raise ModelFileError(f"the tensor {proto.name!r}: {error}") from None
         return as_weight(array)

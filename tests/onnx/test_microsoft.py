@@ -1,8 +1,9 @@
 """ONNX Runtime's own ops, against ONNX Runtime."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-from onnx_models import check, normal, one_node
+from onnx_models import check, normal, one_node, parsed
 
 X, OTHER, VECTOR = normal(2, 5, 32), normal(2, 5, 33)[..., 1:], normal(32)
 PADDING = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
@@ -86,3 +87,26 @@ def test_a_quantised_lstm_differs_by_the_rounding_of_states(per, rng):
     quantization = rng.uniform(0.001, 0.004, per).astype("f"), np.zeros(per, np.int8)
     inputs = [X, *weights, normal(2, 32), None, None, None, None, *quantization * 2]
     compare("DynamicQuantizeLSTM", inputs, "y h c", 0.02, hidden_size=4, direction="bidirectional")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "has_zeros"),
+    [
+        *((np.uint8, bits, has_zeros) for bits in (2, 4, 8) for has_zeros in (False, True)),
+        (ml_dtypes.int4, 4, False),
+        (ml_dtypes.int4, 4, True),
+        (ml_dtypes.uint4, 4, True),
+    ],
+)
+def test_rows_of_a_table_in_blocks(dtype, bits, has_zeros):
+    def codes(count):
+        width = -(-count * bits // 8) if dtype is np.uint8 else count
+        return np.random.default_rng(0).integers(0, 256, (5, width)).astype(dtype)
+
+    text = f"""g (int64[b, n] x) => (y) {{
+        y = com.microsoft.GatherBlockQuantized<bits = {bits}, block_size = 16>
+            (table, x, scales {", zeros" * has_zeros})
+    }}"""
+    zeros = {"zeros": codes(3)} if has_zeros else {}
+    model = parsed(text, 21, table=codes(40), scales=normal(5, 3), **zeros)
+    check(model, {"x": np.int64([[4, 0, -2]])})

@@ -155,3 +155,33 @@ def matmul_n_bits(
     zero_points = zero_points and call.folded(_zero_points, zero_points, N, bits, blocks)
     inputs = x, weight, scales, zero_points, bias
     return call("linear_weight_only", *inputs, bits=bits, block_size=block_size)
+
+
+def _unpacked(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
+    """The first `count` codes of each row. A byte's low bits come first."""
+    codes = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)
+    return codes.reshape(*packed.shape[:-1], -1)[..., :count]
+
+
+@lowers("GatherBlockQuantized")
+def gather_block_quantized(
+    call: Builder,
+    table: Value,
+    indices: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Any:
+    if table.dtype == np.uint8:
+        if zero_points is None:
+            zero_points = call.constant(np.full(scales.shape, 2 ** (bits - 1), np.uint8))
+        elif bits < 8:
+            zero_points = call.folded(_unpacked, zero_points, bits, scales.shape[-1])
+        if bits < 8:
+            table = call.folded(_unpacked, table, bits, table.shape[-1] * 8 // bits)
+    reals = call("dequantize_linear", table, scales, zero_points, quantize_axis, block_size)
+    return call("gather", reals, indices, gather_axis)
