@@ -44,13 +44,16 @@ def contenders(name: str, batch: int) -> tuple[dict[str, Callable[[], Any]], tor
     return {who: partial(each, *inputs) for who, each in models.items()}, exact
 
 
-def warmed_up(call: Callable[[], Any], exact: torch.Tensor, allowed: float) -> tuple[float, float]:
+def warmed_up(
+    who: str, call: Callable[[], Any], exact: torch.Tensor, allowed: float
+) -> tuple[float, float]:
     """The seconds of its first call, and the MB that it needs beside the model's weights."""
     before, start = memory_in_use(), time.perf_counter()
     results = [call().clone()]
     seconds = time.perf_counter() - start
     results += [call().clone() for _ in range(3)]  # a graph is recorded on a later call
-    assert all((each - exact).abs().max() <= allowed for each in results), f"{call} is wrong"
+    errors = [float((each - exact).abs().max()) for each in results]
+    assert all(error <= allowed for error in errors), f"{who} is off by {errors}, of {allowed}"
     results.clear()
     return seconds, (peak_memory(call) - before) / 1e6
 
@@ -68,7 +71,7 @@ def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Ro
             costs = {}
             for who, call in calls.items():
                 with config.patch(freezing=who in MODES):
-                    costs[who] = warmed_up(call, exact, allowed)
+                    costs[who] = warmed_up(f"{name}, batch {batch}, {who}", call, exact, allowed)
             weights = sum(each.nbytes for each in calls[EAGER].func.parameters()) / 1e6
         finally:
             all_compiled.wait()

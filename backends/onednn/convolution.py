@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from opreg import Arg, Context, Key, Spec, bfloat16
 from opreg.backends.host import winograd
-from opreg.backends.host.kernel import Call, Scratch
 from opreg.backends.host.tiled import convolutions
 from opreg.backends.host.winograd import PROPERTIES
 from opreg.backends.onednn.batching import BatchedPrimitive
 from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
-from opreg.backends.onednn.epilogue import WithEpilogue, post_ops_of
+from opreg.backends.onednn.epilogue import WithEpilogue, clamp_after
 from opreg.backends.onednn.kernel import (
     Operand,
     Prepare,
@@ -22,7 +19,6 @@ from opreg.backends.onednn.kernel import (
     require_modest,
 )
 from opreg.backends.onednn.library import Slot
-from opreg.backends.onednn.primitive import Eltwise
 from opreg.op import Attrs
 from opreg.ops.fused import epilogue_of, operands_of
 
@@ -35,16 +31,6 @@ def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
         name == "input" and spec.shape[1] <= convolutions.MOST_COLOURS and attrs["groups"] == 1
     )
     return Arg(layout="PLAIN") if name == "filter" or (is_first and key.layout.blocks) else None
-
-
-class _WithResidual(BatchedPrimitive):
-    """The residual may come as a list of one operand."""
-
-    def __call__(self, ctx: Context, *arrays: Any) -> np.ndarray:
-        return super().__call__(ctx, *arrays[:3], *operands_of(arrays[3]))
-
-    def for_replay(self, ctx: Context, scratch: Scratch, *arrays: Any) -> Call | None:
-        return super().for_replay(ctx, scratch, *arrays[:3], *operands_of(arrays[3]))
 
 
 def _for_each_op(**properties: Any) -> Callable[[Prepare], Prepare]:
@@ -90,13 +76,13 @@ def convolution(
     epilogue, operands = epilogue_of(attrs, bool(more)), operands_of(more)
     # The library adds a residual more slowly than a loop does, but needs no float32 copy for it.
     is_narrow_sum = out.dtype == bfloat16 and [each[:2] for each in operands] == [out[:2]]
-    if is_narrow_sum and (post_ops := post_ops_of(epilogue, _WITH_RESIDUAL)) is not None:
-        name = "operands" if "epilogue" in attrs else "residual"
-        inputs.append(Operand(Slot.FIRST_POST_OP, name, operands[0]))
-        return _WithResidual(describer("convolution", attrs, post_ops), inputs, out)
+    clamp = clamp_after(_WITH_RESIDUAL, epilogue) if is_narrow_sum else None
 
-    def fit(post_ops: list[Eltwise], dtype: Any) -> PreparedPrimitive:
-        describe = describer("convolution", attrs, post_ops)
-        return BatchedPrimitive(describe, inputs, out._replace(dtype=dtype))
+    def fit(dtype: Any) -> PreparedPrimitive:
+        return BatchedPrimitive(describer("convolution", attrs), inputs, out._replace(dtype=dtype))
 
-    return WithEpilogue(fit, epilogue, operands, out)
+    if clamp is None:
+        return WithEpilogue(fit, epilogue, operands, out)
+    name = "operands" if "epilogue" in attrs else "residual"
+    inputs.append(Operand(Slot.FIRST_POST_OP, name, operands[0]))
+    return WithEpilogue(fit, clamp, (), out, takes_residual=True)

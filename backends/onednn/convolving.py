@@ -14,12 +14,12 @@ from opreg.backends.onednn.kernel import (
 )
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Binary, Eltwise, Primitive
+from opreg.backends.onednn.primitive import Binary, Primitive
 from opreg.layouts import as_layout
 from opreg.op import Attrs
 
 
-def describer(kind: str, attrs: Attrs, post_ops: Sequence[Eltwise] = ()) -> Describe:
+def describer(kind: str, attrs: Attrs) -> Describe:
     """Creates a "convolution" or a "deconvolution" with the window that `attrs` describe."""
     gaps = tuple(dilation - 1 for dilation in attrs["dilations"])
     window = attrs["strides"], gaps, attrs["paddings"][::2], attrs["paddings"][1::2]
@@ -29,7 +29,7 @@ def describer(kind: str, attrs: Attrs, post_ops: Sequence[Eltwise] = ()) -> Desc
         adding = [Binary(Algorithm.ADD, residual)] if residual else []
         operands = map(memory.get, (Slot.SRC, Slot.WEIGHTS, Slot.BIAS, Slot.DST))
         arguments = INFERENCE, Algorithm[kind.upper()], *operands, *window
-        return Primitive(f"{kind}_forward", slots, *arguments, post_ops=[*adding, *post_ops])
+        return Primitive(f"{kind}_forward", slots, *arguments, post_ops=adding)
 
     return describe
 

@@ -37,7 +37,6 @@ int dnnl_memory_set_data_handle(handle, void *data);
 int dnnl_memory_destroy(handle);
 
 int dnnl_post_ops_create(handle *);
-int dnnl_post_ops_append_eltwise(handle, int algorithm, float alpha, float beta);
 int dnnl_post_ops_append_binary(handle, int algorithm, handle operand);
 int dnnl_post_ops_destroy(handle);
 int dnnl_primitive_attr_create(handle *);
@@ -92,8 +91,6 @@ _OUT_OF_MEMORY, _INVALID_ARGUMENTS, _UNIMPLEMENTED = 1, 2, 3
 class Algorithm(IntEnum):
     CONVOLUTION = 0x1
     DECONVOLUTION = 0xA
-    RELU = 0x20
-    CLIP = 0x2E
     MAX_POOL = 0x1FF
     MEAN_WITH_PADDING = 0x2FF
     MEAN_WITHOUT_PADDING = 0x3FF

@@ -1,7 +1,6 @@
 """Matrix products."""
 
 from collections.abc import Sequence
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -13,18 +12,16 @@ from opreg.backends.onednn.epilogue import WithEpilogue
 from opreg.backends.onednn.kernel import Operand, PreparedPrimitive, Role, Run, kernel
 from opreg.backends.onednn.library import Refused, Slot
 from opreg.backends.onednn.memory import Memory
-from opreg.backends.onednn.primitive import Eltwise, Primitive, reorder
+from opreg.backends.onednn.primitive import Primitive, reorder
 from opreg.op import Attrs, Expr
 from opreg.ops.fused import SUMS
 
 _SHARED_DEPTH = 2048
 
 
-def _describe(
-    slots: list[int], memory: dict[int, Memory], post_ops: Sequence[Eltwise] = ()
-) -> Primitive:
+def _describe(slots: list[int], memory: dict[int, Memory]) -> Primitive:
     operands = map(memory.get, (Slot.SRC, Slot.WEIGHTS, Slot.BIAS, Slot.DST))
-    return Primitive("matmul", slots, *operands, post_ops=post_ops)
+    return Primitive("matmul", slots, *operands)
 
 
 def _as_rows(spec: Spec) -> Spec:
@@ -105,9 +102,9 @@ def linear(
         bias and Operand(Slot.BIAS, "bias", _as_rows(bias), Role.FLOAT32),
     ]
 
-    def fit(post_ops: list[Eltwise], dtype: Any) -> PreparedPrimitive:
+    def fit(dtype: Any) -> PreparedPrimitive:
         sums = _as_rows(ctx.outputs[0])._replace(dtype=dtype)
-        return PreparedPrimitive(partial(_describe, post_ops=post_ops), inputs, sums)
+        return PreparedPrimitive(_describe, inputs, sums)
 
     return WithEpilogue(fit, epilogue, operands, ctx.outputs[0])
 

@@ -22,12 +22,6 @@ _REFERENCE = re.compile(r"\bref")
 _NEW_TEXT, _NEW_ARGUMENTS = ffi.typeof("const char **"), ffi.typeof("argument[]")
 
 
-class Eltwise(NamedTuple):
-    algorithm: Algorithm
-    alpha: float = 0
-    beta: float = 0
-
-
 class Binary(NamedTuple):
     algorithm: Algorithm
     operand: Memory
@@ -45,7 +39,7 @@ class Primitive:
         kind: str,
         slots: Sequence[int],
         *arguments: Any,
-        post_ops: Sequence[Eltwise | Binary] = (),
+        post_ops: Sequence[Binary] = (),
     ) -> None:
         self.slots = tuple(slots)
         engine = () if kind == "reorder" else (dnnl.engine,)
@@ -217,13 +211,11 @@ def _for_c(argument: Any) -> Any:
 
 
 @lru_cache(256)
-def _attributes(post_ops: tuple[Eltwise | Binary, ...]) -> Any:
+def _attributes(post_ops: tuple[Binary, ...]) -> Any:
     c = dnnl.c
     chain = dnnl.create("post_ops_create", "post_ops")
     for step in post_ops:
-        is_eltwise = isinstance(step, Eltwise)
-        append = c.dnnl_post_ops_append_eltwise if is_eltwise else c.dnnl_post_ops_append_binary
-        check(append(chain, *map(_for_c, step)), "post_ops_append")
+        check(c.dnnl_post_ops_append_binary(chain, *map(_for_c, step)), "post_ops_append")
     attributes = dnnl.create("primitive_attr_create", "primitive_attr")
     check(c.dnnl_primitive_attr_set_post_ops(attributes, chain), "set_post_ops")
     # The library's own scratchpad would be shared by concurrent calls.

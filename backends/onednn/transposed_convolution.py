@@ -136,7 +136,7 @@ def deconvolving(
     # The bias is added afterwards. Left to oneDNN 3.2, it is added once per tap in some strided
     # cases with many channels, and in grouped ones takes up to 20 times as long as the convolution.
     run = WithEpilogue(
-        lambda _, dtype: PreparedPrimitive(describe, inputs, out._replace(dtype=dtype), layouts),
+        lambda dtype: PreparedPrimitive(describe, inputs, out._replace(dtype=dtype), layouts),
         _BIASED,
         [Spec((out.shape[1], *[1] * (x.ndim - 2)), bias.dtype)],
         out,

@@ -138,6 +138,19 @@ def test_relu_keeps_nan():
     np.testing.assert_array_equal(got, [np.nan, 0, 2])
 
 
+@pytest.mark.parametrize("activation", ["relu", "relu6"])
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_a_fused_clamp_keeps_nan_in_bfloat16(activation, has_residual):
+    x = np.array([np.nan, -1, 2, 9], opreg.bfloat16).reshape(1, 1, 1, 4)
+    filter, residual = np.ones((1, 1, 1, 1), x.dtype), np.zeros_like(x) if has_residual else None
+    layer = opreg.capture(
+        lambda x: ops.fused_conv2d(x, filter, None, residual, activation=activation)
+    )
+    for _ in range(4):
+        got = layer(x).numpy().astype("f").ravel()
+        np.testing.assert_array_equal(got, [np.nan, 0, 2, 6 if activation == "relu6" else 9])
+
+
 def test_nan_loses_a_max_pool(layout):
     x = np.float32([np.nan, 1, 2, np.nan, -np.inf, -5]).reshape(1, 1, 1, 6)
     assert ops.pool2d(x, (1, 2), 2, backend="onednn").numpy().ravel().tolist() == [1, 2, -5]

@@ -180,3 +180,12 @@ def test_each_new_cache_is_written_where_it_lies(strict):
         for x in torch.randn(5, 2, 1, 3, device="cuda"):
             assert_same(fast(*ours, x), step(*theirs, x))
     assert_same(*zip(*caches, strict=True))
+
+
+def test_replays_at_batch_1_repeat_the_plain_run(strict):
+    """In a graph a kernel starts before the last has ended, and these are the shortest."""
+    model, x = models.ResNet(models.resnet50_weights()).cuda(), torch.randn(1, 3, 224, 224).cuda()
+    exact, fast = model(x), compiled(model.half(), freeze=True)
+    first, *later = (fast(x.half()) for _ in range(500))
+    assert_same(first.float(), exact, share=2e-2)
+    assert all(torch.equal(first, each) for each in later)
