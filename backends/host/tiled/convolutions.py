@@ -29,6 +29,7 @@ _LARGEST_IMAGE = 2**31 - 1  # offsets in a window are kept in int32
 _MOST_PADDING = 16  # times the size of the input and the windows
 _MOST_IDLE_LANES = 4  # for each that a group fills
 _MOST_PHASES = 64
+_MOST_PLACES = 1.3  # of a transposed filter, for each pixel of its input
 
 
 def as_colours_lie(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
@@ -80,6 +81,8 @@ def transposed_convolution(
         raise Declined("is for less padding")
     axes = zip(out.shape[2:], crop, strides, strict=True)
     places = [-(-(size + cut) // stride) for size, cut, stride in axes]
+    if prod(places) > _MOST_PLACES * prod(x.shape[2:]):
+        raise Declined("would multiply too much padding in so small an image")
     window, panels = (
         Window(x.shape[2:], places, taps, (1, 1), (1, 1), before),
         panels_of(1, phases * out.shape[1]),
