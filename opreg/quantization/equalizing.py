@@ -22,6 +22,7 @@ MIN_GAIN = 2**-6
 MAX_WIDENING = 1.25  # of the range. More shows rare, tall peaks, and the samples will lack some
 LEAST_BENEFIT = 2  # by which the noise in the readers' results must fall
 LEAST_COUNT = 256  # of values in a channel. With fewer, which ones look loud is chance
+LEAST_PIXELS = 4096  # the same for images, whose neighbouring values say much the same
 _COLUMNS = 512  # of a matrix, which are enough to estimate that noise
 
 
@@ -67,7 +68,7 @@ class Amplifier:
         def noise(gains: Any) -> float:
             return seen.step(gains, symmetric) ** 2 * (self._sensitivity / gains**2).sum()
 
-        if seen.count < LEAST_COUNT:
+        if seen.count < LEAST_PIXELS:
             return None
         gains = np.minimum((seen.squares.max() / seen.squares) ** 0.25, MAX_GAIN)
         is_safe = seen.step(gains, symmetric) <= seen.step(1, symmetric) * MAX_WIDENING

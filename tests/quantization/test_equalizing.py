@@ -7,7 +7,7 @@ import pytest
 import opreg
 
 
-def uneven_convolutions(file, between, groups):
+def uneven_convolutions(file, between, groups, batch=24):
     """The second reads the loud channel of the first with small weights."""
     first, bias, second = (
         file.random(16, 4, 3, 3),
@@ -20,7 +20,7 @@ def uneven_convolutions(file, between, groups):
     for op in between:
         hidden = file(op, hidden, **{"kernel_shape": [2, 2]} if op == "MaxPool" else {})
     y = file("Conv", hidden, second, name="second", group=groups)
-    return file.save({"x": (np.float32, ["n", 4, 8, 8])}, y, 4), (8, 4, 8, 8)
+    return file.save({"x": (np.float32, ["n", 4, 8, 8])}, y, 4), (batch, 4, 8, 8)
 
 
 def uneven_products(file):
@@ -61,6 +61,14 @@ def errors(rng, error, tmp_path):
 def test_quiet_channels_are_amplified(file, errors, between, groups):
     ours, plain = errors(*uneven_convolutions(file, between, groups))
     assert ours < plain / 2
+
+
+def test_few_pixels_do_not_show_which_channels_are_quiet(file, rng, error):
+    path, shape = uneven_convolutions(file, ["Relu"], 1, batch=4)
+    model, (*samples, x) = opreg.load(path), rng.standard_normal((9, *shape), np.float32)
+    ours, plain = (opreg.quantize(model, samples, calibration=way) for way in ("mse", "minmax"))
+    (want,) = model(x)
+    assert error(ours(x)[0], want) == pytest.approx(error(plain(x)[0], want), rel=0.3)
 
 
 def test_no_gain_crosses_an_activation_that_it_would_change(file, errors):
