@@ -1,9 +1,11 @@
-"""What opreg itself costs: a repeated call, and the import."""
+"""What opreg itself costs: a repeated call, a new shape, and the import."""
 
 import subprocess
 import sys
 from collections.abc import Iterator
 from functools import partial
+from statistics import median
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -28,6 +30,23 @@ def chain(x: opreg.Tensor) -> opreg.Tensor:
     return x
 
 
+def new_shapes() -> Iterator[Row]:
+    """What the first call with a shape costs beyond the second."""
+    filter, weight = (opreg.constant(np.ones(each, "f")) for each in ((16, 16, 3, 3), (16, 16)))
+    calls = {
+        "add": lambda x: ops.add(x, x),
+        "linear": lambda x: ops.linear(x, weight),
+        "conv2d": lambda x: ops.conv2d(x, filter),
+    }
+    for name, call in calls.items():
+        costs, layout = [], "NHWC" if name == "conv2d" else "NCHW"
+        for height in range(3, 300):
+            x = opreg.tensor(np.ones((1, 16, height, 16), "f"), layout=layout)
+            first, second = (timeit(partial(call, x), number=1) for _ in range(2))
+            costs.append(first - second)
+        yield Row(f"{name} with a new shape", "0.1 ms", median(costs), 1e-4, 1)
+
+
 def measure() -> Iterator[Row]:
     array, tensor = np.ones(1, np.float32), torch.ones(1)
     ours, theirs = (
@@ -36,6 +55,8 @@ def measure() -> Iterator[Row]:
     )
     np.testing.assert_array_equal(ours(), theirs())
     yield race("one-element add on cpu", ours, theirs, "torch.library.custom_op", target=3)
+    yield race("one-element add on cpu", ours, partial(torch.add, tensor, tensor), "torch.add")
+    yield from new_shapes()
 
     image = opreg.tensor(np.ones((1, 8, 2, 2), np.float32))
     replayed, dispatched = partial(opreg.capture(chain), image), partial(chain, image)
