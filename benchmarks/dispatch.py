@@ -49,13 +49,10 @@ def new_shapes() -> Iterator[Row]:
 
 def measure() -> Iterator[Row]:
     array, tensor = np.ones(1, np.float32), torch.ones(1)
-    ours, theirs = (
-        partial(ops.add, array, array, backend="cpu"),
-        partial(custom_add, tensor, tensor),
-    )
+    ours, theirs = lambda: ops.add(array, array, backend="cpu"), lambda: custom_add(tensor, tensor)
     np.testing.assert_array_equal(ours(), theirs())
     yield race("one-element add on cpu", ours, theirs, "torch.library.custom_op", target=3)
-    yield race("one-element add on cpu", ours, partial(torch.add, tensor, tensor), "torch.add")
+    yield race("one-element add on cpu", ours, lambda: torch.add(tensor, tensor), "torch.add")
     yield from new_shapes()
 
     image = opreg.tensor(np.ones((1, 8, 2, 2), np.float32))

@@ -4,6 +4,7 @@ Each model gets a new process, and each runtime another. The variable MODELS nar
 BATCHES lists the batch sizes. INDUCTOR=0 leaves out the peer that takes longest to compile.
 """
 
+import copy
 import os
 import tempfile
 import warnings
@@ -42,20 +43,21 @@ def in_torch(model: Any, inputs: tuple[Any, ...]) -> dict[str, Callable[[], Any]
     import torch
     import torch._inductor.config
 
-    def compiled(compiler: str, **options: Any) -> Callable[[], Any]:
-        function = torch.compile(model, backend=compiler, dynamic=False, options=options)
+    def compiled(module: Any, compiler: str, **options: Any) -> Callable[[], Any]:
+        function = torch.compile(module, backend=compiler, dynamic=False, options=options)
         function(*inputs)
         return lambda: function(*inputs)
 
     torch.compiler.reset()
+    theirs = copy.deepcopy(model)  # or each call of inductor's would look like a write to ours
     calls = {
-        "compiled": compiled("opreg", backend="onednn", freeze=True),
-        "without freeze": compiled("opreg", backend="onednn"),
-        EAGER: lambda: model(*inputs),
+        "compiled": compiled(model, "opreg", backend="onednn", freeze=True),
+        "without freeze": compiled(model, "opreg", backend="onednn"),
+        EAGER: lambda: theirs(*inputs),
     }
     if os.environ.get("INDUCTOR") != "0":
         with torch._inductor.config.patch(freezing=True):
-            calls[INDUCTOR] = compiled("inductor")
+            calls[INDUCTOR] = compiled(theirs, "inductor")
     return calls
 
 

@@ -34,11 +34,8 @@ def test_an_installed_copy_runs_the_quick_start_and_model_files(source, tmp_path
     assert "configuration is sound" in command("doctor")
     (image,), (logits,) = recorded("mobilenet_v3")
     onnx.save(parsed("g (float[] x) => (float[] y) { y = Relu(x) }"), tmp_path / "relu.onnx")
-    for model, x, y in (
-        (MODELS / "mobilenet_v3", image, logits),
-        ("relu.onnx", image, image.clip(0)),
-    ):
-        np.savez(tmp_path / "in.npz", x)
+    np.savez(tmp_path / "in.npz", image)
+    for model, y in ((MODELS / "mobilenet_v3", logits), ("relu.onnx", image.clip(0))):
         np.savez(tmp_path / "out.npz", y)
         command("run", model, "in.npz", "--expect", "out.npz")
     packages = {path.name for path in next(tmp_path.glob("env/lib/*/site-packages")).iterdir()}

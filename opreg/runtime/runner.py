@@ -26,7 +26,8 @@ from opreg.tensors.core import Tensor
 
 MAX_GRAPHS = 16
 MAX_SHAPES = 128
-MAX_PLANS = 4096  # after a few strides, images of nearby widths come to the same sizes
+MAX_SIGHTINGS = 512
+MAX_PLANS = 8192  # after a few strides, images of nearby widths come to the same sizes
 MAX_PROGRAMS = 32
 MAX_STREAMS = 8
 RUNS_TO_DISPLACE = 16  # how often a shape must come to take the place of another's program
@@ -75,7 +76,7 @@ class Runner:
             except DataChanged:
                 state.schedules[key] = None  # from now on it is scheduled for each call
         scheduler, schedule = self._scheduled(state, inputs, is_plain)
-        if not is_plain and key not in state.schedules:
+        if not is_plain and key not in state.schedules and state.admits(key):
             state.schedules.keep(key, schedule)
         live = scheduler.finish(schedule)
         return [live[slot.number] for slot in schedule.outputs]
@@ -140,8 +141,16 @@ class _State:
         self.graphs: list[Graph] = []
         self.plans: Plans = BoundedCache(MAX_PLANS)
         self.schedules: BoundedCache[Hashable, Schedule | None] = BoundedCache(MAX_SHAPES)
+        self._sightings: BoundedCache[Hashable, bool] = BoundedCache(MAX_SIGHTINGS)
         # By stream: work that is still queued on another may be using a workspace's buffers.
         self._idle: BoundedCache[Hashable, list[_Workspace]] = BoundedCache(MAX_STREAMS)
+
+    def admits(self, key: Hashable) -> bool:
+        """A shape displaces another only once it returns, so a stream of new ones evicts none."""
+        if len(self.schedules) < MAX_SHAPES or self._sightings.take(key):
+            return True
+        self._sightings.keep(key, True)
+        return False
 
     def run(self, live: Live, is_recorded: bool, schedule: Schedule) -> None:
         if is_recorded or observers.active.get() or not self.run_as_program(schedule, live):

@@ -165,6 +165,19 @@ def test_a_device_graph_follows_its_state_to_other_memory(registry):
     assert toy.counts["graphs"] == 10
 
 
+def test_a_stream_of_new_shapes_evicts_none_that_returns(monkeypatch):
+    monkeypatch.setattr("opreg.runtime.runner.MAX_SHAPES", 2)
+    model = model_of(lambda call, x: call("relu", x))
+
+    def kept_after(*sizes):
+        for size in sizes:
+            assert model(np.ones(size, "f"))[0].shape == (size,)
+        return {spec.size for (spec,) in model._runner._state().schedules}
+
+    assert kept_after(*range(2, 20)) == {2, 3}
+    assert kept_after(19) == {3, 19}
+
+
 def test_a_reduction_keeps_the_layout_of_its_input(rng):
     model = model_of(lambda call, x: call("reduce_sum", x, 2))
     images = opreg.tensor(x := normal(rng, 2, 3, 4, 5), layout="NHWC")
