@@ -86,7 +86,8 @@ def test_batches_of_products(dispatch, rng):
         assert_close(got, (x.astype("d") @ y).astype("f"))
 
 
-def test_transposed_convolutions(dispatch, rng):
+def test_transposed_convolutions(dispatch, rng, monkeypatch):
+    monkeypatch.setattr("opreg.backends.host.tiled.convolutions._MOST_PLACES", 4)
     for _ in range(40):
         (inputs, outputs), strides = rng.choice([1, 5, 24], 2).tolist(), pick(rng, 1, 3)
         kernel = np.multiply(strides, pick(rng, 1, 3))
