@@ -54,9 +54,8 @@ def epilogue_of(
         shape, columns, _ = tuple(own), own.pop(axis), full.pop(axis)
         varying = [at for at, size in enumerate(own) if size != 1] or [0]
         first, stop, rows = varying[0], varying[-1] + 1, prod(own)
-        lies_alike = operand.layout.is_plain and out.layout.is_plain
         lies_alike = (
-            lies_alike
+            (operand.layout.is_plain and out.layout.is_plain)
             or rows == 1
             or (operand.ndim == out.ndim and operand.layout.same_bytes(out.layout, shape))
         )

@@ -8,13 +8,12 @@ from opreg.backends.host import winograd
 from opreg.backends.host.tiled import convolutions
 from opreg.backends.host.winograd import PROPERTIES
 from opreg.backends.onednn.batching import BatchedPrimitive
-from opreg.backends.onednn.convolving import convolution_kernel, describer, grouped
+from opreg.backends.onednn.convolving import convolution_kernel, describer, operands_for
 from opreg.backends.onednn.epilogue import WithEpilogue, clamp_after
 from opreg.backends.onednn.kernel import (
     Operand,
     Prepare,
     PreparedPrimitive,
-    Role,
     Run,
     require_modest,
 )
@@ -67,12 +66,7 @@ def convolution(
     ctx: Context, input: Spec, filter: Spec, bias: Any = None, more: Any = None, **attrs: Any
 ) -> Run:
     out = ctx.outputs[0]
-    require_modest([input, out], attrs["strides"], attrs["paddings"], attrs["dilations"])
-    inputs = [
-        Operand(Slot.SRC, "input", input),
-        Operand(Slot.WEIGHTS, "filter", grouped(filter, attrs["groups"]), Role.WEIGHTS),
-        bias and Operand(Slot.BIAS, "bias", bias, Role.FLOAT32),
-    ]
+    inputs = operands_for(input, filter, bias, out, attrs)
     epilogue, operands = epilogue_of(attrs, bool(more)), operands_of(more)
     # The library adds a residual more slowly than a loop does, but needs no float32 copy for it.
     is_narrow_sum = out.dtype == bfloat16 and [each[:2] for each in operands] == [out[:2]]

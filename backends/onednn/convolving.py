@@ -9,8 +9,11 @@ from opreg import Spec
 from opreg.backends.onednn.kernel import (
     ARRANGED,
     Describe,
+    Operand,
     Prepare,
+    Role,
     kernel,
+    require_modest,
 )
 from opreg.backends.onednn.library import INFERENCE, Algorithm, Slot
 from opreg.backends.onednn.memory import Memory
@@ -38,6 +41,17 @@ def grouped(filter: Spec, groups: int) -> Spec:
     """The library wants the groups, if there are several, as an axis of their own."""
     shape = (groups, filter.shape[0] // groups, *filter.shape[1:])
     return filter if groups == 1 else Spec(shape, filter.dtype)
+
+
+def operands_for(
+    input: Spec, filter: Spec, bias: Spec | None, out: Spec, attrs: Attrs
+) -> list[Operand | None]:
+    require_modest([input, out], attrs["strides"], attrs["paddings"], attrs["dilations"])
+    return [
+        Operand(Slot.SRC, "input", input),
+        Operand(Slot.WEIGHTS, "filter", grouped(filter, attrs["groups"]), Role.WEIGHTS),
+        bias and Operand(Slot.BIAS, "bias", bias, Role.FLOAT32),
+    ]
 
 
 def _preferred_layout() -> str:

@@ -3,16 +3,13 @@
 from typing import Any
 
 from opreg import Arg, Context, Key, Spec
-from opreg.backends.onednn.convolving import describer, grouped
+from opreg.backends.onednn.convolving import describer, operands_for
 from opreg.backends.onednn.kernel import (
-    Operand,
     PreparedPrimitive,
-    Role,
     Run,
     kernel,
-    require_modest,
 )
-from opreg.backends.onednn.library import Refused, Slot
+from opreg.backends.onednn.library import Refused
 from opreg.backends.onednn.transposed_convolution import deconvolving
 from opreg.layouts import PLAIN
 from opreg.op import Attrs
@@ -27,12 +24,7 @@ def _arguments(name: str, spec: Spec, attrs: Attrs, key: Key) -> Arg | None:
 @kernel("conv3d", ["PLAIN"], args=_arguments)
 def convolution(ctx: Context, input: Spec, filter: Spec, bias: Spec | None, **attrs: Any) -> Run:
     out = ctx.outputs[0]
-    require_modest([input, out], attrs["strides"], attrs["paddings"], attrs["dilations"])
-    inputs = [
-        Operand(Slot.SRC, "input", input),
-        Operand(Slot.WEIGHTS, "filter", grouped(filter, attrs["groups"]), Role.WEIGHTS),
-        bias and Operand(Slot.BIAS, "bias", bias, Role.FLOAT32),
-    ]
+    inputs = operands_for(input, filter, bias, out, attrs)
     return PreparedPrimitive(describer("convolution", attrs), inputs, out)
 
 

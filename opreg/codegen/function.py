@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from functools import lru_cache, partial, wraps
 from typing import Any
 
-import _cffi_backend
 import numpy as np
 
 from opreg.codegen.code import Code
-from opreg.codegen.machine import ffi, load
+from opreg.codegen.machine import bare_ffi, ffi, load
 from opreg.codegen.threads import Threads
 
 _SIGNATURE = ffi.typeof("void (*)(void *, int64_t, int64_t, void **)")
 _POINTERS, _BYTES, _ADDRESS = map(ffi.typeof, ("void *[]", "char[]", "intptr_t"))
-_from_buffer: Any = _cffi_backend.FFI().from_buffer  # with no Python around it
+_from_buffer = bare_ffi.from_buffer
 
 
 def generated(write: Callable[..., None]) -> Callable[..., "Function"]:

@@ -8,11 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import _cffi_backend
 from cffi import FFI
 
 from opreg.files import write_atomically
 
 ffi = FFI()
+bare_ffi: Any = _cffi_backend.FFI()  # its methods have no Python around them
 
 VECTOR_BYTES = {"avx512f": 64, "avx": 32}
 

@@ -5,10 +5,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import _cffi_backend
-
 from opreg.cache import cached_property
-from opreg.codegen.machine import ffi, load
+from opreg.codegen.machine import bare_ffi, ffi, load
 
 Runner = Callable[[Any], Any]  # takes the array of pointers
 Job = tuple[Any, Any, Any, int, bool]  # entry, numbers, pointers, tasks, whether they are shared
@@ -75,7 +73,7 @@ class OpenMp(Threads):
 
 
 _POINTER, _POINTERS = ffi.typeof("void *"), ffi.typeof("void *[]")
-_cast = _cffi_backend.FFI().cast  # with no Python around it
+_cast = bare_ffi.cast
 _FORK_SIGNATURE = ffi.typeof("void (*)(void **, void **)")
 _FORK = """
 %Job = type {ptr, ptr, ptr, i64, i64}

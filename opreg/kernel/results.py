@@ -34,7 +34,7 @@ def promised(site: Site, index: int, left: Spec, home: Device | None) -> Spec:
 def finish_for(kernel: Kernel, site: Site, home: Device | None) -> Finish:
     """What checks and wraps a kernel's outputs. `home` is where a fallback returns them.
 
-    The usual one is in no cycle, so a stream of new shapes leaves the garbage collector idle.
+    The usual one is in no cycle, so a plan that is dropped needs no garbage collector.
     """
     outputs = site.placement.outputs or ()
     if len(outputs) == len(site.allocations) == 1:
@@ -56,7 +56,7 @@ def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left:
     def finish(returned: Any, inputs: list[Any]) -> Tensor:
         array = adopt(returned, inputs)
         if getattr(array, "shape", None) != shape or array.dtype != dtype:
-            raise _wrong(kernel, site, outline(returned), f"{dtype}{list(shape)}")
+            raise _wrong(kernel, outline(returned), f"{dtype}{list(shape)}")
         for step in steps:
             array = step(array)
         return Tensor(array, spec)
@@ -78,8 +78,7 @@ def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left:
     return finish_quickly if is_usual and left.nbytes < MIN_BYTES else finish
 
 
-def _wrong(kernel: Kernel, site: Site, got: str, expected: str) -> KernelResultError:
-    kernel = kernel
+def _wrong(kernel: Kernel, got: str, expected: str) -> KernelResultError:
     return KernelResultError(
         f"[{kernel.op}] the kernel {kernel} at {kernel.origin.place} returned {got}, "
         f"expected {expected}"
@@ -91,10 +90,8 @@ class _Results:
 
     def __init__(self, kernel: Kernel, site: Site, home: Device | None) -> None:
         self._kernel, self._site = kernel, site
-        self._finisher, self._wrong = (
-            partial(_finisher, kernel, site, home),
-            partial(_wrong, kernel, site),
-        )
+        self._finisher = partial(_finisher, kernel, site, home)
+        self._wrong = partial(_wrong, kernel)
         self._met: BoundedCache[tuple[int, Shape, Any], Finish] = BoundedCache(16)
         outputs = site.placement.outputs
         self._each = outputs and [
