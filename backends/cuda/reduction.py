@@ -10,6 +10,7 @@ import numpy as np
 from opreg import Context, Declined, Spec
 from opreg.backends.cuda.language import (
     MATHS,
+    Fixed,
     Formula,
     Pointer,
     Value,
@@ -109,27 +110,39 @@ def _find(
     lines: Lines,
     combine: Formula,
     identity: Value,
-    sign: int,
+    sign: Fixed,
 ) -> None:
-    """Among equals, the least `sign * position` wins. `positions` are those of an earlier pass."""
+    """Among equals, the least `sign * position` wins. `positions` are those of an earlier pass.
+
+    A thread notes only which vector holds its extreme, and looks into that one at the end.
+    """
     start, own, end, result, is_writer = locate_line(item, lines)
-    values, best, keys = registers(x), registers(identity), registers(0)
+    values, best, places = registers(x), registers(identity), registers(own)
     fill(best, lines.kept, identity)
-    fill(keys, lines.kept, NOWHERE)
+    fill(places, lines.kept, own)
     for first in range(own, end, LOADS * lines.hop):
         read_round(values, x + start, first, end, lines)
         for load in unrolled(LOADS):
             along = first + load * lines.hop
             if along < end:
-                for lane in unrolled(lines.lanes):
-                    at, value = lane // lines.run, like(identity, values[load * lines.lanes + lane])
-                    position = along + lane % lines.run
-                    if positions is not None:
-                        position = positions[start + along * lines.inner + lane]
-                    top = combine(best[at], value)
-                    key = keys[at] if _is_same(best[at], top) else NOWHERE
-                    keys[at] = smaller(key, sign * position if _is_same(value, top) else NOWHERE)
-                    best[at] = top
+                for at in unrolled(lines.kept):
+                    top = like(identity, values[load * lines.lanes + at])
+                    for lane in unrolled(lines.run - 1):
+                        top = combine(top, like(identity, values[load * lines.lanes + lane + 1]))
+                    new = combine(best[at], top)
+                    wins = _is_same(top, new) if sign < 0 else not _is_same(best[at], new)
+                    best[at], places[at] = new, along if wins else places[at]
+    keys = registers(np.int64(0))
+    fill(keys, lines.kept, NOWHERE)
+    if own < end:
+        for at in unrolled(lines.kept):
+            for lane in unrolled(lines.run):
+                position = np.int64(places[at] + lane)
+                offset = start + places[at] * lines.inner + (at + lane)
+                if positions is not None:
+                    position = positions[offset]
+                if _is_same(like(identity, x[offset]), best[at]):
+                    keys[at] = smaller(keys[at], sign * position)
     tops = registers(identity)
     for at in unrolled(lines.kept):
         tops[at] = best[at]
@@ -224,7 +237,7 @@ def _register_search(op: str, combine: Formula) -> None:
             count, lines = lines_of(x.dtype, outer, length, inner)
             length = lines.parts.value
             pointers = x.dtype, POSITION if passes else None, x.dtype if length > 1 else None
-            arguments = *pointers, POSITION, lines, combine, identity, -1 if last else 1
+            arguments = *pointers, POSITION, lines, combine, identity, Fixed(-1 if last else 1)
             launch = prepare(
                 ctx, _find, count, *arguments, **options_for(ctx, count, lines.team.value)
             )

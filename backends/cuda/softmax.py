@@ -39,6 +39,32 @@ def finite(top: Value) -> Value:
 
 
 @inline
+def _softmax_of_held(item: int, x: Pointer, out: Pointer, rows: Rows) -> None:
+    """A row that stays in registers needs only one exponential for each element."""
+    start, own, _ = locate_row(item, rows)
+    values, lanes = registers(x), rows.lanes
+    top, total = like(x, -math.inf), like(x, 0)
+    read_part(values, x + start, own, rows)
+    for vector in unrolled(rows.held):
+        if is_in_row(own, vector, rows):
+            for lane in unrolled(lanes):
+                top = fmax(top, values[vector * lanes + lane])
+    largest = over_team(larger, top, item, rows.team)
+    for vector in unrolled(rows.held):
+        if is_in_row(own, vector, rows):
+            for lane in unrolled(lanes):
+                values[vector * lanes + lane] = power = exp(values[vector * lanes + lane] - largest)
+                total += power
+    share = like(x, 1) / over_team(add, total, item, rows.team)
+    for vector in unrolled(rows.held):
+        results = values + vector * lanes
+        if is_in_row(own, vector, rows):
+            for lane in unrolled(lanes):
+                results[lane] *= share
+            put(out + (start + place(own, vector, rows) * rows.step.value), results, lanes)
+
+
+@inline
 def _softmax(item: int, x: Pointer, out: Pointer, rows: Rows, is_log: int) -> None:
     start, own, stride = locate_row(item, rows)
     values, lanes = registers(x), rows.lanes
@@ -78,10 +104,9 @@ def _softmax(item: int, x: Pointer, out: Pointer, rows: Rows, is_log: int) -> No
 def _prepare(ctx: Context, x: Spec, axis: int, is_log: bool) -> Run:
     refuse_blocks(x)
     count, rows = rows_of(x, x.shape[axis], strides_of(x.shape, x.layout)[axis])
-    arguments = x.dtype, x.dtype, rows, Fixed(is_log)
-    return runner(
-        ctx, prepare(ctx, _softmax, count, *arguments, **options_for(ctx, count, rows.team))
-    )
+    body, *form = (_softmax_of_held,) if rows.is_whole and not is_log else (_softmax, Fixed(is_log))
+    options = options_for(ctx, count, rows.team)
+    return runner(ctx, prepare(ctx, body, count, x.dtype, x.dtype, rows, *form, **options))
 
 
 @kernel("softmax", layout=ANY_ORDER)
