@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import count
@@ -68,7 +67,7 @@ def is_staged(slot: Slot) -> bool:
 
 
 def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
-    """Each slot takes the lowest gap that holds it, which keeps the memory small and warm."""
+    """Largest first, each slot takes the lowest gap that is free for all of its life."""
     owners: dict[int, int] = {}  # a view keeps its source alive
     last_use: dict[int, int] = {}
     for at, step in enumerate(schedule.steps):
@@ -80,18 +79,24 @@ def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
     results = {owners.get(slot.number, slot.number): slot for slot in schedule.outputs}
     last_use |= dict.fromkeys(results, len(schedule.steps))
     escaping = {number for number, slot in results.items() if not is_staged(slot)}
-    taken: dict[Any, list[tuple[int, int, int]]] = defaultdict(list)  # start, end and last use
-    for at, step in enumerate(schedule.steps):
-        for slot, device in _planned(step):
-            if slot.number not in escaping:
-                spans = taken[device] = [span for span in taken[device] if span[2] >= at]
-                size, offset = -(-max(slot.spec.held.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
-                for start, end, _ in spans:
-                    if start - offset >= size:
-                        break
-                    offset = end
-                insort(spans, (offset, offset + size, last_use[slot.number]))
-                yield slot, device, offset
+    tenants = [
+        (slot, device, at, last_use[slot.number])
+        for at, step in enumerate(schedule.steps)
+        for slot, device in _planned(step)
+        if slot.number not in escaping
+    ]
+    taken: dict[Any, list[list[tuple[int, int]]]]  # at each step, the starts and ends in use
+    taken = defaultdict(lambda: [[] for _ in range(len(schedule.steps) + 1)])
+    for slot, device, first, last in sorted(tenants, key=lambda each: -each[0].spec.held.nbytes):
+        size, offset = -(-max(slot.spec.held.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
+        lifetime = taken[device][first : last + 1]
+        for start, end in sorted(set().union(*lifetime)):
+            if start - offset >= size:
+                break
+            offset = max(offset, end)
+        for spans in lifetime:
+            spans.append((offset, offset + size))
+        yield slot, device, offset
 
 
 def _planned(step: Any) -> Iterator[tuple[Slot, Device]]:
