@@ -74,13 +74,12 @@ def _our_pool(attribute: str) -> tuple[Any, Any]:
 
 
 def memory_in_use() -> int:
-    """The bytes that torch and opreg hold, once both have let go of the blocks that are idle."""
+    """The bytes that torch and opreg hold, without the blocks that lie idle."""
     gc.collect()
     opreg.tensor((), device="cuda").device.current.stream.free_spares()
     torch.cuda.synchronize()
-    torch.cuda.empty_cache()
     _, ours = driver.cuMemPoolGetAttribute(*_our_pool("USED_MEM_CURRENT"))
-    return torch.cuda.memory_reserved() + int(ours)
+    return torch.cuda.memory_allocated() + int(ours)
 
 
 def peak_memory(call: Callable[[], object]) -> int:
@@ -91,4 +90,4 @@ def peak_memory(call: Callable[[], object]) -> int:
     call()
     highs = (_our_pool(name) for name in ("USED_MEM_HIGH", "USED_MEM_CURRENT"))
     ours = max(int(driver.cuMemPoolGetAttribute(*each)[1]) for each in highs)
-    return torch.cuda.max_memory_reserved() + ours
+    return torch.cuda.max_memory_allocated() + ours

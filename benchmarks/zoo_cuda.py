@@ -1,9 +1,11 @@
 """The zoo in float16 through `torch.compile` on a GPU, against eager torch and frozen inductor.
 
-Inductor counts with the faster of its default and reduce-overhead modes. Models compile side by
+Inductor counts with the faster of its default and reduce-overhead modes. Its `freezing` spares
+dynamo the weights' guards, whatever the backend, so it is on for both. Models compile side by
 side, each in its own process, and are then timed one at a time. MODELS narrows the zoo.
 """
 
+import copy
 import multiprocessing
 import os
 import time
@@ -23,7 +25,7 @@ BATCHES = [int(size) for size in os.environ.get("BATCHES", "1 64").split()]
 MODES = os.environ.get("MODES", "default reduce-overhead").split()
 OURS, EAGER, INDUCTOR = "ours", "torch eager", "inductor, frozen"
 LIVE = "without freeze"
-CALLS, ROUNDS = 10, 3
+CALLS, ROUNDS = 30, 4  # eager torch and large batches make a sixth of the calls
 
 
 def placed(x: torch.Tensor) -> torch.Tensor:
@@ -36,7 +38,10 @@ def contenders(name: str, batch: int) -> tuple[dict[str, Callable[[], Any]], tor
     model, inputs = build(name).cuda(), [placed(x) for x in ZOO[name].inputs(batch)]
     exact = model(*(x.float() if x.is_floating_point() else x for x in inputs))
     model = model.to(torch.half, memory_format=torch.channels_last)
-    compile = partial(torch.compile, model, dynamic=False)
+
+    def compile(**options: Any) -> Any:
+        return torch.compile(copy.deepcopy(model), dynamic=False, **options)
+
     models = {EAGER: model, OURS: compile(backend="opreg", options={"freeze": True})}
     if batch == min(BATCHES):  # where the host's work has the largest share
         models[LIVE] = compile(backend="opreg")
@@ -70,13 +75,16 @@ def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Ro
             allowed = 4 * (calls[EAGER]() - exact).abs().max() + 1e-3 * exact.abs().max()
             costs = {}
             for who, call in calls.items():
-                with config.patch(freezing=who in MODES):
+                with config.patch(freezing=who != LIVE):
                     costs[who] = warmed_up(f"{name}, batch {batch}, {who}", call, exact, allowed)
             weights = sum(each.nbytes for each in calls[EAGER].func.parameters()) / 1e6
         finally:
             all_compiled.wait()
         with turn:
-            times = interleave({who: host_timer(f, CALLS) for who, f in calls.items()}, ROUNDS)
+            counts = {who: CALLS // (6 if who == EAGER or batch > 1 else 1) for who in calls}
+            times = interleave(
+                {who: host_timer(f, counts[who]) for who, f in calls.items()}, ROUNDS
+            )
     case, ours = f"{name}, batch {batch}", times[OURS]
     rows = [Row(case, EAGER, ours, times[EAGER], 1)]
     if LIVE in times:

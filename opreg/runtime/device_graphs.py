@@ -24,7 +24,7 @@ def is_worth_recording(
 
 
 class DeviceGraph(Step):
-    """It reads and writes buffers of its own, but `state` stays where the caller has it."""
+    """Its `inputs` and `outputs` are its own, but `state` stays where the caller has it."""
 
     def __init__(
         self,
@@ -38,10 +38,11 @@ class DeviceGraph(Step):
         self._frees = last_uses(steps, self.writes)
         in_place = {slot.number for slot in state}
         self._state = [slot.number for slot in self.reads if slot.number in in_place]
-        self._inputs = {x.number: self._empty(x) for x in self.reads if x.number not in in_place}
-        self._outputs: Live = {}
-        self._recorded_with: list[Any] | None = None
-        self._replay: Callable[[], None] = lambda: None
+        self.inputs = {x.number: self._empty(x) for x in self.reads if x.number not in in_place}
+        self.outputs: Live = {}
+        self.recordings = 0  # it is recorded anew when its state has moved
+        self.replay: Callable[[], None] = lambda: None
+        self._recorded_with: list[Any] = []
         self._forms: list[Any] = []
 
     def _empty(self, like: Tensor) -> Tensor:
@@ -49,47 +50,39 @@ class DeviceGraph(Step):
 
     def __call__(self, live: Live) -> None:
         device = self._device
-        for number, own in self._inputs.items():
+        for number, own in self.inputs.items():
             device.copy_into(own._array, live[number]._array)
-        state = [live[number]._array for number in self._state]
-        if self._recorded_with is None:
+        if not self.recordings:
             # Whatever is compiled, packed or tuned on first use must be so before it is recorded.
-            self._outputs = self._launched(live)
-            self._record(live, state)
+            results = self._launched(live)
+            self._record(live)
         else:
-            if not all(map(is_, state, self._recorded_with)):
-                self._outputs = self._moved_outputs(self._recorded_with, state)
-                self._record(live, state)
-            self._replay()
-        for number, own in self._outputs.items():
-            if any(own._array is array for array in state):
+            if not self.is_recorded_with(live):
+                self._record(live)
+            self.replay()
+            results = self.outputs
+        for number, own in results.items():
+            if any(own._array is array for array in self._recorded_with):
                 live[number] = own
             else:
                 live[number] = fresh = self._empty(own)
                 device.copy_into(fresh._array, own._array)
 
-    def _moved_outputs(self, old_state: list[Any], state: list[Any]) -> Live:
-        """Those that were the old state are the new. Any other might be a view of the old."""
-        successors = dict(zip(map(id, old_state), state, strict=True))
-        return {
-            number: Tensor(successors[id(own._array)], own.spec)
-            if id(own._array) in successors
-            else self._empty(own)
-            for number, own in self._outputs.items()
-        }
+    def is_recorded_with(self, given: Live) -> bool:
+        """Whether `replay` works on the state among these inputs."""
+        state = [given[number]._array for number in self._state]
+        return all(map(is_, state, self._recorded_with))
 
-    def _record(self, live: Live, state: list[Any]) -> None:
-        def launch() -> None:
-            for number, result in self._launched(live).items():
-                if result._array is not self._outputs[number]._array:
-                    self._device.copy_into(self._outputs[number]._array, result._array)
-
+    def _record(self, live: Live) -> None:
         # The graph has their addresses, so they must outlive their place in a constant's cache.
         constants = [x for step in self._steps for x in getattr(step, "constants", ())]
         self._forms = [list(each._forms.values()) for each in constants]
-        self._replay, self._recorded_with = self._device.record(launch), state
+        outputs: Live = {}
+        self.replay = self._device.record(lambda: outputs.update(self._launched(live)))
+        self.outputs, self.recordings = outputs, self.recordings + 1
+        self._recorded_with = [live[number]._array for number in self._state]
 
     def _launched(self, outer: Live) -> Live:
-        live = self._inputs | {number: outer[number] for number in self._state}
+        live = self.inputs | {number: outer[number] for number in self._state}
         run(self._steps, self._frees, live)
         return {slot.number: live[slot.number] for slot in self.writes}

@@ -49,6 +49,14 @@ class Program:
         }
         self._staged_outputs = list(filter(is_staged, schedule.outputs))
 
+    @property
+    def sole_graph(self) -> DeviceGraph | None:
+        """The device graph that does all of its work, if there is one."""
+        match self._steps:
+            case [DeviceGraph() as graph] if graph.recordings:
+                return graph
+        return None
+
     def run(self, live: Live) -> None:
         for number, own in self._staged_inputs.items():
             own._array[...], live[number] = live[number]._array, own

@@ -17,20 +17,17 @@ from opreg.graph.core import Graph, Value
 from opreg.graph.examples import Examples, Folded
 from opreg.graph.passes import completed, optimized
 from opreg.graph.requests import Request
-from opreg.runtime.buffers import Arenas
-from opreg.runtime.program import Program
 from opreg.runtime.scheduling import Mismatch, Plans, Schedule, Scheduler
-from opreg.runtime.steps import DataChanged, Launch, Live, run
+from opreg.runtime.steps import DataChanged, Live, run
 from opreg.runtime.variants import PerVariant, extra_pass
+from opreg.runtime.workspaces import Replay, Workspace
 from opreg.tensors.core import Tensor
 
 MAX_GRAPHS = 16
 MAX_SHAPES = 128
 MAX_SIGHTINGS = 512
 MAX_PLANS = 8192  # after a few strides, images of nearby widths come to the same sizes
-MAX_PROGRAMS = 32
 MAX_STREAMS = 8
-RUNS_TO_DISPLACE = 16  # how often a shape must come to take the place of another's program
 
 # What a graph may raise on sizes that it was not built for. A fault of the call is raised again by
 # the graph that is then built for it.
@@ -90,6 +87,12 @@ class Runner:
             state.schedules.keep(key, schedule)
         return schedule
 
+    def replay(self, inputs: Sequence[Any]) -> Replay | None:
+        """For calls like the one just made with `inputs`, if that came to one device graph."""
+        state = self._state()
+        schedule = state.schedules.get(tuple(map(_key, inputs)))
+        return state.replay(schedule, dict(enumerate(inputs))) if schedule else None
+
     def adopt(self, graph: Graph, known: Examples, inputs: Sequence[Any]) -> None:
         """Take a graph that was built elsewhere, by a call that has run already."""
         state = self._state()
@@ -143,7 +146,7 @@ class _State:
         self.schedules: BoundedCache[Hashable, Schedule | None] = BoundedCache(MAX_SHAPES)
         self._sightings: BoundedCache[Hashable, bool] = BoundedCache(MAX_SIGHTINGS)
         # By stream: work that is still queued on another may be using a workspace's buffers.
-        self._idle: BoundedCache[Hashable, list[_Workspace]] = BoundedCache(MAX_STREAMS)
+        self._idle: BoundedCache[Hashable, list[Workspace]] = BoundedCache(MAX_STREAMS)
 
     def admits(self, key: Hashable) -> bool:
         """A shape displaces another only once it returns, so a stream of new ones evicts none."""
@@ -158,14 +161,11 @@ class _State:
 
     def run_as_program(self, schedule: Schedule, live: Live) -> bool:
         """False if it has none, and gets none yet."""
-        streams = tuple([device.stream for device in schedule.devices])
-        idle = self._idle.get(streams)
-        if idle is None:
-            idle = self._idle.keep(streams, [])
+        idle = self._idle_for(schedule)
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = _Workspace()
+            workspace = Workspace()
         try:
             if program := workspace.program(schedule):
                 program.run(live)
@@ -173,23 +173,18 @@ class _State:
         finally:
             idle.append(workspace)
 
+    def replay(self, schedule: Schedule, given: Live) -> Replay | None:
+        idle = self._idle_for(schedule)
+        for workspace in idle[-1:]:
+            graph = workspace.sole_graph(schedule)
+            if graph and graph.is_recorded_with(given):
+                return Replay(graph, schedule, workspace, idle)
+        return None
 
-class _Workspace:
-    """Each run under way has one to itself."""
-
-    def __init__(self) -> None:
-        self._arenas = Arenas()
-        self._programs: BoundedCache[Schedule, Program] = BoundedCache(MAX_PROGRAMS)
-
-    def program(self, schedule: Schedule) -> Program | None:
-        if program := self._programs.get(schedule):
-            return program
-        schedule.runs += 1
-        if len(self._programs) == MAX_PROGRAMS and schedule.runs % RUNS_TO_DISPLACE:
-            return None
-        if any(step.plan.checks for step in schedule.steps if type(step) is Launch):
-            return None
-        return self._programs.keep(schedule, Program(schedule, self._arenas))
+    def _idle_for(self, schedule: Schedule) -> list[Workspace]:
+        streams = tuple([device.stream for device in schedule.devices])
+        idle = self._idle.get(streams)
+        return self._idle.keep(streams, []) if idle is None else idle
 
 
 def _key(given: Any) -> Hashable:

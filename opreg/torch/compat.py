@@ -15,10 +15,13 @@ def private(name: str) -> Any:
     try:
         return resolve_name(name)
     except (ImportError, AttributeError) as error:
-        raise BackendUnavailableError(
-            f"[opreg.torch] expected torch 2.11 to 2.14, got {torch.__version__}, "
-            f"which has no {name}"
-        ) from error
+        raise unsupported(f"has no {name}") from error
+
+
+def unsupported(which: str) -> BackendUnavailableError:
+    return BackendUnavailableError(
+        f"[opreg.torch] expected torch 2.11 to 2.14, got {torch.__version__}, which {which}"
+    )
 
 
 FakeTensor = private("torch._subclasses:FakeTensor")
@@ -68,6 +71,11 @@ def is_held_state(node: Node) -> bool:
 def holders(storage: torch.UntypedStorage) -> int:
     """The tensors that share it, and its Python object."""
     return _use_count(storage._cdata)
+
+
+def object_address(owner: Any) -> int:
+    """That of the C++ object behind a tensor or a storage."""
+    return owner._cdata
 
 
 def is_float_in_tensor(node: Node) -> bool:

@@ -163,8 +163,8 @@ class CompiledGraph:
         return snapshot
 
     def _program(self, snapshot: Snapshot, arguments: Sequence[Any]) -> Program:
-        written = {id(arguments[at].untyped_storage()) for at in self._written}
-        if not snapshot.watch.storages.keys().isdisjoint(written):
+        written = {arguments[at].untyped_storage() for at in self._written}
+        if not snapshot.watch.storages.isdisjoint(written):
             snapshot = self._live  # the call writes to a view of a weight
         is_read = self._is_dense if snapshot is self._live else self._is_data
         may_write = not written or _are_apart(written, compress(arguments, is_read))
@@ -181,9 +181,9 @@ class CompiledGraph:
         return programs.keep(sized, partition.program)
 
 
-def _are_apart(written: set[int], inputs: Iterable[torch.Tensor]) -> bool:
+def _are_apart(written: set[torch.UntypedStorage], inputs: Iterable[torch.Tensor]) -> bool:
     """Dynamo does not guard against an input that shares its storage with one that is written."""
-    storages = map(id, map(torch.Tensor.untyped_storage, inputs))
+    storages = map(torch.Tensor.untyped_storage, inputs)
     return sum(map(written.__contains__, storages)) == len(written)
 
 

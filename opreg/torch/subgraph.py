@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import lru_cache
@@ -10,20 +11,26 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from opreg import observers
 from opreg.cache import BoundedCache
 from opreg.errors import InvalidArgumentError
 from opreg.graph import Builder, Graph, fixed
 from opreg.runtime.explanation import ModelExplanation
 from opreg.runtime.runner import Runner
-from opreg.tensors.core import Tensor
+from opreg.runtime.variants import PerVariant
+from opreg.runtime.workspaces import MAX_PROGRAMS
+from opreg.torch.compat import raw_stream
 from opreg.torch.graph import SYMBOLIC, example_of, is_number
 from opreg.torch.program import Env, Part
 from opreg.torch.setting import FOLDED, Setting, declared
+from opreg.torch.shortcuts import Shortcut, forms_of
 from opreg.torch.symbols import Example, Symbols
 from opreg.torch.tensors import (
     State,
+    device_of,
     from_torch,
     is_capturing,
+    is_misaligned,
     is_shared_whole,
     on_current_stream,
     to_torch,
@@ -94,14 +101,18 @@ class Subgraph:
     ) -> None:
         self._inputs = [node for node in inputs if node not in setting.constants]
         self._setting, self._results, self._replays, self._split = setting, results, replays, split
-        self._written = written
+        self._result_nodes, self._device = [result.node for result in results], setting.graph.device
         self._state = [node for node in written if is_shared_whole(example_of(node))]
         self._copied = [node for node in written if node not in self._state]
-        self._takers = [(node, self._taker(node)) for node in self._inputs]
+        self._state_positions = [at for at, x in enumerate(self._inputs) if x in self._state]
+        self._takers = list(map(self._taker, self._inputs))
+        may_shorten = self._device.type == "cuda" and not self._copied
+        self._gpu: Any = device_of(self._device) if may_shorten else None
+        self._shortcuts = PerVariant(lambda: BoundedCache[Hashable, Shortcut | None](MAX_PROGRAMS))
         own = set(nodes)
         self.reads = [*{x: None for node in nodes for x in node.all_input_nodes if x not in own}]
         self._splits: BoundedCache[Hashable, Callable[[Env], None]] = BoundedCache(MAX_SPLITS)
-        outputs = [*(result.node for result in results), *self._copied]
+        outputs = [*self._result_nodes, *self._copied]
         build = _Build(setting, nodes, self._inputs, outputs, self._state, {})
         self._runner = Runner(setting.dispatcher, build.graph, setting.backend, folded=FOLDED)
 
@@ -121,24 +132,45 @@ class Subgraph:
         return None
 
     def _run(self, env: Env) -> None:
-        device = self._setting.graph.device
-        with on_current_stream(device):
-            inputs = _Inputs([take(env[node]) for node, take in self._takers])
-            inputs.arguments = env.arguments
-            if (reports := explained.get()) is not None:
-                reports.append(ModelExplanation(self._runner.schedule(inputs)))
-            outputs = self._runner(inputs, is_recorded=is_capturing(device))
-            for result, output in zip(self._results, outputs, strict=False):
-                strides = result.strides(output.shape)
-                env[result.node] = to_torch(output, result.example.device, strides)
-            if self._written:
-                self._write_back(env, outputs[len(self._results) :])
+        given, key = list(map(env.__getitem__, self._inputs)), None
+        with on_current_stream(self._device):
+            if self._gpu and not observers.active.get() and explained.get() is None:
+                key = self._shortcut_key(given)
+            shortcut = key and self._shortcuts().get(key)
+            if shortcut and (results := shortcut(given)) is not None:
+                env.update(zip(self._result_nodes, results, strict=True))
+            else:
+                self._run_the_long_way(env, given, key)
+        if self._state:
+            torch.autograd.graph.increment_version([given[at] for at in self._state_positions])
 
-    def _write_back(self, env: Env, outputs: Sequence[Tensor]) -> None:
-        torch.autograd.graph.increment_version([env[node] for node in self._state])
-        for node, output in zip(self._copied, outputs, strict=True):
+    def _shortcut_key(self, given: Sequence[Any]) -> Hashable:
+        """None while the work is recorded by torch, or queues apart from torch's."""
+        stream = self._gpu.current.stream
+        if stream.is_recording or stream.handle != raw_stream(self._device.index):
+            return None
+        return stream, forms_of(given), *[given[at].data_ptr() for at in self._state_positions]
+
+    def _run_the_long_way(self, env: Env, given: Sequence[Any], key: Hashable) -> None:
+        inputs = _Inputs(map(operator.call, self._takers, given))
+        inputs.arguments = env.arguments
+        if (reports := explained.get()) is not None:
+            reports.append(ModelExplanation(self._runner.schedule(inputs)))
+        outputs = self._runner(inputs, is_recorded=is_capturing(self._device))
+        for result, output in zip(self._results, outputs, strict=False):
+            strides = result.strides(output.shape)
+            env[result.node] = to_torch(output, result.example.device, strides)
+        moved = {
+            self._inputs[at]: inputs[at] for at in self._state_positions if is_misaligned(given[at])
+        }
+        copied = zip(self._copied, outputs[len(self._results) :], strict=True)
+        for node, output in (*copied, *moved.items()):
             strides = _alike((0,) * output.ndim, output.shape)
             env[node].copy_(to_torch(output, env[node].device, strides))
+        may_shorten = key and not moved and self._shortcuts().get(key, True)
+        if may_shorten and (replay := self._runner.replay(inputs)):
+            returned = [env[node] for node in self._result_nodes]
+            self._shortcuts().keep(key, Shortcut.of(self._gpu, replay, given, returned))
 
 
 def _plain(number: Any) -> Any:

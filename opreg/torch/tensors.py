@@ -17,6 +17,7 @@ from opreg.layouts import NHWC, PLAIN, Layout, Shape
 from opreg.tensors.core import Tensor, as_tensor, find_device
 from opreg.torch.compat import contiguous_strides, raw_stream
 
+_GPU_ALIGNMENT = 16  # in bytes
 _DEFAULT_STREAM = 1  # DLPack's number for it
 _MAX_COPIED_BYTES = 2**20  # a GPU copies a result of this size sooner than DLPack shares it
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in SUPPORTED}
@@ -44,6 +45,11 @@ def is_shared_whole(tensor: torch.Tensor) -> bool:
     return is_dense and not tensor.is_conj() and not tensor.is_neg()
 
 
+def is_misaligned(tensor: torch.Tensor) -> bool:
+    """Whether `from_torch` copies it even so, which dynamo does not guard against."""
+    return tensor.is_cuda and tensor.data_ptr() % _GPU_ALIGNMENT > 0
+
+
 class State:
     """`from_torch` for a tensor that is written in place, such as a cache.
 
@@ -55,7 +61,7 @@ class State:
 
     def __call__(self, tensor: torch.Tensor) -> Tensor:
         place, (known, shared) = (tensor.data_ptr(), tensor.shape), self._last
-        if place != known:
+        if place != known or is_misaligned(tensor):
             self._last = place, (shared := from_torch(tensor.detach()))
         return shared
 

@@ -24,6 +24,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from opreg.tensors.core import Tensor, as_constant, constant
 from opreg.torch import compat
+from opreg.torch.footprints import Footprint
 from opreg.torch.tensors import DTYPES, from_torch
 
 _MAPPINGS = Path("/proc/self/maps")
@@ -120,13 +121,13 @@ class Watch:
         _move_out_of_files(weights)
         self._weights = [weakref.ref(weight, lambda _: on_loss()) for weight in weights]
         # Held, so that the memory which replaces a weight's cannot have the same address.
-        self.storages = {id(each): each for each in map(torch.Tensor.untyped_storage, weights)}
+        self.storages = set(map(torch.Tensor.untyped_storage, weights))
         self._addresses = list(map(compat.address_of, weights))
         self._marks: list[tuple[_Marked, Tensor]] = []
         self._is_marked: list[bool] = []
         self._is_counted: list[bool] = []
         self.constants = [self._constant(weight, copies) for weight in weights]
-        self._changes = _Marked.changes
+        self._changes, self._footprint = _Marked.changes, self._footprint_of(weights)
         self._versions = list(map(compat.version_of, compress(weights, self._is_counted)))
 
     @property
@@ -138,20 +139,28 @@ class Watch:
 
     def holds(self, weights: Sequence[torch.Tensor]) -> bool:
         """Whether the constants are these weights, as they are now."""
-        if self._addresses != list(map(compat.address_of, weights)):
+        changes, footprint = _Marked.changes, self._footprint
+        is_known = changes == self._changes and self.is_of(weights)
+        is_untouched = is_known and footprint and footprint.is_intact()
+        if not is_untouched and self._addresses != list(map(compat.address_of, weights)):
             return False
         if self._versions and self._versions != [
             *map(compat.version_of, compress(weights, self._is_counted))
         ]:
             return False
-        changes, marked = _Marked.changes, list(compress(weights, self._is_marked))
-        if changes == self._changes and all(map(compat.is_copy_on_write, marked)):
+        if is_untouched:
             return True
-        pairs = zip(self._marks, marked, strict=True)
+        pairs = zip(self._marks, compress(weights, self._is_marked), strict=True)
         if any(mark.current(weight) is not held for (mark, held), weight in pairs):
             return False
-        self._changes = changes
+        self._changes, self._footprint = changes, self._footprint_of(weights)
         return True
+
+    def _footprint_of(self, weights: Sequence[torch.Tensor]) -> Footprint | None:
+        """Only of tensors that `is_of` vouches for, on storages that are held here."""
+        storages = map(torch.Tensor.untyped_storage, weights)
+        is_known = self.is_of(weights) and self.storages.issuperset(storages)
+        return Footprint(weights) if weights and is_known else None
 
     def _constant(self, weight: torch.Tensor, copies: bool) -> Tensor | None:
         is_ours = weight.dtype in DTYPES and weight.device.type in ("cpu", "cuda")

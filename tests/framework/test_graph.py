@@ -165,6 +165,30 @@ def test_a_device_graph_follows_its_state_to_other_memory(registry):
     assert toy.counts["graphs"] == 10
 
 
+def test_a_front_end_may_replay_a_device_graph_itself(registry):
+    def build(call, inputs):
+        total, step = (call.input(x, is_fixed=True) for x in inputs)
+        new = call("add", total, step)
+        return call.graph([call("tanh", new)], {total: new})
+
+    add_toy_backend(registry)
+    runner = Runner(registry.dispatcher, build, "toy")
+    step, total, other = (registry.tensor(np.float32([x]), "toy") for x in (0.125, 0, 1))
+    runner([total, step])
+    assert runner.replay([total, step]) is None
+    runner([total, step])
+    replay = runner.replay([total, step])
+    (inputs, (result,)), launch = replay.buffers(), replay.take()
+    assert replay.take() is None  # as for a second thread
+    inputs[1]._array.memory[:] = 0.5
+    launch()
+    replay.give_back()
+    assert_close(result, np.tanh(np.float32([0.75])))
+    runner([other, step])
+    assert replay.take() is None
+    assert runner.replay([total, step]) is None
+
+
 def test_a_stream_of_new_shapes_evicts_none_that_returns(monkeypatch):
     monkeypatch.setattr("opreg.runtime.runner.MAX_SHAPES", 2)
     model = model_of(lambda call, x: call("relu", x))

@@ -189,3 +189,55 @@ def test_replays_at_batch_1_repeat_the_plain_run(strict):
     first, *later = (fast(x.half()) for _ in range(500))
     assert_same(first.float(), exact, share=2e-2)
     assert all(torch.equal(first, each) for each in later)
+
+
+@pytest.fixture
+def shortcuts(monkeypatch):
+    """The results of the calls that took one."""
+    taken, call = [], opreg.torch.shortcuts.Shortcut.__call__
+
+    def counted(*args):
+        if (results := call(*args)) is not None:
+            taken.append(results)
+        return results
+
+    monkeypatch.setattr(opreg.torch.shortcuts.Shortcut, "__call__", counted)
+    return taken
+
+
+def test_shortcuts_follow_shapes_strides_and_weights(small, strict, shortcuts):
+    fast, kept = compiled(small), []
+    for seed in range(2):
+        models.randomised(small, seed)
+        for batch, form in [(1, torch.contiguous_format), (3, torch.channels_last)] * 6:
+            x = torch.randn(batch, 3, 8, 8, device="cuda").contiguous(memory_format=form)
+            kept.append((fast(x), small(x)))
+    assert shortcuts
+    for got, want in kept:
+        assert_same(got, want)
+
+
+def test_shortcuts_on_threads_and_streams(strict, shortcuts):
+    fast = compiled(lambda x: (x @ x).softmax(-1) @ x)
+    fast(torch.ones(8, 8, device="cuda"))
+
+    def serve(seed):
+        with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream() if seed % 2 else None):
+            inputs = [torch.full((8, 8), seed + n / 64, device="cuda") for n in range(64)]
+            return torch.allclose(torch.stack(list(map(fast, inputs))), torch.stack(inputs))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(serve, range(8)))
+    assert shortcuts
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_state_is_written_wherever_it_lies(strict, shortcuts, offset):
+    fast = compiled(lambda total, x: total.add_(x.tanh()).sum())
+    x = torch.randn(32, device="cuda")
+    totals = [torch.zeros(40, device="cuda")[offset : offset + 32] for _ in range(2)]
+    for total in totals * 2:
+        for _ in range(5):
+            result = fast(total, x)
+    assert_same([*totals, result], [10 * x.tanh(), 10 * x.tanh(), 10 * x.tanh().sum()], share=1e-4)
+    assert bool(shortcuts) == (offset == 0)

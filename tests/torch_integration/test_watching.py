@@ -109,3 +109,19 @@ def test_a_models_memory_goes_with_it(x):
     for _ in range(3):
         gc.collect()
     assert storage() is None
+
+
+@pytest.mark.parametrize("change", [*WRITES, "offset"])
+def test_a_footprint_shows_each_change_and_no_reading(change):
+    weights = [nn.Parameter(torch.ones(4, 4)) for _ in range(3)]
+    storages = [weight.untyped_storage() for weight in weights]
+    for weight in weights:
+        opreg.torch.compat.lazy_clone(weight.detach())
+    footprint = opreg.torch.footprints.Footprint(weights)
+    assert weights[1].sum() == 16
+    assert footprint.is_intact()
+    if change in WRITES:
+        WRITES[change](weights[1])
+    else:
+        weights[1].data = weights[1].data[1:]
+    assert not footprint.is_intact(), storages

@@ -105,6 +105,11 @@ class CudaDevice(KernelDevice):
         addresses = stream.claim(self, (target, source))
         check(self._copy(*addresses, source.nbytes, stream.native)[0], "cuMemcpyDtoDAsync")
 
+    def copy_bytes(self, target: int, source: int, size: int) -> None:
+        """Between addresses whose memory is already in the order of the current stream."""
+        if status := self._copy(target, source, size, self.current.stream.native)[0]:
+            check(status, "cuMemcpyDtoDAsync")
+
     def overlaps(self, first: DeviceArray, second: DeviceArray) -> bool:
         start, other = first.memory.address, second.memory.address
         return start < other + second.nbytes and other < start + first.nbytes
