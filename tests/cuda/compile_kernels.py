@@ -36,7 +36,7 @@ class CompilingDevice(KernelDevice):
                 "kernel": kernel.py_func.__name__,
                 "spills": "__local_depot" in ptx and not any(map(ptx.__contains__, SINE)),
                 "parameters": ptx.partition(".entry")[2].partition(")")[0].count(".param"),
-                "words": len(list(compiler.words(arguments))) + 2,
+                "words": len(list(compiler.words(arguments))) + 3,
                 "is_elf": compiler.assemble(ptx, CAPABILITY).startswith(b"\x7fELF"),
             }
         return lambda *arrays: None

@@ -77,3 +77,30 @@ def test_narrow_groups(seed):
     attrs |= {"paddings": pick(rng, 0, 3, 4), "activation": "swish"}
     assert opreg.explain("fused_conv2d", *operands, **attrs).kernel.name == "grouped"
     Case("fused_conv2d", operands, attrs).check()
+
+
+@pytest.mark.parametrize("first", ["light", "cudnn"])
+@pytest.mark.parametrize("batch", [1, 4])
+def test_cudnn_waits_for_a_residual_that_the_launch_before_writes(first, batch, device, rng):
+    """Some of its engines read it at once, if the kernel before lets them start early."""
+    pytest.importorskip("cudnn")
+
+    def image(*shape):
+        return opreg.tensor(values(rng, "float16", *shape) / 8, device=device, layout="NHWC")
+
+    x, y = image(batch, 256, 14, 14), image(batch, 512, 28, 28)
+    filters = [opreg.constant(image(1024, channels, 1, 1)) for channels in (256, 512)]
+    bias = opreg.constant(opreg.tensor(values(rng, "float32", 1024), device=device))
+    residual, out = image(batch, 1024, 14, 14), image(batch, 1024, 14, 14)
+
+    def block():
+        ops.multiply(residual, 0, out=residual)
+        ops.fused_conv2d(x, filters[0], bias, kernel=first, out=residual)
+        attrs = {"strides": 2, "activation": "relu", "kernel": "cudnn"}
+        ops.fused_conv2d(y, filters[1], bias, residual, out=out, **attrs)
+
+    block()
+    want, replay = out.numpy().copy(), device.record(block)
+    for _ in range(50):
+        replay()
+        np.testing.assert_array_equal(out.numpy(), want)

@@ -396,14 +396,16 @@ def prefetch(typing: Any, pointer: Any, byte: Any) -> Intrinsic:
 
 
 @intrinsic
-def take_turn(typing: Any) -> Intrinsic:
-    """Wait for the kernel before this one, and then let the next be made ready.
+def take_turn(typing: Any, admits_next: Any) -> Intrinsic:
+    """Wait for the kernel before this one, and then perhaps let the next be made ready.
 
     No load may be `ld.global.nc`, which the assembler would feel free to move ahead of this.
     """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        text = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
-        builder.asm(ir.FunctionType(ir.VoidType(), []), text, "~{memory}", [], True)
+        kind = ir.FunctionType(ir.VoidType(), [])
+        builder.asm(kind, "griddepcontrol.wait;", "~{memory}", [], True)
+        with builder.if_then(args[0]):
+            builder.asm(kind, "griddepcontrol.launch_dependents;", "~{memory}", [], True)
 
-    return types.void(), emit
+    return types.void(types.boolean), emit

@@ -82,7 +82,7 @@ class Job(NamedTuple):
         return f"{self.capability} {config} {variant((self.kernel, *self.arguments))}"
 
     def ptx(self) -> str:
-        """An entry point `(*arguments, count, prefetched_bytes)` with a thread for each item.
+        """An entry point `(*arguments, count, prefetched_bytes, admits_next)`, a thread an item.
 
         It is written out, since numba forgets what is constant when it unpacks a tuple.
         """
@@ -97,11 +97,13 @@ class Job(NamedTuple):
                 "    prefetch(argument1, byte)",
                 f"    byte += cuda.gridDim.x * {BLOCK * PREFETCH_STEP}",
             ]
-        lines += ["take_turn()"] * overlaps + ["if item < count:", f"    kernel(item, {names})"]
+        lines += ["take_turn(admits_next != 0)"] * overlaps
+        lines += ["if item < count:", f"    kernel(item, {names})"]
         namespace = {"__name__": __name__, "cuda": cuda, "kernel": kernel}
         namespace |= {"prefetch": prefetch, "take_turn": take_turn}
-        exec("\n    ".join([f"def {name}({names}, count, prefetched_bytes):", *lines]), namespace)
-        signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0, 0))
+        header = f"def {name}({names}, count, prefetched_bytes, admits_next):"
+        exec("\n    ".join([header, *lines]), namespace)
+        signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0, 0, 0))
         bounds = (BLOCK, config.blocks) if config.blocks else BLOCK
         return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)[0]
 

@@ -17,6 +17,7 @@ class Captive(Stream):
 
     is_recording = True
     users: set[object]  # what the graph needs to stay alive
+    last_kernel: Any = None  # of ours, for `launch_early`
 
     def claim(self, user: object, arrays: Sequence[Resident | None]) -> list[int]:
         self.users.add(user)

@@ -19,6 +19,7 @@ from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.compiler import Job
 from opreg.backends.cuda.runtime.driver import check
 from opreg.backends.cuda.runtime.memory import Allocator, Stream
+from opreg.backends.cuda.runtime.overlapping import laid_out, launch_early
 from opreg.backends.cuda.runtime.workers import compile_together
 from opreg.cache import BoundedCache, cached_property, writing
 from opreg.layouts import Shape
@@ -34,7 +35,7 @@ class Function:
         self, allocator: Allocator, compile: Callable[[], bytes], shared_bytes: int = 0
     ) -> None:
         self.current, self._gpu = allocator.current, allocator.gpu
-        self._compile, self._shared_bytes = compile, shared_bytes
+        self._compile, self.shared_bytes = compile, shared_bytes
 
     @cached_property
     def handle(self) -> Any:
@@ -45,24 +46,13 @@ class Function:
         gpu.destroy_with(self, cu.cuModuleUnload, module)
         (handle,) = gpu.call(cu.cuModuleEnumerateFunctions, 1, module)
         gpu.call(cu.cuFuncLoad, handle)
-        if self._shared_bytes:
+        if self.shared_bytes:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            gpu.call(cu.cuFuncSetAttribute, handle, limit, self._shared_bytes)
+            gpu.call(cu.cuFuncSetAttribute, handle, limit, self.shared_bytes)
         return handle
 
     def configured(self, sizes: Sequence[int]) -> Callable[..., Any]:
-        return partial(self._gpu.bound(cu.cuLaunchKernel), self.handle, *sizes, self._shared_bytes)
-
-    def launch_early(self, blocks: int, stream: Stream, parameters: int) -> Any:
-        """Launch while the kernel before still runs, which hides a microsecond in a graph."""
-        early, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
-        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = BLOCK, 1, 1
-        config.sharedMemBytes, config.hStream = self._shared_bytes, stream.native
-        config.attrs, config.numAttrs = [early], 1
-        return stream.gpu.bound(cu.cuLaunchKernelEx)(config, self.handle, parameters, 0)
+        return partial(self._gpu.bound(cu.cuLaunchKernel), self.handle, *sizes, self.shared_bytes)
 
 
 class Launch:
@@ -70,9 +60,7 @@ class Launch:
 
     def __init__(self, function: Function, words: Sequence[int], blocks: int = 1) -> None:
         self._function, self._current, self._blocks = function, function.current, blocks
-        self._words: Any = (ctypes.c_uint64 * len(words))(*words)
-        start = ctypes.addressof(self._words)
-        self._table = (ctypes.c_uint64 * len(words))(*range(start, start + 8 * len(words), 8))
+        self._words, self._table = laid_out(words)
         self._table_address = ctypes.addressof(self._table)
         self._writing = threading.Lock()
 
@@ -87,7 +75,10 @@ class Launch:
         with self._writing:
             self._words[: len(addresses)] = addresses
             if stream.is_recording and stream.gpu.capability >= compiler.OVERLAPS_LAUNCHES:
-                (status,) = self._function.launch_early(self._blocks, stream, self._table_address)
+                function = self._function
+                status = launch_early(
+                    stream, function.handle, self._blocks, function.shared_bytes, self._words
+                )
             else:
                 (status,) = self._launch(stream.native, self._table_address, 0)
         if status:
@@ -121,7 +112,7 @@ class Launcher:
         if (function := self._built_in.get(key := (job.key, config.shared_bytes))) is None:
             function = Function(self._allocator, partial(self._cubin, job), config.shared_bytes)
             self._built_in.keep(key, function)
-        words = [*compiler.words(arguments), count, config.prefetched_bytes]
+        words = [*compiler.words(arguments), count, config.prefetched_bytes, False]
         launch = Launch(function, words, max(-(-count // BLOCK), 1))
         if "handle" not in vars(function):
             with writing:
