@@ -32,6 +32,7 @@ from opreg.ops.arithmetic import (
     subtract,
     trunc_divide,
 )
+from opreg.ops.attention_packing import packed_attention
 from opreg.ops.convolution import conv2d, fused_conv2d
 from opreg.ops.corner_pooling import (
     bottom_pool,
@@ -119,6 +120,7 @@ from opreg.ops.resizing import resize
 from opreg.ops.rotation import rotary_embedding
 from opreg.ops.searching import argmax, argmin, non_max_suppression, nonzero, topk
 from opreg.ops.slicing import pad, slice, split, update_slice
+from opreg.ops.squeeze_excitation import squeeze_excite
 from opreg.ops.standardization import group_norm, instance_norm, layer_norm, rms_norm
 from opreg.ops.transposed_convolution import conv2d_transpose
 from opreg.ops.weight_only import linear_weight_only
@@ -219,6 +221,7 @@ __all__ = [
     "non_max_suppression",
     "nonzero",
     "not_equal",
+    "packed_attention",
     "pad",
     "pool",
     "pool2d",
@@ -256,6 +259,7 @@ __all__ = [
     "split",
     "sqrt",
     "square",
+    "squeeze_excite",
     "subtract",
     "swish",
     "tan",

@@ -10,7 +10,7 @@ import numpy as np
 
 from opreg.cache import freeze
 from opreg.devices.core import HOST, Device, Spec
-from opreg.dispatching.menus import has_users_kernels
+from opreg.dispatching.menus import Menu, has_users_kernels
 from opreg.dtypes import as_dtype
 from opreg.errors import InvalidArgumentError, OpregError
 from opreg.graph.core import TO, Graph, Node, Stage, Value
@@ -58,6 +58,11 @@ class Builder:
     def has_users_kernels(self) -> bool:
         """Whether any kernel might be the user's, and so expect what the source model gives it."""
         return self.request.scope().memo(has_users_kernels)
+
+    def has_users_kernel_for(self, op: str) -> bool:
+        """Whether the user brought a kernel for that built-in op."""
+        scope = self.request.scope()
+        return bool(scope.memo(Menu, scope.catalog.op(f"opreg::{op}")).users)
 
     def lower(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`function(call, *args, **kwargs)`, for the part of the source model called `name`."""

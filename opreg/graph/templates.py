@@ -36,6 +36,12 @@ class Output:
     template: Template
     index: int
 
+    __iter__ = None  # it cannot tell how many there are
+
+    def __getitem__(self, index: int) -> Output:
+        """Another result of an op that gives any number of them."""
+        return Output(self.template, index)
+
 
 def traced(pattern: Pattern, catalog: Catalog) -> Output:
     def call(name: Any, /, *args: Any, **kwargs: Any) -> Any:

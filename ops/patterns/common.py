@@ -10,6 +10,7 @@ Find = Callable[..., Any]
 
 # Smaller patterns give each computation one spelling, and then larger ones find it.
 SPELLING, WHOLE, PART, LAST_RESORT = 30, 20, 10, 0
+AFTER_QUANTIZING = -10  # which must see each layer on its own
 
 
 def replaces(*finds: Find, priority: int = WHOLE, **keywords: Any) -> Callable[[F], F]:

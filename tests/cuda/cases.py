@@ -18,7 +18,7 @@ from opreg.testing import assert_close
 HALF, BFLOAT, SINGLE, DOUBLE = "float16", "bfloat16", "float32", "float64"
 EXACT = {"cuda": {"options": {"round_attention": False}}}
 ON_THE_HOST = {"nonzero", "non_max_suppression", "conv2d_xpu"}  # data decides the first two's sizes
-DECOMPOSED = {"conv1d", "trilu", "avg_pool2d_int8"}
+DECOMPOSED = {"conv1d", "trilu", "squeeze_excite", "avg_pool2d_int8"}
 X, Y, Z = map(Expr.input, range(3))
 ELEMENTWISE = [op for n in ops.__all__ if (op := getattr(ops, n).op).formula and n != "cast"]
 
@@ -226,6 +226,8 @@ def attention(rng, scale):
     mask, length = rng.random((9 * scale, 70 * scale)) < 0.8, np.int32([67 * scale])
     causal = {"causal": True, "alignment": "bottom_right"}
     yield Case("attention", (*inputs, mask, length), causal, "tiled")
+    packed = lying(values(rng, HALF, 2, 4, 9 * scale, 8 * scale), 0, 2, 1, 3)
+    yield Case("packed_attention", (packed,), {"heads": 2, "causal": True}, "tiled")
     inputs = attention_inputs(rng, BFLOAT, 2, 1, 1, 70 * scale**2, 16 * scale)
     yield Case("attention", (*inputs, None, np.array(65 * scale)), {}, "by_query")
     inputs = attention_inputs(rng, SINGLE, 2, 2, 3, 5 * scale, 6, batch=2)

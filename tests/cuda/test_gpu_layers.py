@@ -84,6 +84,14 @@ def test_attention(name, dtype, either_library, rng):
     np.testing.assert_allclose(*(each.numpy().astype("f") for each in (got, want)), unit, slack)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+@pytest.mark.parametrize(("heads", "positions"), [(2, 197), (4, 128), (2, 3)])
+def test_packed_attention(heads, positions, order, dtype, either_library, rng):
+    x = lying(rng.standard_normal((2, 6, positions, 64)).astype(dtype), *order)
+    Case("packed_attention", (x,), {"heads": heads}).check()
+
+
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_cache_may_hold_anything_past_its_length(queries, rng):
     query, key, value = (

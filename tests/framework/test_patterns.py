@@ -277,3 +277,85 @@ def test_a_pattern_across_a_reshape_serves_every_size(rng):
         assert "relu" not in ops_run(model, x)
         assert_close(model(x)[0], program(opreg.dispatch, x))
     assert model.source.builds == 1
+
+
+def heads_of(call, x, count):
+    return call("transpose", call("reshape", x, (*x.sizes[:2], count, 4)), (0, 2, 1, 3))
+
+
+def of_three_products(call, x):
+    rng = np.random.default_rng(0)
+    parts = [
+        heads_of(call, call("linear", x, normal(rng, 24, 4 * count), bias), count)
+        for count, bias in ((4, normal(rng, 16)), (2, None), (2, normal(rng, 8)))
+    ]
+    return call("attention", *parts, causal=True)
+
+
+def of_columns(call, x, order=(0, 1, 2)):
+    columns = call("split", x, 3, -1)
+    return call("attention", *(heads_of(call, columns[at], 2) for at in order))
+
+
+def of_thirds(call, x):
+    batch, positions, _ = x.sizes
+    stacked = call("transpose", call("reshape", x, (batch, positions, 3, 2, 4)), (2, 0, 3, 1, 4))
+    thirds = call("split", stacked, 3)
+    return call("attention", *(call("reshape", x, (batch, 2, positions, 4)) for x in thirds))
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        (of_three_products, ["linear", "packed_attention"]),
+        (of_columns, ["packed_attention"]),
+        (of_thirds, ["packed_attention"]),
+        (lambda call, x: of_columns(call, x, (1, 0, 2)), ["split", "attention"]),
+    ],
+)
+def test_attention_reads_its_inputs_where_one_product_left_them(program, expected, rng):
+    model = model_of(program)
+    for shape in ((2, 5, 24), (3, 19, 24)):
+        x = normal(rng, *shape)
+        assert [n.op.name for n in model.explain(x).graph.nodes if not n.op.view] == expected
+        with opreg.options(passes={"patterns": False}):
+            (want,) = model_of(program)(x)
+        np.testing.assert_allclose(model(x)[0], want, 1e-4, 1e-5)
+    assert model.source.builds == 1
+
+
+@pytest.mark.parametrize("program", [of_three_products, of_columns])
+def test_packing_hides_no_attention_of_the_users(registry, program, rng):
+    registry.register_kernel("attention", "cpu", priority=9, name="mine")(
+        lambda ctx, *inputs, **attrs: opreg.ops.attention.op.reference(*inputs, **attrs)
+    )
+    with opreg.trace() as trace:
+        model_of(program, 1, registry)(normal(rng, 2, 5, 24))
+    assert "mine" in [call.kernel for call in trace.calls]
+
+
+@pytest.mark.parametrize(
+    ("average", "is_whole"),
+    [
+        (lambda call, x: call("reduce_mean", x, (-2, -1), True), True),
+        (lambda call, x: call("pool2d", x, 1, pooling_type="avg", adaptive=True), True),
+        (lambda call, x: call("pool2d", x, 4, 4, pooling_type="avg"), False),
+    ],
+)
+def test_squeeze_excite_is_found_for_a_users_kernel(registry, average, is_whole, rng):
+    squeeze, excite, first, second = (
+        normal(rng, *s) for s in ((2, 3, 1, 1), (3, 2, 1, 1), [2], [3])
+    )
+
+    def program(call, x):
+        hidden = call("swish", call("fused_conv2d", average(call, x), squeeze, first))
+        return call("multiply", call("sigmoid", call("fused_conv2d", hidden, excite, second)), x)
+
+    model, x = model_of(program, 1, registry), normal(rng, 2, 3, 5, 7)
+    assert "squeeze_excite" not in ops_run(model, x)
+    reference = opreg.ops.squeeze_excite.op.reference
+    registry.register_kernel("squeeze_excite", "cpu", priority=9)(
+        lambda ctx, *inputs, **attrs: reference(*inputs, **attrs)
+    )
+    assert (ops_run(model, x) == ["squeeze_excite"]) == is_whole
+    np.testing.assert_allclose(model(x)[0], program(opreg.dispatch, x), 1e-4, 1e-5)

@@ -262,7 +262,8 @@ def test_quantization(rng):
 DECOMPOSED = (
     "attention conv1d conv2d_integer embedding group_norm instance_norm layer_norm log_softmax"
 )
-DECOMPOSED += " matmul_integer rms_norm rotary_embedding split tile trilu"
+DECOMPOSED += " matmul_integer packed_attention rms_norm rotary_embedding split squeeze_excite"
+DECOMPOSED += " tile trilu"
 
 
 @pytest.mark.parametrize("name", DECOMPOSED.split())
@@ -290,6 +291,10 @@ INVALID = [
     ("attention", (X, X[:, :3], X[:, :3]), {}),
     ("attention", (X, X, X, X[..., :5]), {}),
     ("attention", (X, X, X, None, np.int64(7)), {}),
+    ("packed_attention", (X,), {}),
+    ("packed_attention", (X,), {"heads": 4}),
+    ("packed_attention", (X, X[..., :5]), {"heads": 2}),
+    ("squeeze_excite", (X, X[..., :1, :1], X[..., :1, :1]), {}),
     ("rotary_embedding", (X, X, X), {}),
     ("gather", (X, np.array([-5])), {"axis": 1}),
     ("embedding", (np.array([-1]), X[0, 0]), {}),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from opreg import Context, Declined, Spec
 from opreg.backends.cuda.attention.problem import (
     Problem,
-    arguments,
+    attention_kernel,
     head_start,
     prepare_attention,
     problem_of,
@@ -45,7 +45,7 @@ from opreg.backends.cuda.language import (
     unrolled,
     vector_lanes,
 )
-from opreg.backends.cuda.launching import ANY_ORDER, BUSY_THREADS, Run, kernel, prepare, runner
+from opreg.backends.cuda.launching import BUSY_THREADS, Run, prepare, runner
 from opreg.backends.cuda.softmax import exp, finite, fmax
 from opreg.backends.cuda.striding import (
     Counters,
@@ -188,18 +188,18 @@ def _merge_parts(
     out[offsets(query, places)[0] + own] = _normalized(weighted, total)
 
 
-@kernel("attention", layout=ANY_ORDER, args=arguments)
-def by_query(ctx: Context, query: Spec, key: Spec, *others: Any, **attrs: Any) -> Run:
+@attention_kernel()
+def by_query(ctx: Context, query: Spec, *others: Any, **attrs: Any) -> Run:
     (out,), problem, wide = ctx.outputs, problem_of(ctx, attrs), sum_dtype(query.dtype)
     depths, queries = (problem.depth, problem.value_depth), prod(out.shape[:3])
-    lanes = vector_lanes(query.dtype.itemsize, *depths)
+    lanes, keys = vector_lanes(query.dtype.itemsize, *depths), problem.lengths.most
     spacing = team_for(max(depths) // lanes)
     held = -(-max(depths) // (spacing * lanes))
     if held * lanes > MOST_HELD:
         raise Declined(f"cannot hold a depth of {max(depths)} in registers")
-    wanted = min(BUSY_THREADS // queries, spacing * -(-key.shape[2] // LOADS))
+    wanted = min(BUSY_THREADS // queries, spacing * -(-keys // LOADS))
     team = team_for(max(wanted, WARP), BLOCK)
-    rounds = key.shape[2] * spacing // (team * LOADS)
+    rounds = keys * spacing // (team * LOADS)
     parts = max(min(wanted // team, rounds // FEWEST_ROUNDS_IN_A_PART), 1)
     counts = map(divisor, (team, parts, problem.queries))
     form = problem, Sharing(lanes, Fixed(held), Fixed(spacing), *counts)
@@ -207,7 +207,7 @@ def by_query(ctx: Context, query: Spec, key: Spec, *others: Any, **attrs: Any) -
     attend = prepare_attention(ctx, _attend, queries * parts * team, *results, *form, together=team)
     if parts == 1:
         return runner(ctx, lambda *arrays: attend(*arrays, None))
-    places = counters(list(map(Dimension, out.shape[:3], problem.out, (0, 0, 0))))
+    places = counters(list(map(Dimension, out.shape[:3], problem.out[:3], (0, 0, 0))))
     merge = prepare(ctx, _merge_parts, out.size, wide, out.dtype, places, divisor(depths[1]), parts)
 
     def run(ctx: Context, *inputs: Any) -> Any:

@@ -1,6 +1,7 @@
 """What the attention kernels share: where the arrays lie, and which keys a query sees."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,9 +22,12 @@ from opreg.backends.cuda.language import (
     like,
 )
 from opreg.backends.cuda.launching import (
+    ANY_ORDER,
+    AS_THE_INPUT,
     Run,
     dtypes_of,
     in_memory,
+    kernel,
     narrowed,
     prepare,
     prepare_checked,
@@ -31,7 +35,9 @@ from opreg.backends.cuda.launching import (
 )
 from opreg.backends.cuda.striding import broadcast_strides
 from opreg.dtypes import sum_dtype
-from opreg.layouts import PLAIN
+from opreg.layouts import PLAIN, strides_of
+from opreg.op import F
+from opreg.ops.attention_packing import unpacked
 
 tanh = MATHS["tanh"]
 
@@ -41,6 +47,7 @@ class Strides(NamedTuple):
     head: int
     position: int
     depth: int  # 1, or for a mask, that between keys
+    start: int = 0
 
 
 class Problem(NamedTuple):
@@ -64,17 +71,30 @@ class Problem(NamedTuple):
     is_mask_added: Fixed
 
 
-def arguments(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
-    """With the key `ELEMENTWISE` the result lies as the query does. The others lie as they like,
+def _arguments(name: str, spec: Spec, attrs: Any, key: Key) -> Arg | None:
+    """Unless the key is plain, the result lies as the query does. The others lie as they like,
     so long as the depth is innermost."""
-    if name == "out" or (name == "query" and key.layout != PLAIN):
+    if name == "out" or (name in ("query", "x") and key.layout != PLAIN):
         return None
     is_taken = name == "mask" or in_memory(spec)[-1:] == [3]
     return Arg(layout=spec.layout if is_taken and not spec.layout.blocks else PLAIN)
 
 
+def attention_kernel(**options: Any) -> Callable[[F], F]:
+    """Register for `attention`, and for the same in one array."""
+    apart = kernel("attention", layout=ANY_ORDER, args=_arguments, **options)
+    packed = kernel("packed_attention", layout=AS_THE_INPUT, args=_arguments, **options)
+    return lambda function: packed(apart(function))
+
+
+def inputs_of(ctx: Context, attrs: Any) -> Sequence[Any]:
+    """The query, key, value, mask and length, also where the first three are packed."""
+    x, mask, *_ = ctx.inputs
+    return (*unpacked(x, attrs["heads"]), mask, None) if "heads" in attrs else ctx.inputs
+
+
 def problem_of(ctx: Context, attrs: Any) -> Problem:
-    (query, key, value, mask, length), (out,) = ctx.inputs, ctx.outputs
+    (query, key, value, mask, length), (out,) = inputs_of(ctx, attrs), ctx.outputs
     refuse_blocks(query)
     if in_memory(query)[-1] != 3:
         raise Declined(f"takes the depth innermost, not {query.layout}")
@@ -83,6 +103,10 @@ def problem_of(ctx: Context, attrs: Any) -> Problem:
         (query, key, value, mask or Spec((), out.dtype), out),
     )
     steps = [Strides(*broadcast_strides(each.shape, each.layout, 4)) for each in arrays]
+    if "heads" in attrs:
+        whole = Strides(*strides_of(ctx.inputs[0].shape, query.layout))
+        firsts = 0, query.shape[1], query.shape[1] + key.shape[1]
+        steps[:3] = [whole._replace(start=first * whole.head) for first in firsts]
     if steps[3].depth == 1:
         steps[3] = steps[3]._replace(depth=Fixed(1))
     with np.errstate(over="ignore"):
@@ -107,8 +131,12 @@ def problem_of(ctx: Context, attrs: Any) -> Problem:
 
 def prepare_attention(ctx: Context, body: Any, count: int, *arguments: Any, **options: Any) -> Run:
     """A launch on the op's inputs and then the arrays that `arguments` begins with."""
-    arguments = (*dtypes_of(*ctx.inputs), *arguments)
     options["config"] = narrowed(ctx, count, options.get("config"))
+    if len(ctx.inputs) == 2:
+        x, mask = dtypes_of(*ctx.inputs)
+        launch = prepare(ctx, body, count, None, x, x, x, mask, None, *arguments, **options)
+        return lambda x, mask, *others: launch(None, x, x, x, mask, None, *others)
+    arguments = (*dtypes_of(*ctx.inputs), *arguments)
     if ctx.inputs[-1]:
         return prepare_checked(ctx, body, count, *arguments, **options)
     return partial(prepare(ctx, body, count, None, *arguments, **options), None)
@@ -116,7 +144,7 @@ def prepare_attention(ctx: Context, body: Any, count: int, *arguments: Any, **op
 
 @inline
 def head_start(strides: Strides, batch: int, head: int) -> int:
-    return batch * strides.batch + head * strides.head
+    return strides.start + batch * strides.batch + head * strides.head
 
 
 @inline

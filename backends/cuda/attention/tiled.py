@@ -13,7 +13,7 @@ import numpy as np
 from opreg import Context, Declined, Spec
 from opreg.backends.cuda.attention.problem import (
     Problem,
-    arguments,
+    attention_kernel,
     head_start,
     prepare_attention,
     problem_of,
@@ -59,7 +59,7 @@ from opreg.backends.cuda.language.matrices import (
     start_copy,
     take_pair,
 )
-from opreg.backends.cuda.launching import ANY_ORDER, Run, kernel, runner
+from opreg.backends.cuda.launching import Run, runner
 from opreg.backends.cuda.softmax import exp, finite, fmax
 
 QUERIES = 16 * WARPS  # of a block
@@ -237,7 +237,7 @@ def _attend_tile(
                 put(out + (start + 8 * half * problem.out.position + at * 8), results, 2)
 
 
-@kernel("attention", layout=ANY_ORDER, dtypes=["float16", "bfloat16"], args=arguments, priority=1)
+@attention_kernel(dtypes=["float16", "bfloat16"], priority=1)
 def tiled(ctx: Context, query: Spec, *others: Any, **attrs: Any) -> Run:
     problem = problem_of(ctx, attrs)
     depths = problem.depth, problem.value_depth
@@ -254,6 +254,6 @@ def tiled(ctx: Context, query: Spec, *others: Any, **attrs: Any) -> Run:
         Fixed(depth), Fixed(keys), Fixed(lanes), Fixed(ctx.options.round_attention), divisor(tiles)
     )
     config = Config(4 * keys * (depth + LANES) * query.dtype.itemsize, 2 if depth <= 64 else 1)
-    count, form = prod(query.shape[:2]) * tiles * THREADS, (query.dtype, problem, tiling)
+    count, form = prod(ctx.outputs[0].shape[:2]) * tiles * THREADS, (query.dtype, problem, tiling)
     launch = prepare_attention(ctx, _attend_tile, count, *form, together=THREADS, config=config)
     return runner(ctx, launch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial, update_wrapper
 
 from opreg.config.schema import Passes
 from opreg.graph.core import Graph, Stage
@@ -17,7 +18,8 @@ Pass = Callable[[Graph, Examples], Graph]
 
 def optimized(graph: Graph, known: Examples, passes: Passes, extra: Pass | None = None) -> Graph:
     """`extra` sees what the patterns left, and they then see what it wrote."""
-    graph = _run(pruned(graph), known, passes, simplify, patterns, simplify)
+    first = update_wrapper(partial(patterns, is_last=not extra), patterns)
+    graph = _run(pruned(graph), known, passes, simplify, first, simplify)
     if extra:
         graph = _run(extra(graph, known), known, passes, simplify, patterns, simplify)
     return completed(_run(graph, known, passes, fold_constants, fuse), known)

@@ -29,9 +29,12 @@ MAX_SWEEPS = 64  # two patterns may undo each other for ever
 Tier = dict[Op, list[tuple[Pattern, Output]]]  # by the op that a pattern ends in
 
 
-def patterns(graph: Graph, known: Examples) -> Graph:
-    """After any change the search starts again from the top, since it may have made a match."""
-    tiers = graph.nodes[0].request.scope().memo(_tiers) if graph.nodes else []
+def patterns(graph: Graph, known: Examples, is_last: bool = True) -> Graph:
+    """After any change the search starts again from the top, since it may have made a match.
+
+    Those of negative priority wait for the last time that this pass runs.
+    """
+    tiers = graph.nodes[0].request.scope().memo(_tiers, is_last) if graph.nodes else []
     search = _Search()
     for _ in range(MAX_SWEEPS):
         for tier in tiers:
@@ -51,14 +54,15 @@ def _is_users(pattern: Pattern) -> bool:
     return not pattern.origin.is_built_in
 
 
-def _tiers(scope: Scope) -> list[Tier]:
+def _tiers(scope: Scope, is_last: bool) -> list[Tier]:
     def rank(pattern: Pattern) -> tuple[bool, int]:
         return not _is_users(pattern), -pattern.priority
 
     for module in scope.config.settings.patterns:
         scope.config.place_of("patterns").check(scope.catalog.load, module)
     tiers: list[Tier] = []
-    for _, equals in groupby(sorted(scope.catalog.patterns, key=rank), rank):
+    due = [pattern for pattern in scope.catalog.patterns if is_last or pattern.priority >= 0]
+    for _, equals in groupby(sorted(due, key=rank), rank):
         tiers.append(defaultdict(list))
         for pattern in equals:
             root = traced(pattern, scope.catalog)

@@ -23,6 +23,10 @@ def _attention(call: Call, out: Any, query: Any, key: Any, *_: Any) -> int:
     return (query.size + out.size) * key.shape[2]
 
 
+def _packed_attention(call: Call, out: Any, *_: Any) -> int:
+    return 2 * out.size * out.shape[2]
+
+
 def _recurrence(call: Call, out: Any, x: Any, weight: Any, recurrence: Any, *_: Any) -> int:
     return prod(x.shape[:2]) * (weight.size + recurrence.size)
 
@@ -34,6 +38,7 @@ _FAMILIES: dict[str, Callable[..., int]] = {
     "matmul linear linear_with_epilogue": _product,
     "matmul_integer linear_int8 linear_weight_only": _product,
     "attention": _attention,
+    "packed_attention": _packed_attention,
     "lstm gru": _recurrence,
 }
 _MULTIPLY_ADDS = {f"opreg::{op}": rule for ops, rule in _FAMILIES.items() for op in ops.split()}
