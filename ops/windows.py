@@ -11,7 +11,7 @@ Pair = tuple[int, ...]
 Region = tuple[Any, slice, slice]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes three times as long to make
 class WindowAxis:
     """A window's way along one axis of `size` pixels, padded by `before` and `after`."""
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from opreg import Arg, Context, HostDevice, Key, Spec, register_kernel
+from opreg.cache import cached_property
 from opreg.codegen import Function, Threads
 from opreg.dtypes import is_inexact, sum_dtype
 from opreg.layouts import Shape, strides_of
@@ -143,6 +144,13 @@ class Chain:
     """Equal chains compare equal, so plans of different shapes share a constant's packed form."""
 
     steps: tuple[Step, ...]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.steps)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     def __call__(self, array: np.ndarray) -> np.ndarray:
         for step in self.steps:

@@ -197,8 +197,9 @@ def require_modest(images: Sequence[Spec], *numbers: Sequence[int]) -> None:
     """The library's generated code addresses one image, and works out windows, in 32 bits."""
     if max(map(max, numbers)) > _MAX_WINDOW_NUMBER:
         raise Refused(f"takes strides, paddings and windows up to {_MAX_WINDOW_NUMBER}")
-    if any(spec.nbytes // spec.shape[0] > _MAX_IMAGE_BYTES for spec in images):
-        raise Refused("takes images below 2 GiB each")
+    for spec in images:
+        if spec.nbytes // spec.shape[0] > _MAX_IMAGE_BYTES:
+            raise Refused("takes images below 2 GiB each")
 
 
 def _fastest(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from math import prod
 from typing import NamedTuple
 
 from opreg.devices.core import Spec
@@ -28,9 +29,9 @@ def boxes(operands: Sequence[Spec], out: Spec) -> Iterator[Box]:
     An operand may have no blocks, or those of the result.
     """
     specs = [*operands, out]
-    if all(spec.size == 1 or _lies_as(spec, out) for spec in operands):
-        steps = tuple(int(_lies_as(spec, out)) for spec in specs)
-        yield Box((0,) * len(specs), [Axis(out.nbytes // out.dtype.itemsize, steps)])
+    steps = (*[int(_lies_as(spec, out)) for spec in operands], 1)
+    if all(steps) or all(step or spec.size == 1 for step, spec in zip(steps, specs, strict=True)):
+        yield Box((0,) * len(specs), [Axis(prod(out.physical_shape), steps)])
         return
     columns = zip(*(_steps(spec, out) for spec in specs), strict=True)
     axes = list(map(Axis, out.physical_shape, columns))

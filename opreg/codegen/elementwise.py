@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from opreg.cache import cached_property
 from opreg.codegen.broadcasting import Axis, Box, boxes
 from opreg.codegen.code import Code, Pointer
-from opreg.codegen.function import Launch, generated
+from opreg.codegen.function import Function, Launch, generated
 from opreg.codegen.programs import cost_of, parameters_of, translate
 from opreg.codegen.threads import INLINE, Threads
 from opreg.codegen.value import Number
@@ -81,16 +81,25 @@ class Elementwise:
         return self._launch(box, 1)
 
     def _launch(self, box: Box, grain: int) -> Launch:
-        dtypes = tuple([spec.dtype for spec in self._inputs])
-        steps, parameters = lower(self._expression, dtypes)
+        dtypes = tuple([spec.dtype for spec in (*self._inputs, self._out)])
         axes = [Axis(1, (0,) * len(box.starts))] * (_LEAST_AXES - len(box.axes)) + box.axes
         kinds = tuple([step if step < 2 else None for step in axes[-1].steps])
-        loop = _loop(steps, (*dtypes, self._out.dtype), len(axes), kinds, self._in_float64)
+        form = dtypes, len(axes), kinds, self._in_float64
+        loop, parameters, cost = _loop_for(self._expression, *form)
         sizes, pitches = zip(*axes, strict=True)
         numbers = [n for each in zip(box.starts, *pitches, strict=True) for n in each]
         count = prod(sizes)
-        tasks, work = -(-count // grain), count * cost_of(steps)
+        tasks, work = -(-count // grain), count * cost
         return loop.prepare(self._threads, tasks, work, *parameters, grain, *sizes, *numbers)
+
+
+@lru_cache(1024)  # an expression is hashed much sooner than its steps
+def _loop_for(
+    expression: Expr, dtypes: tuple[np.dtype[Any], ...], *form: Any
+) -> tuple[Function, Sequence[Any], int]:
+    """With its parameters, and the work for an element."""
+    steps, parameters = lower(expression, dtypes[:-1])
+    return _loop(steps, dtypes, *form), parameters, cost_of(steps)
 
 
 def _flattened(arrays: Sequence[Any]) -> Sequence[Any]:

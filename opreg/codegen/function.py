@@ -39,7 +39,7 @@ class Function:
 
     def prepare(self, threads: Threads, tasks: int, work: int, *numbers: Any) -> "Launch":
         """`work` is roughly the elements that all tasks go through; it decides about threads."""
-        return Launch(self, threads, tasks, work, ffi.new(_BYTES, self.pack(*numbers)))
+        return Launch(self, threads, tasks, work, bare_ffi.new(_BYTES, self.pack(*numbers)))
 
 
 class Launch:

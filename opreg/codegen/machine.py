@@ -45,17 +45,20 @@ def host() -> tuple[str, str]:
 
 
 def has(feature: str) -> bool:
-    return f"+{feature}" in _features(host()[1])
+    return feature in _features(host()[1])
 
 
 @cache
 def _features(text: str) -> frozenset[str]:
-    return frozenset(text.split(","))
+    return frozenset(each[1:] for each in text.split(",") if each.startswith("+"))
 
 
 def vector_bytes() -> int:
     """The width of this processor's widest vectors."""
-    return next((size for feature, size in VECTOR_BYTES.items() if has(feature)), 16)
+    for feature, size in VECTOR_BYTES.items():
+        if has(feature):
+            return size
+    return 16
 
 
 def load(text: str, signature: Any) -> Any:

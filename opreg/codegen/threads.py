@@ -68,12 +68,14 @@ class OpenMp(Threads):
         return joined
 
     def _region(self, jobs: Sequence[Job]) -> Runner:
-        words = [*self._runtime, len(jobs), not any(job[-1] for job in jobs), *chain(*jobs)]
-        return partial(self._fork, ffi.new(_POINTERS, [_cast(_POINTER, x) for x in words]))
+        words = len(jobs), not any(job[-1] for job in jobs), *chain(*jobs)
+        return partial(
+            self._fork, bare_ffi.new(_POINTERS, [*self._runtime, *map(_as_pointer, words)])
+        )
 
 
 _POINTER, _POINTERS = ffi.typeof("void *"), ffi.typeof("void *[]")
-_cast = bare_ffi.cast
+_as_pointer = partial(bare_ffi.cast, _POINTER)
 _FORK_SIGNATURE = ffi.typeof("void (*)(void **, void **)")
 _FORK = """
 %Job = type {ptr, ptr, ptr, i64, i64}

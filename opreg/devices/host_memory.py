@@ -20,6 +20,7 @@ MIN_BYTES = 32 * 1024  # malloc is good at smaller ones
 MAX_IDLE_BLOCKS = 16
 MAX_IDLE_BYTES = 256 * 1024**2
 MAX_SLACK = 2  # how many times larger than an array its block may be
+SIZE_BITS = 3  # the leading bits of a block's size, after which it has only zeros
 
 
 class Block(np.ndarray):
@@ -71,7 +72,8 @@ def _take(size: int) -> Block:
     for key, block in reversed(_idle.copy().items()):  # the newest is likeliest to be in cache
         if size <= block.capacity <= size * MAX_SLACK and _idle.pop(key, None) is not None:
             return block
-    return _new_block(size)
+    step = 1 << size.bit_length() - SIZE_BITS  # so that an array which keeps growing seldom moves
+    return _new_block(-(-size // step) * step)
 
 
 def _new_block(size: int) -> Block:

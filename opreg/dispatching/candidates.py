@@ -35,11 +35,15 @@ class Candidate:
     def __post_init__(self) -> None:
         call, taken = self.site.call, self.site.placement.inputs
         # By position, for the inputs that are not yet as the kernel takes them.
-        self.conversions = {
-            at: Conversion(given, taken[at], call.names[at])  # type: ignore[arg-type]
-            for at, given in enumerate(call.inputs)
-            if given != taken[at]
-        }
+        self.conversions = (
+            {}
+            if call.inputs == taken
+            else {
+                at: Conversion(given, taken[at], call.names[at])  # type: ignore[arg-type]
+                for at, given in enumerate(call.inputs)
+                if given != taken[at]
+            }
+        )
 
     @property
     def transforms(self) -> list[Transform]:
@@ -55,21 +59,30 @@ class Candidate:
 
 class Entrant(NamedTuple):
     kernel: Kernel
-    target: Target
     pinned: Place | None
     is_users: bool
 
 
+def grouped(entrants: Iterable[Entrant]) -> list[list[Entrant]]:
+    """Those of equal standing together. They come pinned first, and then by priority."""
+    groups = groupby(entrants, lambda each: (not each.pinned, each.kernel.priority))
+    return [list(equals) for _, equals in groups]
+
+
 def rank(
-    call: Call, entrants: Iterable[Entrant], rejected: list[Rejection], explains: bool
+    call: Call,
+    groups: Iterable[list[Entrant]],
+    targets: dict[str, Target],
+    rejected: list[Rejection],
+    explains: bool,
 ) -> Candidate | None:
-    """The best kernel that accepts the call. `entrants` come pinned first, then by priority.
+    """The best kernel that accepts the call.
 
     `rejected` gets why each other is not: for those after the winner only if it `explains`.
     """
     best = None
-    for _, equals in groupby(entrants, lambda each: (not each.pinned, each.kernel.priority)):
-        for candidate in _cheapest_first(call, equals, rejected):
+    for equals in groups:
+        for candidate in _cheapest_first(call, equals, targets, rejected):
             objection = _outranked(candidate, best) if best else _objection(candidate)
             if objection:
                 rejected.append(Rejection(candidate.kernel, objection))
@@ -81,11 +94,12 @@ def rank(
 
 
 def _cheapest_first(
-    call: Call, entrants: Iterable[Entrant], rejected: list[Rejection]
+    call: Call, entrants: Iterable[Entrant], targets: dict[str, Target], rejected: list[Rejection]
 ) -> Iterator[Candidate]:
     """Ties go to the first, so one that converts nothing need not wait for the rest."""
     costly = []
-    for kernel, target, pinned, is_users in entrants:
+    for kernel, pinned, is_users in entrants:
+        target = targets[kernel.backend]
         try:
             if not kernel.deterministic and target.options.deterministic:
                 raise Declined("is not deterministic")
@@ -108,15 +122,15 @@ def _objection(candidate: Candidate) -> str | None:
     kernel, call = candidate.kernel, candidate.site.call
     if call.is_empty or not (kernel.supports or kernel.prepares):
         return None
-    context = Context(candidate.site)
-    reason: Any = kernel.supports and kernel.supports(context, *context.inputs, **call.attrs)
+    inputs = (context := Context(candidate.site)).inputs
+    reason: Any = kernel.supports and kernel.supports(context, *inputs, **call.attrs)
     if reason is False:  # a predicate reads the other way round
         return "declined the call"
     if reason is not None and reason is not True and str(reason):
         return str(reason)
     if kernel.prepares:
         try:
-            candidate.prepared = kernel.function(context, *context.inputs, **call.attrs)
+            candidate.prepared = kernel.function(context, *inputs, **call.attrs)
         except Declined as declined:
             return str(declined) or "declined the call"
     return None

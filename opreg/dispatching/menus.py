@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from opreg.dispatching.candidates import Entrant, grouped
 from opreg.dispatching.scope import Scope
 from opreg.kernel.definition import Kernel
 from opreg.op.definition import Op
@@ -29,6 +30,10 @@ class Menu:
             # A tie goes to the backend's own kernel, unless the user's has taken its name.
             shipped = {kernel.name for kernel in kernels if not self.is_users(kernel)}
             kernels.sort(key=lambda k: (-k.priority, k.name not in shipped, not self.is_users(k)))
+        self.unpinned = {
+            backend: grouped(Entrant(k, None, self.is_users(k)) for k in kernels)
+            for backend, kernels in self._by_backend.items()
+        }
 
     def on(self, backend: str) -> list[Kernel]:
         """Highest priority first."""

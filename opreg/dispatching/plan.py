@@ -56,13 +56,13 @@ class Plan:
         self.parts_backend = chosen.parts_backend
         # Whether a graph can schedule its parts in its place.
         self.is_inlined = self.is_decomposition and all(map(_has_known_shapes, selection.parts))
-        self._scalars = {at for at, operand in enumerate(operands) if type(operand) in SCALARS}
-        self.converters: list[tuple[int, Converter]] = [
-            (at, partial(_scalar_array, spec))
-            for at, spec in enumerate(self.call.inputs)
-            if spec and at in self._scalars
-        ]
-        self.converters += [(at, _converter(step)) for at, step in self.conversions.items()]
+        self.converters: list[tuple[int, Converter]] = []
+        for at, operand in enumerate(operands):
+            if type(operand) in SCALARS and (spec := self.call.inputs[at]):
+                self.converters.append((at, partial(_scalar_array, spec)))
+        self._scalars = tuple([at for at, _ in self.converters]) if self.converters else ()
+        for at, conversion in self.conversions.items():
+            self.converters.append((at, _converter(conversion)))
         if self.is_decomposition:
             self.launch = self._decomposed(selection.scope.catalog, chosen.parts_backend)
             self.finish: Finish = self._finish_decomposed
@@ -108,7 +108,7 @@ class Plan:
         """This plan, for tensors that are converted already. Constants and scalars are as given."""
         twin = copy.copy(self)
         kept = {at for at, spec in enumerate(self.call.inputs) if spec and spec.constant}
-        kept |= self._scalars
+        kept.update(self._scalars)
         twin.converters = [(at, convert) for at, convert in self.converters if at in kept]
         return twin
 

@@ -24,8 +24,8 @@ class Rules:
 
     def __init__(self, scope: Scope, call: Call) -> None:
         self._scope, self._call = scope, call
-        self._book = scope.memo(_Book, call.op)
-        self.matching = self._book.matching(call) if self._book.entries else []
+        book = scope.memo(_Book, call.op) if scope.config.rules else None
+        self.matching = book.matching(call) if book and book.entries else []
         self._first: dict[str | None, int] = {}  # by backend, the position of its first rule
         for at, (rule, place) in enumerate(self.matching):
             _check_choice(scope, rule, place, call.op)
@@ -51,7 +51,7 @@ class Rules:
 
     def missed(self) -> Iterator[tuple[Place, str]]:
         """The op's other rules, and why each does not match."""
-        for rule, place in self._book.entries:
+        for rule, place in self._scope.memo(_Book, self._call.op).entries:
             if reason := _mismatch(rule, self._call):
                 yield place, reason
 

@@ -54,8 +54,8 @@ class Scope:
 
     def target(self, backend: str, near: Device = HOST) -> Target:
         """Load a backend. Without an index it takes that of `near`, the inputs' device."""
-        name, index = self.resolve(backend)
-        if (backend, near) not in self._targets:
+        if type(backend) is not str or (backend, near) not in self._targets:
+            name, index = self.resolve(backend)
             kind, _, near_index = near.partition(":")
             if index is None and near_index and self.config.canonical(kind) == name:
                 index = int(near_index)

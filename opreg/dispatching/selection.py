@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from opreg.devices.core import HOST
+from opreg.devices.core import HOST, Device
 from opreg.dispatching.backend_table import AUTO, REFERENCE, Target
-from opreg.dispatching.candidates import Candidate, Entrant, Rejection, rank
+from opreg.dispatching.candidates import Candidate, Entrant, Rejection, grouped, rank
 from opreg.dispatching.menus import Menu, is_customised
 from opreg.dispatching.rules import Rules
 from opreg.dispatching.scope import Scope
@@ -42,6 +42,15 @@ class Fallback(NamedTuple):
         )
 
 
+class Route:
+    """Where a search begins, for a backend as it was asked for and the inputs' device."""
+
+    def __init__(self, scope: Scope, requested: str, device: Device) -> None:
+        self.is_auto = scope.resolve(requested)[0] == AUTO
+        self.home = device if self.is_auto else scope.target(requested, device).device
+        self.leading = scope.auto_backends(device) if self.is_auto else [requested]
+
+
 class Selection:
     """The search for one call, and its outcome: `chosen`, or None, and why the others were not.
 
@@ -59,12 +68,9 @@ class Selection:
         self._given_backend, self._given_kernel = backend, kernel
         self.rules = Rules(scope, call)
         self.requested = self._requested_backend()
-        self.is_auto = scope.resolve(self.requested)[0] == AUTO
-        self.home = (
-            self.call.device
-            if self.is_auto
-            else scope.target(self.requested, self.call.device).device
-        )
+        scope.resolve(self.requested)  # which refuses what is no name
+        self._route = route = scope.memo(Route, self.requested, call.device)
+        self.is_auto, self.home = route.is_auto, route.home
         if self.home.dtypes and any(self.home.held_as(x.dtype) is None for x in call.outputs or ()):
             self.home = HOST
         self.chosen = self._search()
@@ -124,9 +130,7 @@ class Selection:
         return self.scope.memo(_default_backend)
 
     def _search(self) -> Candidate | None:
-        leading = [self.requested]
-        if self.is_auto:
-            leading = self.scope.memo(Scope.auto_backends, self.call.device)
+        leading = self._route.leading
         if self.is_auto and (candidate := self._favourite(leading)):
             return candidate
         for target, is_fallback in self._chain(leading):
@@ -161,8 +165,8 @@ class Selection:
                 continue
             seen.add(name)
             self.scope.memo(_check_fallbacks, name, *target.fallback)
-            pending[-1:-1] = [(following, True) for following in target.fallback]
             yield target, is_fallback
+            pending[-1:-1] = [(following, True) for following in target.fallback]
 
     def _available(self, backend: str) -> Target | None:
         try:
@@ -182,6 +186,8 @@ class Selection:
         if self._given_kernel:
             return None
         menu, pinning = self._menu, self.rules.pinning
+        if not (self.rules.matching or menu.promoted):
+            return None
         pinned = list(filter(pinning, menu.kernels)) if self.rules.matching else []
         favoured = [k for k in dict.fromkeys((*pinned, *menu.promoted)) if k.backend in backends]
         if not favoured:
@@ -192,7 +198,12 @@ class Selection:
         return self._best_of(sorted(kernels, key=lambda kernel: -kernel.priority), usable)
 
     def _best_kernel(self, target: Target) -> Candidate | None:
-        kernels = self._menu.on(target.name)
+        menu, targets = self._menu, {target.name: target}
+        kernels = menu.on(target.name)
+        if kernels and not (self._given_kernel or self.rejected or self.rules.matching):
+            return rank(
+                self.call, menu.unpinned[target.name], targets, self.rejected, self._explains
+            )
         if self._given_kernel:
             kernels = [kernel for kernel in kernels if self._given_kernel in kernel.aliases]
         elif not kernels:
@@ -200,15 +211,14 @@ class Selection:
         if self.rejected:
             judged = {id(rejection.kernel) for rejection in self.rejected}
             kernels = [kernel for kernel in kernels if id(kernel) not in judged]
-        return self._best_of(kernels, {target.name: target})
+        return self._best_of(kernels, targets)
 
     def _best_of(self, kernels: Sequence[Kernel], targets: dict[str, Target]) -> Candidate | None:
         """`kernels` come by priority."""
         pinning, is_users, earlier = self.rules.pinning, self._menu.is_users, len(self.rejected)
-        if self.rules.matching:
-            kernels = sorted(kernels, key=lambda kernel: not pinning(kernel))
-        entrants = (Entrant(k, targets[k.backend], pinning(k), is_users(k)) for k in kernels)
-        best = rank(self.call, entrants, self.rejected, self._explains)
+        kernels = sorted(kernels, key=lambda kernel: not pinning(kernel))
+        entrants = (Entrant(k, pinning(k), is_users(k)) for k in kernels)
+        best = rank(self.call, grouped(entrants), targets, self.rejected, self._explains)
         for kernel, _ in self.rejected[earlier:]:
             if not (best and best.pinned) and (place := pinning(kernel)):
                 self._note(f"{place} pins {kernel}, which declines")
@@ -221,7 +231,7 @@ class Selection:
         op = self.call.op
         if not op.decompose or self._given_kernel or target.name == REFERENCE:
             return None
-        if rival and (self._is_favoured(rival) or not self.scope.memo(is_customised)):
+        if rival and (not self.scope.memo(is_customised) or self._is_favoured(rival)):
             return None
         backend = self.requested if self.rules.backend else self._given_backend
         if is_fallback:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from opreg.dispatching.dispatcher import Dispatcher, Local
@@ -30,6 +30,11 @@ class Request(NamedTuple):
     @classmethod
     def now(cls, dispatcher: Dispatcher, backend: str | None = None, kernel: Any = None) -> Request:
         return cls(dispatcher, dispatcher.local.get(), backend, kernel)
+
+    @property
+    def key(self) -> Hashable:
+        """Among those of one dispatcher. It is hashed without a call of Python."""
+        return self.local.key, self.backend, self.kernel
 
     def scope(self) -> Scope:
         return self._asked(self.dispatcher.loaded_scope)

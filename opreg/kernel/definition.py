@@ -122,21 +122,24 @@ class Kernel:
         args = self._args(call, given, held)
         following = [s for at, s in enumerate(given) if s and not (at in args and args[at].layout)]
         layout, is_broadcasting = self._resolve_layout(following), self.layout is BROADCAST
-        specs: list[Any] = []
+        arranged_rank = -1 if layout.is_plain else len(layout.order or ())
+        specs: list[Any] = list(given)
         for at, spec in enumerate(given):
-            if spec is not None:
-                shape, dtype, _, _, constant = spec
-                rank = len(shape)
-                own = plain(rank) if layout.is_plain or not layout.fits(rank) else layout
-                if is_broadcasting and at < count and shape != following[-1].shape:
-                    own = plain(rank) if spec.layout.blocks and spec.layout != own else spec.layout
-                dtype = call.dtype if call.promotes and at < count else dtype
-                placed = Spec(shape, dtype, own, device, constant)
-                if at in args:
-                    placed = self._adjusted(placed, spec, args[at], call.all_names[at])
-                if device.dtypes and placed.device == device:
-                    placed = placed._replace(dtype=_held_as(device, placed.dtype))
-            specs.append(spec and placed)
+            if spec is None:
+                continue
+            shape, dtype, lying, _, constant = spec
+            own, home = layout if len(shape) == arranged_rank else plain(len(shape)), device
+            if at < count:
+                dtype = call.dtype if call.promotes else dtype
+                if is_broadcasting and shape != following[-1].shape:
+                    own = plain(len(shape)) if lying.blocks and lying != own else lying
+            if arg := args.get(at):
+                own, home = self._adjusted(own, device, spec, arg, call.all_names[at])
+                dtype = dtype if arg.dtype is None else as_dtype(arg.dtype)
+            if device.dtypes and home == device:
+                dtype = _held_as(device, dtype)
+            if (placed := (shape, dtype, own, home, constant)) != spec or home is not spec.device:
+                specs[at] = Spec(*placed)
         outputs = None if call.outputs is None else tuple(specs[count:])
         return Placement(tuple(specs[:count]), outputs, layout)
 
@@ -156,17 +159,17 @@ class Kernel:
                 args[at] = arg
         return args
 
-    def _adjusted(self, placed: Spec, given: Spec, arg: Arg, name: str) -> Spec:
-        shape, dtype, layout, device, constant = placed
+    def _adjusted(
+        self, layout: Layout, device: Device, given: Spec, arg: Arg, name: str
+    ) -> tuple[Layout, Device]:
         if arg.layout is not None and (layout := as_layout(arg.layout)) is ELEMENTWISE:
             layout = given.layout
-        if not layout.fits(len(shape)):
-            raise Declined(f"takes {name} in {layout}, which cannot hold shape {shape}")
+        if not layout.fits(rank := len(given.shape)):
+            raise Declined(f"takes {name} in {layout}, which cannot hold shape {given.shape}")
         if arg.device is not None and arg.device not in (HOST, device, self.backend):
             raise RegistrationError(f"{self} cannot have {name} on {arg.device!r}")
-        dtype = dtype if arg.dtype is None else as_dtype(arg.dtype)
-        device = HOST if arg.device == HOST != device else device
-        return Spec(shape, dtype, layout, device, constant).in_layout(layout)
+        home = HOST if arg.device == HOST != device else device
+        return plain(rank) if layout.is_plain else layout, home
 
     def _resolve_layout(self, following: list[Spec]) -> Layout:
         if self.layout is BROADCAST:  # the last is the output

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,33 +40,22 @@ class Call:
 
     @classmethod
     def validate(cls, op: Op, given: Sequence[Spec | None], attr_values: Sequence[Any]) -> Call:
-        attrs = dict(zip(op.attrs, _snapshot(tuple(attr_values)), strict=True))
+        attrs = dict(zip(op.attrs, map(_snapshot, attr_values), strict=True)) if op.attrs else {}
+        names, channels_last = op.flat_names(len(given)), False
         try:
-            data_format = attrs.pop("data_format") if op.images else "NCHW"
-            if not isinstance(data_format, str) or data_format not in ("NCHW", "NHWC"):
-                raise InvalidArgumentError(
-                    f"expected data_format 'NCHW' or 'NHWC', got {data_format!r}"
-                )
-            channels_last = data_format == "NHWC"
-            inputs = []
-            for name, spec in zip(op.flat_names(len(given)), given, strict=True):
+            for name, spec in zip(names, given, strict=True):
                 if spec is None and name not in op.optional:
                     raise InvalidArgumentError(f"expected a tensor for {name}, got None")
-                if spec is not None and channels_last and name in op.images:
-                    # Its axes would no longer line up with those of the image.
-                    if name in op.broadcasts and spec.ndim != 4 and spec.size != 1:
-                        raise InvalidArgumentError(
-                            f"expected {name} of rank 4 with data_format 'NHWC', got {spec.shape}"
-                        )
-                    spec = spec.transposed(_channels_first(spec.ndim, op.channel_axis))
-                inputs.append(spec)
+            if op.images and (channels_last := _is_channels_last(attrs.pop("data_format"))):
+                given = list(map(partial(_with_channels_first, op), names, given))
+            grouped = op.regroup(given)
             if op.normalize:
-                attrs |= op.normalize(*op.regroup(inputs), **attrs)
-            outputs = _as_specs(op.infer(*op.regroup(inputs), **attrs)) if op.infer else None
+                attrs |= op.normalize(*grouped, **attrs)
+            outputs = _as_specs(op.infer(*grouped, **attrs)) if op.infer else None
         except OpregError as error:
             error.args = (f"[{op.name}] {error}",)
             raise
-        return cls(op, tuple(inputs), attrs, outputs, channels_last)
+        return cls(op, tuple(given), attrs, outputs, channels_last)
 
     def __post_init__(self) -> None:
         op, outputs = self.op, self.outputs
@@ -76,11 +66,14 @@ class Call:
         # Whether the key's dtype comes from an output, so that every input is cast to it.
         self.promotes = outputs is not None and op.dtype_from in op.outputs
         self.dtype = (self._deciding() or self.present[0]).dtype
-        self.device = self._device()
-        # Whether there is nothing to compute.
-        self.is_empty = bool(outputs) and all(
-            0 in spec.shape and None not in spec.shape for spec in outputs or ()
-        )
+        self.device: Device = HOST
+        for spec in self.present:
+            if spec.device is not HOST:
+                self.device = self._device()
+                break
+        self.is_empty = bool(outputs)  # whether there is nothing to compute
+        for spec in outputs or ():
+            self.is_empty &= 0 in spec.shape and None not in spec.shape
 
     def _deciding(self) -> Spec | None:
         name = self.op.dtype_from
@@ -121,6 +114,23 @@ class Call:
         return spec.transposed(tuple(map(perm.index, range(spec.ndim))))
 
 
+def _is_channels_last(data_format: Any) -> bool:
+    if not isinstance(data_format, str) or data_format not in ("NCHW", "NHWC"):
+        raise InvalidArgumentError(f"expected data_format 'NCHW' or 'NHWC', got {data_format!r}")
+    return data_format == "NHWC"
+
+
+def _with_channels_first(op: Op, name: str, spec: Spec | None) -> Spec | None:
+    if spec is None or name not in op.images:
+        return spec
+    # Its axes would no longer line up with those of the image.
+    if name in op.broadcasts and spec.ndim != 4 and spec.size != 1:
+        raise InvalidArgumentError(
+            f"expected {name} of rank 4 with data_format 'NHWC', got {spec.shape}"
+        )
+    return spec.transposed(_channels_first(spec.ndim, op.channel_axis))
+
+
 def _channels_first(rank: int, channel_axis: int) -> Shape:
     axes = list(range(rank))
     if axes:
@@ -132,14 +142,16 @@ def _snapshot(value: Any) -> Any:
     """A plan outlives its call, so it must not see the caller change a list or an array."""
     if type(value) in _IMMUTABLE:
         return value
+    if type(value) is tuple and _IMMUTABLE.issuperset(map(type, value)):
+        return value
     if type(value) in (list, tuple):
         return type(value)([x if type(x) in _IMMUTABLE else _snapshot(x) for x in value])
     return copy.deepcopy(value) if isinstance(value, (np.ndarray, dict)) else value
 
 
 def _as_specs(inferred: Any) -> tuple[Spec, ...]:
-    specs = [inferred] if isinstance(inferred, Spec) else inferred
-    if not isinstance(specs, (list, tuple)) or not all(type(spec) is Spec for spec in specs):
+    specs = (inferred,) if isinstance(inferred, Spec) else inferred
+    if not isinstance(specs, (list, tuple)) or not {Spec}.issuperset(map(type, specs)):
         raise RegistrationError(
             f"expected the shape rule to return one or more opreg.Spec, got {inferred!r}"
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import numbers
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -60,9 +60,10 @@ def expression_of(op: Op, attrs: Attrs) -> Expr:
 
 def broadcast_shape(specs: Sequence[Spec]) -> Shape:
     """By comparisons alone, so that it also works on a compiler's symbolic sizes."""
-    shape = [1] * max(spec.ndim for spec in specs)
-    for spec in specs:
-        for axis, size in enumerate(spec.shape, len(shape) - spec.ndim):
+    shape = list(specs[0].shape)
+    for spec in specs[1:]:
+        shape[:0] = [1] * (len(spec.shape) - len(shape))
+        for axis, size in enumerate(spec.shape, len(shape) - len(spec.shape)):
             if shape[axis] == 1:
                 shape[axis] = size
             elif size != 1 and size != shape[axis]:
@@ -97,9 +98,13 @@ def _numbers(op: Op, /, *inputs: Any, **attrs: Any) -> Attrs:
 
 
 def _result_dtype(op: Op, inputs: Sequence[Any], attrs: Attrs) -> DType:
-    dtypes = [x.dtype for x in inputs]
+    return _dtype_for(op, tuple([x.dtype for x in inputs]), expression_of(op, attrs))
+
+
+@lru_cache(1024)
+def _dtype_for(op: Op, dtypes: tuple[DType, ...], expression: Expr) -> DType:
     common = promoted(*dtypes)
-    return _program(op, dtypes, attrs).dtype if NAMES[common] in op.dtypes else common
+    return lower(expression, dtypes).dtype if NAMES[common] in op.dtypes else common
 
 
 def _specs(op: Op, /, *inputs: Spec, **attrs: Any) -> Spec:

@@ -38,7 +38,7 @@ from opreg.tensors.conversions import Conversion
 from opreg.tensors.core import Tensor, as_constant, constant, outputs_of
 from opreg.tensors.operands import is_literal
 
-Plans = BoundedCache[Hashable, Any]  # a plan, or the forms of a view
+Plans = BoundedCache[Hashable, Any]  # a plan, the forms of a view, or a dropped node's call
 
 
 class Mismatch(Exception):
@@ -72,7 +72,8 @@ class Scheduler:
         self, graph: Graph, inputs: Sequence[Any], plans: Plans, passes: Passes | None
     ) -> None:
         self._graph, self._plans, self._passes = graph, plans, passes
-        self._sizing = Sizing(graph, inputs, proxy(self))  # a cycle would keep the inputs alive
+        # A cycle would keep the inputs alive.
+        self._sizing = Sizing(graph, inputs, proxy(self), plans)
         self._live: Live = {at: x for at, x in enumerate(inputs) if isinstance(x, Tensor)}
         self._operands: dict[Any, Tensor] = dict(graph.constants.items())
         self._operands |= {graph.inputs[at]: Slot(at, x.spec) for at, x in self._live.items()}
@@ -148,7 +149,7 @@ class Scheduler:
         if op is TO:
             return [self._convert(node, x, Conversion(x.spec, x._spec_in(**attrs), "tensor"))]
         specs: list[Any] = [x.spec if isinstance(x, Tensor) else type(x) for x in operands]
-        key = (op, request, key, *specs)
+        key = (op, request.key, key, *specs)
         may_view = passes and passes.views and op.view and isinstance(x, Tensor)
         if may_view and (forms := self._view_forms(key, op, operands, attrs, request)):
             return [self._renamed(node, self._convert(node, x, forms[0]), forms[1], op.name)]

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opreg.cache import freeze
+from opreg.cache import BoundedCache, freeze
 from opreg.graph.core import Graph, Node, Stage, Value
 from opreg.graph.examples import by_reference
 from opreg.graph.sizes import Size, substituted
@@ -30,12 +30,18 @@ class Sizing:
     shape rule, and one that needs no data its reference.
     """
 
-    def __init__(self, graph: Graph, inputs: Sequence[Any], planned: Planned) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Any],
+        planned: Planned,
+        calls: BoundedCache[Hashable, Any],
+    ) -> None:
         self._renames, self._inputs, self._planned = graph.renames, inputs, planned
         self._sizes: dict[Size, Any] = {}
         self._shapes: dict[Value, Shape] = {}
         self._contents: dict[Value, np.ndarray] = {}
-        self._calls: dict[Hashable, Call] = {}  # layers repeat
+        self._calls = calls  # it outlasts this call, since layers repeat and sizes return
 
     def resolve(self, tree: Any) -> Any:
         return substituted(tree, self._size)
@@ -77,11 +83,11 @@ class Sizing:
         attrs, attrs_key = self.attrs(node)
         shapes = [self.shape(value) for value in node.values]
         key = node.op, attrs_key, node.inputs_key, *shapes
-        if key not in self._calls:
+        if (call := self._calls.get(key)) is None:
             taken = iter(shapes)
             specs = [x.with_shape(next(taken)) if type(x) is Value else x for x in node.inputs]
-            self._calls[key] = Call.validate(node.op, specs_of(specs), [*attrs.values()])
-        return self._calls[key]
+            call = self._calls.keep(key, Call.validate(node.op, specs_of(specs), [*attrs.values()]))
+        return call
 
     def contents(self, value: Value) -> np.ndarray:
         if value.is_constant:

@@ -88,6 +88,9 @@ class Launch(Step):
         return plan.finish(returned, foreign)
 
     def store(self, result: Any, live: Live) -> None:
+        if type(result) is Tensor and self.plan.outputs:
+            live[self.writes[0].number] = result
+            return
         results = outputs_of(result)
         if not self.plan.outputs and [x.spec for x in results] != [x.spec for x in self.writes]:
             raise DataChanged

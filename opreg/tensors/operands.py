@@ -6,7 +6,7 @@ from typing import Any
 from opreg.devices.core import Spec
 from opreg.dtypes import as_dtype, scalar_dtype
 from opreg.layouts import as_layout
-from opreg.tensors.core import as_tensor
+from opreg.tensors.core import Tensor, as_tensor
 
 SCALARS = (bool, int, float, complex)
 _SCALARS = frozenset(SCALARS)
@@ -24,7 +24,9 @@ def arrays_of(operands: Sequence[Any]) -> list[Any]:
 
 def specs_of(operands: Sequence[Any]) -> list[Spec | None]:
     """The spec of each operand. A spec stands for itself, and None for an absent input."""
-    specs = [v if is_literal(v) else _spec_of(v) for v in operands]
+    specs = [
+        v.spec if isinstance(v, Tensor) else v if is_literal(v) else _spec_of(v) for v in operands
+    ]
     if _SCALARS.isdisjoint(map(type, specs)):
         return specs
     dtypes = (spec.dtype for spec in specs if type(spec) is Spec)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product as each_of
 from math import prod
 from typing import Any
@@ -153,6 +153,11 @@ def _channels_last(filter: np.ndarray) -> np.ndarray:
     return filter.transpose(0, 2, 3, 1)
 
 
+@lru_cache(1024)  # so that a constant's cache knows it by its identity, which is quick
+def _packing(arrange: Step, panels: Panels) -> Chain:
+    return Chain((arrange, PackColumns(panels)))
+
+
 def _as_product(
     threads: Threads, x: Spec, window: Window, panels: Panels, epilogue: Any, arrange: Step
 ) -> Tiled:
@@ -161,7 +166,7 @@ def _as_product(
     rows, channels = batch * prod(window.windows), pixel // panels.groups
     depth = channels * prod(window.kernel)
     prepare = partial(product.prepare, threads, panels, rows, depth, epilogue[0], epilogue[1])
-    pack = Chain((arrange, PackColumns(panels)))
+    pack = _packing(arrange, panels)
     if not is_plain and window.is_pointwise:
         return Tiled(prepare(), "filter", pack)
     if not is_plain and channels >= _LEAST_CHANNELS:
