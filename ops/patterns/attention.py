@@ -104,6 +104,19 @@ for _position, _scaling in product((0, 1), ("multiply", "divide")):
 
 
 @replaces(
+    lambda call, query, key, value, mask=None, **attrs: call(
+        "attention", call("add", query, 0), key, value, mask, **attrs
+    ),
+    priority=PART,
+)
+def _nothing_added(
+    call: Builder, query: Value, key: Value, value: Value, mask: Any, **attrs: Any
+) -> Any:
+    """Paddle's `scale` adds its bias of 0, which only changes a sign that no score shows."""
+    return call("attention", query, key, value, mask, **attrs)
+
+
+@replaces(
     lambda call, query, key, value, mask, **attrs: call(
         "attention", query, key, value, mask, **attrs
     ),

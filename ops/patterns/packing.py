@@ -76,17 +76,42 @@ def _columns_left_together(
     return _packed(call, x, parts, mask, attrs)
 
 
-def _of_thirds(call: Any, x: Any, mask: Any = None, *, q: Any, k: Any, v: Any, **attrs: Any) -> Any:
-    thirds = call("split", call("transpose", x, (2, 0, 3, 1, 4)), (1, 1, 1), 0)
-    parts = [call("reshape", thirds[at], shape) for at, shape in enumerate((q, k, v))]
+def _of_reshaped(
+    call: Any, first: Any, second: Any, third: Any, mask: Any = None,
+    *, q: Any, k: Any, v: Any, **attrs: Any,
+) -> Any:  # fmt: skip
+    parts = call("reshape", first, q), call("reshape", second, k), call("reshape", third, v)
     return call("attention", *parts, mask, **attrs)
 
 
-@replaces(_of_thirds, priority=AFTER_QUANTIZING)
+def _is_entry(slicing: Any, at: int) -> bool:
+    """Whether a call of `slice` takes the entry `at` along the first axis, and all of it."""
+    starts, steps = slicing.attrs["starts"], slicing.attrs["steps"]
+    is_whole = slicing.outputs[0].shape == (1, *slicing.inputs[0].shape[1:])
+    return is_whole and starts[0] == at and all(step == 1 for step in steps)
+
+
+def _stack_of(call: Builder, entry: Value, at: int) -> Value:
+    """What `entry` was cut from, as the entry `at` along the first axis."""
+    node: Any = entry.made_by("slice") or entry.made_by("split")
+    if node and node.op.name == "slice":
+        meant(call.decide(_is_entry, node.sized_call(call.known.guards), at))
+    else:
+        meant(node and len(node.outputs) == 3 and node.outputs[at] is entry and entry.sizes[0] == 1)
+        meant(not node.has_sizes and node.call.attrs["axis"] == 0)
+    return node.inputs[0]
+
+
+@replaces(_of_reshaped, priority=AFTER_QUANTIZING)
 def _thirds_left_together(
-    call: Builder, x: Value, mask: Any, *, q: Any, k: Any, v: Any, **attrs: Any
-) -> Any:
-    third = call("split", call("transpose", x, (2, 0, 3, 1, 4)), (1, 1, 1), 0)[0]
-    parts = [call("reshape", third, shape) for shape in (q, k, v)]
-    meant(parts[0].sizes == parts[1].sizes == third.sizes[1:])
-    return _packed(call, x, parts, mask, attrs)
+    call: Builder, first: Value, second: Value, third: Value, mask: Any,
+    *, q: Any, k: Any, v: Any, **attrs: Any,
+) -> Any:  # fmt: skip
+    entries = first, second, third
+    stack, *others = (_stack_of(call, entry, at) for at, entry in enumerate(entries))
+    turning: Any = stack.made_by("transpose")
+    meant(turning and not turning.has_sizes and all(each is stack for each in others))
+    meant(turning.call.attrs["perm"] == (2, 0, 3, 1, 4) and stack.sizes[0] == 3)
+    parts = [call("reshape", x, shape) for x, shape in zip(entries, (q, k, v), strict=True)]
+    meant(parts[0].sizes == parts[1].sizes == stack.sizes[1:])
+    return _packed(call, turning.inputs[0], parts, mask, attrs)

@@ -297,11 +297,13 @@ def of_columns(call, x, order=(0, 1, 2)):
     return call("attention", *(heads_of(call, columns[at], 2) for at in order))
 
 
-def of_thirds(call, x):
+def of_thirds(call, x, is_sliced=False):
     batch, positions, _ = x.sizes
     stacked = call("transpose", call("reshape", x, (batch, positions, 3, 2, 4)), (2, 0, 3, 1, 4))
-    thirds = call("split", stacked, 3)
-    return call("attention", *(call("reshape", x, (batch, 2, positions, 4)) for x in thirds))
+    slices = (call("slice", stacked, [at], [at + 1], [1], [0]) for at in range(3))
+    thirds = slices if is_sliced else call("split", stacked, 3)
+    query, *others = (call("reshape", x, (batch, 2, positions, 4)) for x in thirds)
+    return call("attention", call("add", call("multiply", query, 0.5), 0.0), *others, scale=1)
 
 
 @pytest.mark.parametrize(
@@ -310,6 +312,7 @@ def of_thirds(call, x):
         (of_three_products, ["linear", "packed_attention"]),
         (of_columns, ["packed_attention"]),
         (of_thirds, ["packed_attention"]),
+        (lambda call, x: of_thirds(call, x, is_sliced=True), ["packed_attention"]),
         (lambda call, x: of_columns(call, x, (1, 0, 2)), ["split", "attention"]),
     ],
 )
