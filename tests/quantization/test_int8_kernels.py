@@ -86,6 +86,29 @@ class TestEachMethod:
             got = dispatch("conv2d_integer", *inputs, **attrs)
             np.testing.assert_array_equal(got, convolved(*inputs, **attrs))
 
+    @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+    def test_depthwise_patches_meet(self, dispatch, rng, dtype):
+        for channels, kernel, stride, dilation in (
+            *((8, 3, 1, 1), (70, 3, 2, 1), (35, 5, 1, 2), (130, 3, 3, 1)),
+            *((33, 3, 1, 17), (17, 7, 2, 1), (16, 2, 1, 200)),
+        ):
+            x = integers(rng, dtype, 2, channels, *pick(rng, 20, 45))
+            filter = integers(rng, np.int8, channels, 1, kernel, kernel)
+            attrs = {"strides": stride, "dilations": dilation, "groups": channels}
+            attrs["paddings"] = tuple(dilation * (kernel // 2) + n for n in pick(rng, 0, 3, 4))
+            inputs = x, filter, integers(rng, dtype)
+            got = dispatch("conv2d_integer", *inputs, **attrs)
+            np.testing.assert_array_equal(got, convolved(*inputs, **attrs))
+
+    @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+    def test_matrices_of_any_depth_and_width(self, dispatch, rng, dtype):
+        for shape in ((200, 7, 24), (97, 130, 136), (191, 512, 8), (5, 513, 24), (1, 511, 88)):
+            x, weight = integers(rng, dtype, *shape[:2]), integers(rng, np.int8, *shape[1:])
+            got = dispatch(
+                "matmul_integer", x, opreg.constant(weight), zero := integers(rng, dtype)
+            )
+            np.testing.assert_array_equal(got, (x.astype(int) - zero) @ weight.astype(int))
+
     def test_no_sum_saturates(self, dispatch):
         """Any number of rows, with the largest products, and sums that only just fit."""
         depth = 2**31 // (255 * 128)

@@ -1,4 +1,4 @@
-"""A convolution or a matrix product as two launches: staging, and the product of the windows."""
+"""A convolution or a matrix product as the product of its windows, after they are staged."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -77,7 +77,7 @@ class Direct(Launches):
 
     def _prepare(self, ctx: Context, form: Form) -> tuple[Staging | None, Launch]:
         layer, threads, run = Layer.of(ctx.inputs), threads_of(ctx), self._pack.run
-        _, down, across, channels, _ = self._images
+        _, down, across, channels, groups = self._images
         staging = Staging(threads, layer, self._images, form.method.staged)
         rows = Rows(
             *(down.count(), across.count(), staging.image_step),
@@ -86,7 +86,13 @@ class Direct(Launches):
             *(staging.row_step * down.dilation, staging.pixel_step * across.dilation),
         )
         zero_points = Term.of(layer.x_zero), Term.of(layer.weight_zero)
-        factors = Factors(layer.x.dtype, layer.weights.dtype, *zero_points)
-        multiply = product.prepare(threads, form, factors, rows, self._shape, self._ended)
         reads_in_place = staging.changes_nothing and run % form.method.step == 0
-        return None if reads_in_place else staging, multiply
+        is_matrix = all(
+            (a.kernel, a.stride, a.before, a.after) == (1, 1, 0, 0) for a in (down, across)
+        )
+        is_unstaged = (
+            is_matrix and groups == 1 and run <= product.LONGEST_UNSTAGED and not reads_in_place
+        )
+        factors = Factors(layer.x.dtype, layer.weights.dtype, *zero_points, is_unstaged)
+        multiply = product.prepare(threads, form, factors, rows, self._shape, self._ended)
+        return None if reads_in_place or is_unstaged else staging, multiply

@@ -1,5 +1,6 @@
 """From the sums of an int8 layer to its result: scale, bias, epilogue and requantising."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +33,8 @@ def ending_of(out: Spec, layer: Layer, expression: Expr, axis: int) -> Ended:
         (real,), attrs = expression.args, expression.attrs
         dtypes = tuple(each.dtype for each in (scale, *layer.operands))
         if type(real) is Expr and lower(real, dtypes).dtype == np.float32:
-            expression, dtype, numbers = (
-                real,
-                out.dtype,
-                [1 / attrs["scale"], _ROUNDER - attrs["zero_point"]],
-            )
+            expression, dtype = real, out.dtype
+            numbers = [1 / attrs["scale"], _ROUNDER - attrs["zero_point"], _ROUNDER, 2.0**23]
     sums = scale and scale.dtype
     epilogue, more = epilogue_of(out, layer.bias, layer.operands, expression, axis, sums)
     return Ending(Term.of(scale), epilogue, dtype), [*numbers, *more]
@@ -48,21 +46,30 @@ class Finisher:
     def __init__(self, code: Code, ending: Ending, width: Number) -> None:
         self._ending, self._scale = ending, Reader(code, ending.scale)
         if ending.requantizes_to:
-            self._gain, self._origin = code.number(np.float32), code.number(np.float32)
+            # Constants would be loaded again for each vector.
+            numbers = (code.number(np.float32) for _ in range(4))
+            self._gain, self._origin, self._rounder, self._least = numbers
         self._writer = Writer(code, ending.epilogue, width, ending.requantizes_to)
 
     def __call__(self, sums: Number, row: Number, column: Number, mask: Number) -> None:
-        if self._ending.scale:
-            scale, bias = self._scale(np.float32, column, mask), self._writer.bias(column, mask)
-            sums = sums.astype(np.float32).fma(scale, bias)
-        else:
-            sums = sums.astype(np.int32)
+        self.at(column, mask)(sums, row)
+
+    def at(self, column: Number, mask: Number) -> Callable[[Number, Number], None]:
+        """What finishes the sums of a row. It reads now what a loop over rows would read again."""
         last = self._requantized if self._ending.requantizes_to else None
-        self._writer.store(sums, row, column, mask, last)
+        terms = None
+        if self._ending.scale:
+            terms = self._scale(np.float32, column, mask), self._writer.bias(column, mask)
+
+        def finish(sums: Number, row: Number) -> None:
+            sums = sums.astype(np.float32).fma(*terms) if terms else sums.astype(np.int32)
+            self._writer.store(sums, row, column, mask, last)
+
+        return finish
 
     def _requantized(self, real: Number) -> Number:
         """The bits of a positive float grow with it, so all that is too large saturates."""
-        rounded, limits = real.fma(self._gain, _ROUNDER), np.iinfo(self._ending.requantizes_to)
-        bits: Number = np.where(rounded > 2.0**23, rounded, 2.0**23).view(np.int32)
+        rounded, limits = real.fma(self._gain, self._rounder), np.iinfo(self._ending.requantizes_to)
+        bits: Number = np.where(rounded > self._least, rounded, self._least).view(np.int32)
         steps = bits - self._origin.broadcast(bits.lanes).view(np.int32)
         return np.clip(steps, limits.min, limits.max)

@@ -51,7 +51,7 @@ class Form:
     @classmethod
     def of(cls, method: Method, columns: int) -> "Form":
         needs_registers = method in (Method.CROSSED, Method.HALVED)
-        return cls(method, Panels.of(columns, 4 if needs_registers else 6))
+        return cls(method, Panels.of(columns, 4 if needs_registers else 6).narrowing(columns))
 
     def packed(self, weights: np.ndarray) -> list[np.ndarray]:
         """`[groups, columns, runs, run]` as panels, which have a line of words for each step.

@@ -13,6 +13,7 @@ from opreg.backends.host.quantized.staging import offset_of
 from opreg.backends.host.quantized.tiles import MOST_ROWS, Task, Tiles
 from opreg.codegen import Code, Launch, Number, Pointer, Threads, dot, generated, saturating_dot
 
+LONGEST_UNSTAGED = 512  # of the rows of a matrix, if a task is to stage its own on the stack
 _TILES_FOR_PREFETCH = 8  # while this many pass a panel, the next one is fetched
 
 
@@ -39,6 +40,7 @@ class Factors(NamedTuple):
     weights: DType
     x_zero: Term = Term()
     weight_zero: Term = Term()
+    is_unstaged: bool = False  # the input is a matrix, as it was given
 
 
 def prepare(
@@ -77,7 +79,9 @@ class _Product:
             form.panels,
             factors,
         )
-        self._x = code.array(form.method.staged)
+        self._x = self._given = code.array(factors.x if factors.is_unstaged else form.method.staged)
+        if factors.is_unstaged:
+            self._x = code.stack(form.method.staged, (MOST_ROWS + 1) * LONGEST_UNSTAGED)
         self._packed = code.array(f"u{form.method.word * factors.weights.itemsize}")
         self._column_terms = None if form.method is Method.PAIRS else code.array(np.int32)
         kinds = (np.uint32, np.int64, np.int64) if form.method is Method.HALVED else ()
@@ -101,7 +105,7 @@ class _Product:
         code, factors = self._code, self._factors
         for task in self._tiles.tasks():
             with code.when(task.has_new_rows):
-                self._locate(task)
+                (self._stage if factors.is_unstaged else self._locate)(task)
                 if self._method is Method.CROSSED:
                     self._cross_rows(task)
             self._ahead.value = (task.panel + 1) * self._panel_size
@@ -113,7 +117,18 @@ class _Product:
                     terms *= self._x_zero + offset_of(factors.x, self._method.staged, self._x_zero)
                 firsts.append(code.full(-terms, np.int32))
                 zeros.append(code.full(self._weight_zeros(np.int32, column, mask), np.int32))
-            self._tiles.run(task, partial(self._multiply, task, firsts, zeros), self._finish)
+            self._tiles.run(task, partial(self._multiply, task, firsts, zeros), self._finish.at)
+
+    def _stage(self, task: Task) -> None:
+        """Its rows then never leave this core's cache."""
+        code, run, staged = self._code, self._rows.run, self._method.staged
+        offset = offset_of(self._factors.x, staged, self._x_zero.astype(np.int16))
+        source = self._given + task.first * run
+        with code.with_lanes(2 * code.lanes):
+            for at, mask in code.vectors(task.rows * run):
+                self._x.store(at, source.load(at, mask).astype(np.int16) + offset, mask)
+        for row in code.range(task.rows):
+            self._offsets[row] = self._offsets[row + 1] = row * run
 
     def _locate(self, task: Task) -> None:
         code, rows = self._code, self._rows
@@ -149,20 +164,28 @@ class _Product:
             self._row_terms[row] = self._row_terms[row + 1] = once.sum()
 
     def _multiply(
-        self, task: Task, firsts: Any, zeros: Any, top: Number, height: int, sums: Pointer
+        self,
+        task: Task,
+        firsts: Any,
+        zeros: Any,
+        top: Number,
+        height: int,
+        vectors: int,
+        sums: Pointer,
     ) -> None:
         code, method, rows, width = self._code, self._method, self._rows, self._panels.width
         is_crossed, words = method is Method.CROSSED, range(method.step // method.word)
         corners = [self._x + self._offsets[top + row] for row in range(height)]
         own_terms = [self._row_terms[top + row] if is_crossed else 0 for row in range(height)]
+        lefts, firsts, zeros = self._lefts[:vectors], firsts[:vectors], zeros[:vectors]
         totals = [[code.variable(first - term) for first in firsts] for term in own_terms]
         summed = saturating_dot if method is Method.HALVED else dot
 
-        def add(at: Number, vectors: list[list[Number]]) -> None:
+        def add(at: Number, weights: list[list[Number]]) -> None:
             for corner, of_row in zip(corners, totals, strict=True):
                 line = (corner + at).view(np.int32)
                 xs = [line[word].broadcast(code.lanes).view(method.staged) for word in words]
-                for ws, total in zip(vectors, of_row, strict=True):
+                for ws, total in zip(weights, of_row, strict=True):
                     operands = (xs[0] + ws[1], xs[1] + ws[0]) if is_crossed else (xs[0], ws[0])
                     total.value = summed(*operands, total.value)
 
@@ -173,7 +196,7 @@ class _Product:
                     at,
                     [
                         [self._weights(line.value + (word * width + left), zero) for word in words]
-                        for left, zero in zip(self._lefts, zeros, strict=True)
+                        for left, zero in zip(lefts, zeros, strict=True)
                     ],
                 )
                 self._packed.prefetch(ahead.value)
@@ -187,9 +210,10 @@ class _Product:
             for half in code.range(firsts[task.panel], firsts[task.panel + 1]):
                 i, j, word = lines[half].unravel(rows.runs_across, self._run >> 2)
                 at = i * rows.step_down + j * rows.step_across + word * 4
-                add(at, [[halves.load(half * width + left).view(np.int8)] for left in self._lefts])
-        for at, total in enumerate(total for of_row in totals for total in of_row):
-            sums.store(at * code.lanes, total.value)
+                add(at, [[halves.load(half * width + left).view(np.int8)] for left in lefts])
+        for row, of_row in enumerate(totals):
+            for left, total in zip(lefts, of_row, strict=True):
+                sums.store(row * width + left, total.value)
 
     def _weights(self, at: Number, zero_point: Number) -> Number:
         stored = self._packed.load(at).view(self._factors.weights)

@@ -23,6 +23,7 @@ class Panels(NamedTuple):
     vectors: int
     stored_lanes: int  # of the vectors that the epilogue works on
     is_ragged: bool  # whether those leave columns over
+    last_vectors: int  # that are multiplied in a group's last panel
 
     @classmethod
     def of(cls, columns: int, height: int = 6) -> "Panels":
@@ -30,7 +31,12 @@ class Panels(NamedTuple):
         vectors = 4 if lanes == 16 and columns > 2 * lanes else 2
         # Two vectors at once take fewer shuffles on their way to bytes.
         stored_lanes = lanes if columns % (2 * lanes) else 2 * lanes
-        return cls(height, lanes, vectors, stored_lanes, columns % lanes > 0)
+        return cls(height, lanes, vectors, stored_lanes, columns % lanes > 0, vectors)
+
+    def narrowing(self, columns: int) -> "Panels":
+        """These, with code of its own for a last panel that would be mostly padding."""
+        last = (columns - 1) // self.lanes % self.vectors + 1
+        return self._replace(last_vectors=last) if 2 * last <= self.vectors else self
 
     @property
     def width(self) -> int:
@@ -64,8 +70,8 @@ class Task(NamedTuple):
     columns: Number
 
 
-Multiply = Callable[[Number, int, Pointer], None]  # a tile's top row and height, and its sums
-Store = Callable[[Number, Number, Number, Number], None]  # sums, row, column and mask
+Multiply = Callable[[Number, int, int, Pointer], None]  # a tile's top, height, vectors and sums
+Store = Callable[[Number, Number], Callable[..., None]]  # of a column and mask, takes sums and row
 
 
 class Tiles:
@@ -93,17 +99,22 @@ class Tiles:
         """A tile may be a row higher than what is left of the block."""
         code, panels = self._code, self._panels
         lower = (0, 1, *range(2, panels.height, 2))
-        for top in code.range(0, task.rows - lower[-1], panels.height):
-            multiply(top, panels.height, self._sums + top * panels.width)
+        ends = {panels.vectors: (end := task.rows - lower[-1])}
+        if panels.last_vectors < panels.vectors:
+            narrow = np.where(task.columns <= panels.last_vectors * panels.lanes, end, 0)
+            ends = {panels.vectors: end - narrow, panels.last_vectors: narrow}
+        for vectors, end in ends.items():
+            for top in code.range(0, end, panels.height):
+                multiply(top, panels.height, vectors, self._sums + top * panels.width)
         top = (task.rows + 1).unravel(panels.height)[0] * panels.height
         for fewer, height in pairwise(lower):
             with code.when((task.rows > top + fewer) & (task.rows <= top + height)):
-                multiply(top, height, self._sums + top * panels.width)
+                multiply(top, height, panels.vectors, self._sums + top * panels.width)
         code.lanes = panels.stored_lanes
         for at, mask in self._vectors(task.columns):
+            store_row = store(task.column + at, mask)
             for row in code.range(task.rows):
-                sums = self._sums.load(row * panels.width + at)
-                store(sums, task.first + row, task.column + at, mask)
+                store_row(self._sums.load(row * panels.width + at), task.first + row)
         code.lanes = panels.lanes
 
     def _vectors(self, count: Number) -> Iterator[tuple[Number, Number]]:

@@ -84,7 +84,7 @@ def _product(
     writer, per_byte, width = Writer(code, epilogue, tiles.all_columns), 8 // bits, panels.width
     starts, lines = range(0, width, code.lanes), (depth + per_byte - 1) >> per_byte - 1
 
-    def multiply(task: Task, top: Number, height: int, sums: Pointer) -> None:
+    def multiply(task: Task, top: Number, height: int, _: int, sums: Pointer) -> None:
         rows = [
             x + (task.first + np.minimum(top + at, task.rows - 1)) * depth for at in range(height)
         ]
@@ -132,8 +132,9 @@ def _product(
                 sums.store(place, sum(others, first_chain).fma(scale, sums.load(place)))
             terms.value += scale_step * width
 
-    def store(sums: Number, row: Number, column: Number, mask: Number) -> None:
-        writer.store(sums + writer.bias(column, mask), row, column, mask)
+    def store(column: Number, mask: Number) -> Any:
+        bias = writer.bias(column, mask)
+        return lambda sums, row: writer.store(sums + bias, row, column, mask)
 
     for task in tiles.tasks():
         tiles.run(task, partial(multiply, task), store)
