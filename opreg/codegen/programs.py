@@ -22,6 +22,7 @@ class Parameters(NamedTuple):
 
     numbers: list[Number]
     tables: dict[Lookup, Pointer]
+    settled: dict[int, Number]  # the results of the steps that read no input
 
 
 def cost_of(steps: Sequence[Step]) -> int:
@@ -32,7 +33,9 @@ def cost_of(steps: Sequence[Step]) -> int:
 def parameters_of(code: Code, steps: Sequence[Step], in_float64: bool = False) -> Parameters:
     """Declare the numbers that `Program.parameters` are passed as. Call it outside any loop."""
     dtypes = [step.dtype for step in steps if step.primitive == "parameter"]
-    plain = Parameters([code.number(_held_as(dtype, in_float64)) for dtype in dtypes], {})
+    plain = Parameters([code.number(_held_as(dtype, in_float64)) for dtype in dtypes], {}, {})
+    if settled := sorted(numbers_in(steps) - {len(steps) - 1}):
+        _last_of(code, steps, settled, plain.settled, (), plain, in_float64)
     costs = [1 + _INSTRUCTIONS_IN_A_COST * _COSTS.get(step.primitive, 0) for step in steps]
     tables = {
         each: _table(code, steps, each, plain, in_float64) for each in lookups_in(steps, costs)
@@ -49,21 +52,23 @@ def translate(
 ) -> Number:
     """The result. If it is a 16-bit float, storing it does the rounding."""
     skipped = {at for lookup in parameters.tables for at in lookup.part[:-1]}
+    skipped.update(parameters.settled)
     positions = [at for at in range(len(steps)) if at not in skipped]
-    return _last_of(code, steps, positions, {}, inputs, parameters, in_float64)
+    return _last_of(
+        code, steps, positions, dict(parameters.settled), inputs, parameters, in_float64
+    )
 
 
 def _table(
     code: Code, steps: Sequence[Step], lookup: Lookup, parameters: Parameters, in_float64: bool
 ) -> Pointer:
     """Its elements are wide enough for a gather."""
-    positions = [*(at for at in sorted(numbers_in(steps)) if at < lookup.part[-1]), *lookup.part]
     held = _held_as(steps[lookup.part[-1]].dtype, in_float64)
     table = code.stack(held if held.itemsize >= 4 else np.int32, 256)
     for first in code.range(0, 256, code.lanes):
         byte = (code.arange() + first.astype(np.int32)).astype(steps[lookup.byte].dtype)
-        known = {lookup.byte: byte}
-        table.store(first, _last_of(code, steps, positions, known, (), parameters, in_float64))
+        known = parameters.settled | {lookup.byte: byte}
+        table.store(first, _last_of(code, steps, lookup.part, known, (), parameters, in_float64))
     return table
 
 

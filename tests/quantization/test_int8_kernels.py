@@ -109,6 +109,16 @@ class TestEachMethod:
             )
             np.testing.assert_array_equal(got, (x.astype(int) - zero) @ weight.astype(int))
 
+    def test_strided_pointwise_convolutions(self, dispatch, rng):
+        for dtype, channels, strides in ((np.uint8, 7, (2, 1)), (np.int8, 130, (2, 3))):
+            x, filter = (
+                integers(rng, dtype, 2, channels, 19, 22),
+                integers(rng, np.int8, 136, channels, 1, 1),
+            )
+            zero = integers(rng, dtype)
+            got = dispatch("conv2d_integer", x, opreg.constant(filter), zero, strides=strides)
+            np.testing.assert_array_equal(got, convolved(x, filter, zero, strides=strides))
+
     def test_no_sum_saturates(self, dispatch):
         """Any number of rows, with the largest products, and sums that only just fit."""
         depth = 2**31 // (255 * 128)
@@ -125,6 +135,7 @@ class TestEachMethod:
         stripes = np.resize(np.uint8([255, 0]), (1, most, 13, 13))
         for x, filter in (
             (integers(rng, np.uint8, 3, 32, 19, 14), integers(rng, np.int8, 64, 32, 3, 3)),
+            (integers(rng, np.uint8, 2, 32, 40, 37), integers(rng, np.int8, 32, 32, 3, 3)),
             (np.full_like(stripes, 255), np.full((32, most, 3, 3), -128, np.int8)),
             (stripes, rng.choice(np.int8([-128, 127]), (32, most, 3, 3))),
         ):
@@ -133,6 +144,25 @@ class TestEachMethod:
                     "conv2d_integer", x, opreg.constant(filter), np.uint8(0), paddings=paddings
                 )
                 np.testing.assert_array_equal(got, convolved(x, filter, paddings=paddings))
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -3), ("uint8", 133)])
+def test_a_round_trip_inside_an_epilogue_rounds_and_saturates(dtype, zero_point):
+    bias = np.float32([*np.arange(-300, 300) / 4, 3e38, -3e38, np.inf, -np.inf, np.nan])
+    zeros, form = np.zeros((1, len(bias)), np.int8), {"scale": 0.5, "zero_point": zero_point}
+
+    def trip(apply, x):
+        back = apply(
+            ops.dequantize_per_tensor,
+            apply(ops.quantize_per_tensor, x, dtype=dtype, **form),
+            **form,
+        )
+        return apply(ops.quantize_per_tensor, back, scale=0.75, zero_point=120, dtype="uint8")
+
+    epilogue = trip(Expr.apply, Expr.input(0))
+    got = ops.linear_int8(zeros[0, :1], zeros, np.float32(1), bias=bias, epilogue=epilogue)
+    want = trip(lambda op, x, **attrs: op(x, backend="reference", **attrs), bias)
+    np.testing.assert_array_equal(got, want, strict=True)
 
 
 @pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -3), ("uint8", 7)])

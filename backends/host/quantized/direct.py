@@ -87,12 +87,10 @@ class Direct(Launches):
         )
         zero_points = Term.of(layer.x_zero), Term.of(layer.weight_zero)
         reads_in_place = staging.changes_nothing and run % form.method.step == 0
-        is_matrix = all(
-            (a.kernel, a.stride, a.before, a.after) == (1, 1, 0, 0) for a in (down, across)
-        )
-        is_unstaged = (
-            is_matrix and groups == 1 and run <= product.LONGEST_UNSTAGED and not reads_in_place
-        )
-        factors = Factors(layer.x.dtype, layer.weights.dtype, *zero_points, is_unstaged)
+        is_pointwise = all((a.kernel, a.before, a.after) == (1, 0, 0) for a in (down, across))
+        is_short = groups == 1 and run <= product.LONGEST_UNSTAGED
+        is_unstaged = is_pointwise and is_short and not reads_in_place
+        has_gaps = is_unstaged and down.stride * across.stride > 1
+        factors = Factors(layer.x.dtype, layer.weights.dtype, *zero_points, is_unstaged, has_gaps)
         multiply = product.prepare(threads, form, factors, rows, self._shape, self._ended)
         return None if reads_in_place or is_unstaged else staging, multiply

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg import Spec
+from opreg import Spec, ops
 from opreg.backends.host.epilogue import Epilogue, Writer, epilogue_of
 from opreg.backends.host.quantized.layer import DType, Reader, Term
 from opreg.codegen import Code, Number
@@ -13,6 +13,9 @@ from opreg.op import Expr, lower
 from opreg.ops.int8 import Layer
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
+_QUANTIZE, _DEQUANTIZE = (
+    vars(each)["op"] for each in (ops.quantize_per_tensor, ops.dequantize_per_tensor)
+)
 
 
 class Ending(NamedTuple):
@@ -29,15 +32,33 @@ Ended = tuple[Ending, list[Any]]  # with the numbers that a `Finisher` declares
 def ending_of(out: Spec, layer: Layer, expression: Expr, axis: int) -> Ended:
     """The columns lie along `axis`. A last `quantize_per_tensor` gets shorter code here."""
     scale, dtype, numbers = layer.scale, None, []
-    if expression.op and expression.op.key == "opreg::quantize_per_tensor":
+    if expression.op is _QUANTIZE:
         (real,), attrs = expression.args, expression.attrs
         dtypes = tuple(each.dtype for each in (scale, *layer.operands))
         if type(real) is Expr and lower(real, dtypes).dtype == np.float32:
-            expression, dtype = real, out.dtype
+            expression, dtype = _in_floats(real, dtypes), out.dtype
             numbers = [1 / attrs["scale"], _ROUNDER - attrs["zero_point"], _ROUNDER, 2.0**23]
     sums = scale and scale.dtype
     epilogue, more = epilogue_of(out, layer.bias, layer.operands, expression, axis, sums)
     return Ending(Term.of(scale), epilogue, dtype), [*numbers, *more]
+
+
+def _in_floats(part: Any, dtypes: tuple[DType, ...]) -> Any:
+    """What is quantised only to be dequantised again, as before a residual, is just rounded."""
+    if type(part) is not Expr or not part.op:
+        return part
+    inner: Any = part.args[0]
+    attrs = part.attrs
+    if part.op is _DEQUANTIZE and getattr(inner, "op", None) is _QUANTIZE:
+        (real,), limits = inner.args, np.iinfo(inner.attrs["dtype"])
+        is_float32 = type(real) is Expr and lower(real, dtypes).dtype == np.float32
+        if is_float32 and inner.attrs["zero_point"] == attrs["zero_point"]:
+            steps = Expr.apply(ops.multiply, _in_floats(real, dtypes), 1 / inner.attrs["scale"])
+            for test, limit in ((ops.greater, limits.min), (ops.less, limits.max)):
+                bound = float(limit - attrs["zero_point"])
+                steps = Expr.apply(ops.where, Expr.apply(test, steps, bound), steps, bound)
+            return Expr.apply(ops.multiply, Expr.apply(ops.round, steps), attrs["scale"])
+    return Expr.apply(part.op, *[_in_floats(each, dtypes) for each in part.args], **attrs)
 
 
 class Finisher:

@@ -40,7 +40,8 @@ class Factors(NamedTuple):
     weights: DType
     x_zero: Term = Term()
     weight_zero: Term = Term()
-    is_unstaged: bool = False  # the input is a matrix, as it was given
+    is_unstaged: bool = False  # each row is one pixel of the input, as it was given
+    has_gaps: bool = False  # between those
 
 
 def prepare(
@@ -50,13 +51,16 @@ def prepare(
     rows: Rows,
     shape: tuple[int, int, int],
     ended: Ended,
+    blocks: int = 1,
 ) -> Launch:
     """For a result of `shape`: rows, groups and the columns of each.
 
     It takes the rows, the packed weights, the zero points, and a `Finisher`'s arrays.
     """
     (count, groups, columns), (ending, numbers) = shape, ended
-    tasks, cuts = form.panels.tasks(count, rows.run * form.method.staged.itemsize, groups, columns)
+    tasks, cuts = form.panels.tasks(
+        count, rows.run * form.method.staged.itemsize, groups, columns, blocks
+    )
     depth = rows.runs_down * rows.runs_across * rows.run
     work = max(count, form.panels.height) * groups * columns * depth // 32
     function = _product(form, factors, ending, depth > rows.run)
@@ -105,7 +109,10 @@ class _Product:
         code, factors = self._code, self._factors
         for task in self._tiles.tasks():
             with code.when(task.has_new_rows):
-                (self._stage if factors.is_unstaged else self._locate)(task)
+                if factors.has_gaps or not factors.is_unstaged:
+                    self._locate(task)
+                if factors.is_unstaged:
+                    self._stage(task)
                 if self._method is Method.CROSSED:
                     self._cross_rows(task)
             self._ahead.value = (task.panel + 1) * self._panel_size
@@ -123,10 +130,17 @@ class _Product:
         """Its rows then never leave this core's cache."""
         code, run, staged = self._code, self._rows.run, self._method.staged
         offset = offset_of(self._factors.x, staged, self._x_zero.astype(np.int16))
-        source = self._given + task.first * run
-        with code.with_lanes(2 * code.lanes):
-            for at, mask in code.vectors(task.rows * run):
-                self._x.store(at, source.load(at, mask).astype(np.int16) + offset, mask)
+
+        def copy(source: Pointer, target: Pointer, count: Number) -> None:
+            with code.with_lanes(2 * code.lanes):
+                for at, mask in code.vectors(count):
+                    target.store(at, source.load(at, mask).astype(np.int16) + offset, mask)
+
+        if self._factors.has_gaps:
+            for row in code.range(task.rows):
+                copy(self._given + self._offsets[row], self._x + row * run, run)
+        else:
+            copy(self._given + task.first * run, self._x, task.rows * run)
         for row in code.range(task.rows):
             self._offsets[row] = self._offsets[row + 1] = row * run
 

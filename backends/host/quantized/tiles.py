@@ -52,11 +52,13 @@ class Panels(NamedTuple):
             packed[:, at, :, : part.shape[-1]] = part
         return packed
 
-    def tasks(self, rows: int, row_bytes: int, groups: int, columns: int) -> tuple[int, list[int]]:
-        """How many there are, and the numbers that `Tiles` declares."""
+    def tasks(
+        self, rows: int, row_bytes: int, groups: int, columns: int, blocks: int = 1
+    ) -> tuple[int, list[int]]:
+        """How many there are, and the numbers that `Tiles` declares. `blocks` is the least."""
         tiles, panels = -(-rows // self.height), -(-columns // self.width)
         most = min(max(_BLOCK_BYTES // (row_bytes * self.height), 4), MOST_ROWS // self.height)
-        block = -(-tiles // -(-tiles // most)) * self.height
+        block = -(-tiles // max(-(-tiles // most), blocks)) * self.height
         return -(-rows // block) * groups * panels, [rows, block, groups, columns, panels]
 
 

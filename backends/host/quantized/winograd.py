@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from opreg import Context, Spec
-from opreg.backends.host.kernel import threads_of
+from opreg.backends.host.kernel import thread_count_of, threads_of
 from opreg.backends.host.quantized import product
 from opreg.backends.host.quantized.ending import Ended, Ending, Finisher, ending_of
 from opreg.backends.host.quantized.layer import Images, Launches, Scratch
@@ -34,7 +34,8 @@ _NINTH = pow(9, -1, 2**32)
 
 _CHANNELS = range(32, 2**29 // (9 * 255 * 128))  # fewer do not repay the transforms
 _LEAST_TILES = 8  # to repay reading weights of more than five times the size
-_PART_BYTES = 2**20  # of the points that are between the transforms at one time
+_PART_BYTES = 2**19  # of a thread's points that are between the transforms at one time
+_LEAST_OWN = 40  # tiles, to repay a thread's reading all the weights
 
 
 def suits(layer: Layer, images: Images) -> bool:
@@ -78,8 +79,13 @@ class Winograd(Launches):
         self._pack = _Pack(form)
 
         tiles = batch * grid[0] * grid[1]
-        most = max(_PART_BYTES // (_POINTS * (2 * channels + 4 * filters)), MOST_ROWS)
-        part = -(-tiles // -(-tiles // most))
+        # With tiles enough, each thread keeps its own through all three steps, and so in its cache.
+        team = thread_count_of(ctx)
+        own = np.clip(
+            _PART_BYTES // (_POINTS * (2 * channels + 4 * filters)), _LEAST_OWN, MOST_ROWS
+        )
+        blocks = team if tiles >= team * _LEAST_OWN else 1
+        part = -(-tiles // -(-tiles // (team * int(own) if blocks > 1 else MOST_ROWS)))
         self._sizes = part * _POINTS * channels * 2, part * _POINTS * filters * 4
         rows = Rows(1, 1, _POINTS * channels, 0, 0, channels, channels)
         as_they_are = ending_of(Spec((1,), _INT32), Layer.of([None] * 4), SUMS, 0)
@@ -91,7 +97,7 @@ class Winograd(Launches):
                 (
                     _input_transform().prepare(threads, count, work, first, *grid, *steps),
                     product.prepare(
-                        threads, form, Factors(_INT16, _INT16), rows, shape, as_they_are
+                        threads, form, Factors(_INT16, _INT16), rows, shape, as_they_are, blocks
                     ),
                     _output_transform(ending).prepare(
                         threads, count, work, first, *grid, *size, filters, *numbers
