@@ -26,15 +26,17 @@ def forget_code():
             each.cache_clear()
 
 
-@pytest.fixture(scope="class", params=["PAIRS", "CROSSED", "HALVED", "BYTES", "BYTES in 16 lanes"])
+@pytest.fixture(
+    scope="class", params=["PAIRS", "CROSSED", "HALVED", "SPLIT", "BYTES", "BYTES in 16 lanes"]
+)
 def dispatch(request):
     """Each way to multiply. What this CPU has no instruction for, it does in several."""
     registry, (name, *is_wide) = opreg.Registry(), request.param.split()
     with pytest.MonkeyPatch.context() as patch, registry.options(fallback="error"):
         for module in (direct, winograd):
             patch.setattr(module, "has_byte_dots", lambda: name == "BYTES")
-        patch.setattr(direct, "has_saturating_dots", lambda: name == "HALVED")
-        patch.setattr(packing, "_MOST_HALVED", 1)
+        patch.setattr(direct, "has_saturating_dots", lambda: name in ("HALVED", "SPLIT"))
+        patch.setattr(packing, "_MOST_HALVED", 1 if name == "HALVED" else -1)
         patch.setattr(
             Method, "in_int16", lambda *_: Method.CROSSED if name == "CROSSED" else Method.PAIRS
         )
@@ -118,6 +120,22 @@ class TestEachMethod:
             zero = integers(rng, dtype)
             got = dispatch("conv2d_integer", x, opreg.constant(filter), zero, strides=strides)
             np.testing.assert_array_equal(got, convolved(x, filter, zero, strides=strides))
+
+    @pytest.mark.parametrize("share", [0.002, 1])
+    def test_inputs_with_no_zero_point(self, dispatch, rng, share):
+        """As after a ReLU, but for a share of large ones, on which extreme weights saturate."""
+        for channels, kernel, stride, groups in (
+            *((2, 1, 1, 1), (70, 1, 1, 1), (66, 1, 2, 1), (514, 1, 1, 1)),
+            *((6, 3, 1, 1), (38, 3, 2, 1), (10, 2, 1, 3), (7, 3, 1, 1)),
+        ):
+            shape = 2, channels * groups, *pick(rng, 5, 12)
+            x = integers(rng, np.uint8, *shape) >> 1
+            x[np.repeat(rng.random(shape) < share, 2, 1)[:, : shape[1]]] = 255
+            x[:, ::5] = integers(rng, np.uint8, *x[:, ::5].shape) >> (share < 1)
+            filter = rng.choice(np.int8([-128, 127, 3]), (groups * 24, channels, kernel, kernel))
+            attrs = {"strides": stride, "groups": groups, "paddings": (kernel // 2,) * 4}
+            got = dispatch("conv2d_integer", x, opreg.constant(filter), **attrs)
+            np.testing.assert_array_equal(got, convolved(x, filter, **attrs))
 
     def test_no_sum_saturates(self, dispatch):
         """Any number of rows, with the largest products, and sums that only just fit."""

@@ -10,17 +10,18 @@ from opreg import Context, Declined
 from opreg.backends.host.kernel import threads_of
 from opreg.backends.host.quantized import product
 from opreg.backends.host.quantized.ending import Ended
+from opreg.backends.host.quantized.excess import MOST_CHUNKS
 from opreg.backends.host.quantized.layer import Images, Launches, Scratch, Term
 from opreg.backends.host.quantized.packing import Form, Method
 from opreg.backends.host.quantized.product import Factors, Rows
 from opreg.backends.host.quantized.staging import Staging, check_padding
-from opreg.codegen import Launch, has_byte_dots, has_saturating_dots
+from opreg.codegen import Launch, has_byte_dots, has_saturating_dots, vector_bytes
 from opreg.ops.int8 import Layer
 
 ByColumn = Callable[[np.ndarray], np.ndarray]  # views weights as `[columns, ...]`, in a row's order
 
 
-def methods_for(layer: Layer, run: int, columns: int) -> list[Method]:
+def methods_for(layer: Layer, images: Images, run: int, columns: int) -> list[Method]:
     """Best first. The last suits any values of the weights."""
     if layer.weight_zero:
         return [Method.PAIRS]
@@ -28,7 +29,15 @@ def methods_for(layer: Layer, run: int, columns: int) -> list[Method]:
     if is_signed and has_byte_dots():
         return [Method.BYTES]
     may_halve = is_signed and layer.weights.constant and has_saturating_dots()
-    return [Method.HALVED] * may_halve + [Method.in_int16(run, columns)]
+    runs = images.down.kernel * images.across.kernel * images.channels // run
+    may_split = (
+        (layer.x.dtype, layer.x_zero, is_signed) == (np.uint8, None, True)  # so mostly small
+        and has_saturating_dots()
+        and images.channels % 2 == 0
+        and runs * -(-run // vector_bytes()) <= MOST_CHUNKS
+    )
+    last = Method.SPLIT if may_split else Method.in_int16(run, columns)
+    return [Method.HALVED] * may_halve + [last]
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,9 @@ class Direct(Launches):
         layer, count = Layer.of(ctx.inputs), batch * down.count() * across.count()
         columns = ctx.outputs[0].size // (count * groups)
         run = channels * (across.kernel if groups == across.dilation == 1 else 1)
-        forms = tuple(Form.of(method, columns) for method in methods_for(layer, run, columns))
+        forms = tuple(
+            Form.of(method, columns) for method in methods_for(layer, images, run, columns)
+        )
         self._name, self._pack = name, _Pack(forms, by_column, groups, run)
         self._shape, self._ended = (count, groups, columns), ended
         self._prepared: dict[Form, tuple[Staging | None, Launch]] = {}
@@ -78,12 +89,15 @@ class Direct(Launches):
     def _prepare(self, ctx: Context, form: Form) -> tuple[Staging | None, Launch]:
         layer, threads, run = Layer.of(ctx.inputs), threads_of(ctx), self._pack.run
         _, down, across, channels, groups = self._images
-        staging = Staging(threads, layer, self._images, form.method.staged)
+        staging = Staging(
+            threads, layer, self._images, form.method.staged, form.method is Method.SPLIT
+        )
         rows = Rows(
             *(down.count(), across.count(), staging.image_step),
             *(staging.row_step * down.stride, staging.pixel_step * across.stride, channels),
             *(run, down.kernel, across.kernel * channels // run),
             *(staging.row_step * down.dilation, staging.pixel_step * across.dilation),
+            staging.plane,
         )
         zero_points = Term.of(layer.x_zero), Term.of(layer.weight_zero)
         reads_in_place = staging.changes_nothing and run % form.method.step == 0

@@ -18,6 +18,7 @@ class Method(Enum):
     # As bytes, by the instruction that saturates. A line of weights with which it could do so is
     # halved, and its other half is added afterwards.
     HALVED = auto()
+    SPLIT = auto()  # by the same instruction, with the input halved instead: see `excess.py`
     PAIRS = auto()  # of int16, to which the weights are widened as they are read
     # Winograd's inner product: (x0 + w1) * (x1 + w0), less x0 * x1 and w0 * w1, which are known for
     # each row and each column. Zen adds integers twice as fast as it multiplies them.
@@ -30,7 +31,7 @@ class Method(Enum):
 
     @property
     def staged(self) -> DType:
-        return np.dtype(np.uint8 if self in (Method.BYTES, Method.HALVED) else np.int16)
+        return np.dtype(np.int16 if self in (Method.PAIRS, Method.CROSSED) else np.uint8)
 
     @property
     def word(self) -> int:
@@ -50,7 +51,7 @@ class Form:
 
     @classmethod
     def of(cls, method: Method, columns: int) -> "Form":
-        needs_registers = method in (Method.CROSSED, Method.HALVED)
+        needs_registers = method not in (Method.BYTES, Method.PAIRS)
         return cls(method, Panels.of(columns, 4 if needs_registers else 6).narrowing(columns))
 
     def packed(self, weights: np.ndarray) -> list[np.ndarray]:
@@ -68,7 +69,7 @@ class Form:
         if method is Method.CROSSED:
             pairs = flat.reshape(len(flat), -1, 2, 2)
             return [panels, np.einsum("cij,cij->c", pairs[:, :, 0], pairs[:, :, 1], dtype=np.int32)]
-        if method is Method.BYTES:
+        if method is not Method.HALVED:
             return [panels, flat.sum(-1, np.int32)]
         halves = _halve(panels.view(np.int8).reshape(-1, panels.shape[2], 4 * self.panels.width))
         return halves and [panels, flat.sum(-1, np.int32), *halves]

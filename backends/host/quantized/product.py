@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opreg.backends.host.quantized.ending import Ended, Ending, Finisher
+from opreg.backends.host.quantized.excess import Excess, store_split
 from opreg.backends.host.quantized.layer import DType, Reader, Term
 from opreg.backends.host.quantized.packing import Form, Method
 from opreg.backends.host.quantized.staging import offset_of
@@ -14,6 +15,7 @@ from opreg.backends.host.quantized.tiles import MOST_ROWS, Task, Tiles
 from opreg.codegen import Code, Launch, Number, Pointer, Threads, dot, generated, saturating_dot
 
 LONGEST_UNSTAGED = 512  # of the rows of a matrix, if a task is to stage its own on the stack
+_UNSTAGED = (MOST_ROWS + 1) * LONGEST_UNSTAGED
 _TILES_FOR_PREFETCH = 8  # while this many pass a panel, the next one is fetched
 
 
@@ -31,6 +33,7 @@ class Rows(NamedTuple):
     runs_across: Any = 1
     step_down: Any = 0
     step_across: Any = 0
+    plane: Any = 0  # from an element to its excess
 
 
 class Factors(NamedTuple):
@@ -85,7 +88,7 @@ class _Product:
         )
         self._x = self._given = code.array(factors.x if factors.is_unstaged else form.method.staged)
         if factors.is_unstaged:
-            self._x = code.stack(form.method.staged, (MOST_ROWS + 1) * LONGEST_UNSTAGED)
+            self._x = code.stack(np.int16, _UNSTAGED).view(form.method.staged)
         self._packed = code.array(f"u{form.method.word * factors.weights.itemsize}")
         self._column_terms = None if form.method is Method.PAIRS else code.array(np.int32)
         kinds = (np.uint32, np.int64, np.int64) if form.method is Method.HALVED else ()
@@ -104,6 +107,9 @@ class _Product:
         )
         self._panel_size, self._ahead = words * form.panels.width, code.variable(code.constant(0))
         self._lefts = range(0, form.panels.width, code.lanes)
+        self._plane, self._excess = _UNSTAGED if factors.is_unstaged else self._rows.plane, None
+        if form.method is Method.SPLIT:
+            self._excess = Excess(code, form.panels.height, self._run, self._starts)
 
     def write(self) -> None:
         code, factors = self._code, self._factors
@@ -115,6 +121,8 @@ class _Product:
                     self._stage(task)
                 if self._method is Method.CROSSED:
                     self._cross_rows(task)
+                if self._excess:
+                    self._excess.find(task.rows, self._x + self._plane, self._offsets)
             self._ahead.value = (task.panel + 1) * self._panel_size
             firsts, zeros = [], []
             for left in self._lefts:
@@ -132,9 +140,12 @@ class _Product:
         offset = offset_of(self._factors.x, staged, self._x_zero.astype(np.int16))
 
         def copy(source: Pointer, target: Pointer, count: Number) -> None:
-            with code.with_lanes(2 * code.lanes):
+            with code.with_lanes((4 if self._excess else 2) * code.lanes):
                 for at, mask in code.vectors(count):
-                    target.store(at, source.load(at, mask).astype(np.int16) + offset, mask)
+                    if self._excess:
+                        store_split(target, self._plane, at, source.load(at, mask), mask)
+                    else:
+                        target.store(at, source.load(at, mask).astype(np.int16) + offset, mask)
 
         if self._factors.has_gaps:
             for row in code.range(task.rows):
@@ -193,7 +204,7 @@ class _Product:
         own_terms = [self._row_terms[top + row] if is_crossed else 0 for row in range(height)]
         lefts, firsts, zeros = self._lefts[:vectors], firsts[:vectors], zeros[:vectors]
         totals = [[code.variable(first - term) for first in firsts] for term in own_terms]
-        summed = saturating_dot if method is Method.HALVED else dot
+        summed = saturating_dot if method in (Method.HALVED, Method.SPLIT) else dot
 
         def add(at: Number, weights: list[list[Number]]) -> None:
             for corner, of_row in zip(corners, totals, strict=True):
@@ -225,6 +236,9 @@ class _Product:
                 i, j, word = lines[half].unravel(rows.runs_across, self._run >> 2)
                 at = i * rows.step_down + j * rows.step_across + word * 4
                 add(at, [[halves.load(half * width + left).view(np.int8)] for left in lefts])
+        for at, word in self._excess.of_tile(top) if self._excess else ():
+            first = task.panel * self._panel_size + word * width
+            add(at + self._plane, [[self._weights(first + left, 0)] for left in lefts])
         for row, of_row in enumerate(totals):
             for left, total in zip(lefts, of_row, strict=True):
                 sums.store(row * width + left, total.value)
