@@ -6,7 +6,7 @@ import onnx
 
 def saved(path, graph, **shapes):
     """`shapes` are those of the weights."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> {graph}')
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> {graph}')
     rng = np.random.default_rng(0)
     for name, shape in shapes.items():
         weight = rng.standard_normal(shape, np.float32) / 4
@@ -37,7 +37,7 @@ def encoder(path):
         [embed] a = Gather(table, ids)
         [norm1] b = LayerNormalization(a, scale, bias)
         [dense] c = MatMul(b, w)
-        [gate] d = Tanh(c)
+        [gate] d = Gelu(c)
         [norm2] y = LayerNormalization(d, scale, bias)
     }"""
     return saved(path, graph, table=(1000, 48), scale=(48,), bias=(48,), w=(48, 48))

@@ -1,54 +1,30 @@
-"""Layer norm in C: `python -m examples.kernels.in_c`. It needs `cc`."""
+"""`gelu` in C: `python -m examples.kernels.in_c`. It needs `cc`."""
 
 import ctypes
 import functools
 import subprocess
 import tempfile
 
-import numpy as np
-
 import opreg
-from examples.kernels.proving import has_scale_and_bias, prove
+from examples.kernels.proving import prove
 
-SOURCE = """
-void run(const float *x, const float *scale, const float *bias, float *restrict out,
-         long rows, long n, float epsilon) {
-    for (long row = 0; row < rows; row++, x += n, out += n) {
-        float sum = 0, squares = 0;
-        _Pragma("omp simd reduction(+: sum) simdlen(LANES)")
-        for (long i = 0; i < n; i++) sum += x[i];
-        float mean = sum / n;
-        _Pragma("omp simd reduction(+: squares) simdlen(LANES)")
-        for (long i = 0; i < n; i++) squares += (x[i] - mean) * (x[i] - mean);
-        float gain = 1 / __builtin_sqrtf(squares / n + epsilon);
-        for (long i = 0; i < n; i++) out[i] = (x[i] - mean) * gain * scale[i] + bias[i];
-    }
-}
-"""
-FLAGS = ["-O3", "-march=native", "-fopenmp-simd", "-fno-math-errno", "-shared", "-fPIC", "-xc", "-"]
+SOURCE = """#include <math.h>
+void gelu(const float *x, float *out, long n) {
+    for (long i = 0; i < n; i++) out[i] = x[i] < -20 ? 0 : .5f * x[i] * erfcf(x[i] * -M_SQRT1_2);
+}"""
 
 
 @functools.cache
-def compiled(lanes):
+def compiled(level):
     with tempfile.TemporaryDirectory() as folder:
-        command = ["cc", *FLAGS, f"-DLANES={lanes}", "-o", f"{folder}/kernel.so"]
-        subprocess.run(command, input=SOURCE, text=True, check=True)
-        run = ctypes.CDLL(f"{folder}/kernel.so").run
-    run.argtypes = [np.ctypeslib.ndpointer(np.float32)] * 4 + [ctypes.c_long] * 2 + [ctypes.c_float]
-    return run
+        flags = f"-O{level}", "-shared", "-fPIC", "-o", f"{folder}/gelu.so", "-xc", "-", "-lm"
+        subprocess.run(["cc", *flags], input=SOURCE, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/gelu.so").gelu
 
 
-@opreg.register_kernel(
-    "layer_norm",
-    "cpu",
-    dtypes=["float32"],
-    priority=10,
-    supports=has_scale_and_bias,
-    params={"lanes": (8, 16, 32)},
-)
-def in_c(ctx, x, scale, bias, *, epsilon, axis):
-    out, rows = ctx.output(), x.size // scale.size
-    compiled(ctx.params["lanes"])(x, scale, bias, out, rows, scale.size, epsilon)
+@opreg.register_kernel("gelu", "cpu", dtypes=["float32"], priority=10, params={"level": (2, 3)})
+def in_c(ctx, x):
+    compiled(ctx.params["level"])(x.ctypes, (out := ctx.output()).ctypes, ctypes.c_long(x.size))
     return out
 
 

@@ -1,44 +1,28 @@
-"""Layer norm in Triton: `python -m examples.kernels.in_triton`. It needs torch with CUDA."""
+"""`gelu` in Triton: `python -m examples.kernels.in_triton`. It needs torch with CUDA."""
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 import opreg
-from examples.kernels.proving import has_scale_and_bias, prove
+from examples.kernels.proving import prove
+
+OPTIONS = {"dtypes": ["float32"], "priority": 10, "capturable": True}
 
 
 @triton.jit
-def normalise_row(x, scale, bias, out, n, epsilon, BLOCK: tl.constexpr):
-    at, start = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64) * n
-    inside = at < n
-    row = tl.load(x + start + at, inside, 0.0)
-    centred = tl.where(inside, row - tl.sum(row) / n, 0.0)
-    standard = centred / tl.sqrt(tl.sum(centred * centred) / n + epsilon)
-    result = standard * tl.load(scale + at, inside) + tl.load(bias + at, inside)
-    tl.store(out + start + at, result, inside)
+def gelu(source, out, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(source + at, at < n)
+    tl.store(out + at, tl.where(x < -20, 0.0, 0.5 * x * libdevice.erfc(x * -(0.5**0.5))), at < n)
 
 
-def fits_a_block(ctx, x, scale, bias, **attrs):
-    if scale and scale.size > 8192:
-        return "takes rows of up to 8192"
-    return has_scale_and_bias(ctx, x, scale, bias)
-
-
-@opreg.register_kernel(
-    "layer_norm",
-    "cuda",
-    dtypes=["float32"],
-    priority=10,
-    supports=fits_a_block,
-    capturable=True,
-    params={"warps": (4, 1, 8)},
-)
-def in_triton(ctx, x, scale, bias, *, epsilon, axis):
-    out, n = ctx.output(), scale.size
-    block, warps = triton.next_power_of_2(n), ctx.params["warps"]
+@opreg.register_kernel("gelu", "cuda", params={"block": (256, 64, 1024)}, **OPTIONS)
+def in_triton(ctx, x):
+    out, block = ctx.output(), ctx.params["block"]
     with torch.cuda.stream(torch.cuda.get_stream_from_external(int(ctx.stream.handle))):
-        normalise_row[(x.size // n,)](x, scale, bias, out, n, epsilon, block, num_warps=warps)
+        gelu[(triton.cdiv(x.size, block),)](x, out, x.size, block)
     return out
 
 

@@ -10,10 +10,6 @@ import numpy as np
 import opreg
 
 
-def has_scale_and_bias(ctx, x, scale, bias, **attrs):
-    return None if scale and bias else "needs a scale and a bias"
-
-
 def minilm():
     from huggingface_hub import hf_hub_download
 
@@ -27,9 +23,9 @@ def prove(kernel, backend):
     inputs = [ids, np.ones_like(ids), np.zeros_like(ids)][: len(model.inputs)]
 
     print("Checked:", repr(opreg.testing.check_kernel(kernel)))
-    calls = opreg.record(model, *inputs)["layer_norm"]
+    calls = opreg.record(model, *inputs)["gelu"]
     print("On the model's calls:", repr(opreg.testing.check_kernel(kernel, samples=calls)))
-    print(opreg.bench("layer_norm", *calls[0].inputs, **calls[0].attrs, backend=backend))
+    print(opreg.bench("gelu", *calls[0].inputs, backend=backend))
 
     print(opreg.profile(model, *inputs))
     (expected,) = opreg.load(path, backend="reference")(*inputs)

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize(
     ("name", "variant"),
-    [("in_c", "lanes=16"), ("in_triton", "warps=8"), ("in_cuda_cpp", "warps=8")],
+    [("in_c", "level=3"), ("in_triton", "block=64"), ("in_cuda_cpp", "block=64")],
 )
 def test_an_example(name, variant, tmp_path):
     if name == "in_c" and not shutil.which("cc"):

@@ -2,6 +2,7 @@
 
 import sys
 from base64 import b64decode
+from functools import partial
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -10,6 +11,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
+from toy_device import add_toy_backend
 
 import opreg
 from opreg import ops
@@ -137,3 +139,39 @@ def test_a_report_names_the_library_that_it_lacks(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "jinja2", None)
     with pytest.raises(opreg.OpregError, match="needs jinja2"):
         opreg.profile(int).save(tmp_path / "report.html")
+
+
+def test_runs_share_out_marks_that_would_slow_a_device_graph(registry, monkeypatch):
+    """On a clock of the test's own, where `add` takes 3 ms, `tanh` 1 ms and a mark 0.5 ms."""
+    toy, now = add_toy_backend(registry), [0.0]
+    queue, costs = toy.queue, {np.add: 3e-3, np.tanh: 1e-3}
+
+    def timed(function, *memories):
+        function(*memories)
+        now[0] += costs.get(function, 0)
+
+    class Event(opreg.devices.Event):
+        def note(self):
+            self.moment, now[0] = now[0], now[0] + 5e-4
+
+        def record(self):
+            queue(self.note)
+
+        def since(self, earlier):
+            return self.moment - earlier.moment
+
+    monkeypatch.setattr(toy, "queue", lambda function, *x: queue(partial(timed, function), *x))
+    monkeypatch.setattr(type(toy), "event", lambda self: Event(self), raising=False)
+    monkeypatch.setattr(measuring, "perf_counter", lambda: now[0])
+
+    def chain(x):
+        for _ in range(20):
+            x = registry.dispatch("tanh", registry.dispatch("add", x, x))
+        return x
+
+    profile = registry.profile(registry.capture(chain), registry.tensor(ones(4), "toy"))
+    assert profile.unprofiled_time == pytest.approx(80e-3)
+    assert profile.time < 1.03 * profile.unprofiled_time
+    times = [step.time for step in profile.steps[:-1]]
+    assert times == pytest.approx([3e-3, 1e-3] * 20, abs=5.1e-4)
+    assert sum(times) == pytest.approx(80e-3, rel=0.02)

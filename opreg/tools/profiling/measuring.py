@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from opreg.devices.core import Device, outline
 from opreg.dispatching.dispatcher import Dispatcher
@@ -19,9 +19,17 @@ from opreg.tools.profiling.peaks import Peak, measure_peak
 from opreg.tools.profiling.picture import picture
 from opreg.tools.profiling.profile import Profile
 from opreg.tools.profiling.rows import Row, total
-from opreg.tools.profiling.stopwatch import Lap, Stopwatch, Work
+from opreg.tools.profiling.stopwatch import Lap, Stopwatch, Work, stitched
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 1, 3, 30
+_TOLERATED = 0.02  # what marks may add to a run's time
+_TURNS = 4, 24  # the runs that otherwise share them out: these if that is enough, or else those
+
+
+class _Watched(NamedTuple):
+    time: float
+    laps: list[Lap]
+    stopwatch: Stopwatch
 
 
 def profile(dispatcher: Dispatcher, run: Callable[[], Any]) -> Profile:
@@ -34,19 +42,26 @@ def profile(dispatcher: Dispatcher, run: Callable[[], Any]) -> Profile:
             device.synchronize()
         return perf_counter() - start
 
+    def fastest(turn: int, turns: int) -> _Watched:
+        with observing(Stopwatch(turn, turns)):
+            seconds()  # a graph binds its kernels when a shape returns
+        watched, end = list[_Watched](), perf_counter() + 2 * _SECONDS / turns
+        while len(watched) < _FEWEST_RUNS or (len(watched) < _MOST_RUNS and perf_counter() < end):
+            plain.append(seconds())
+            with observing(Stopwatch(turn, turns)) as stopwatch:
+                watched.append(_Watched(seconds(), stopwatch.laps(), stopwatch))
+        return min(watched, key=lambda each: each.time)
+
     plain: list[float] = []
-    watched: list[tuple[float, list[Lap], Stopwatch]] = []
     with unobserved():
         with observing(Stopwatch()) as first:
             run()
         devices = {_device(lap.work) for lap in first.laps()}
-        with observing(Stopwatch()):
-            seconds()  # a graph binds its kernels when a shape returns
-        while len(plain) < _FEWEST_RUNS or (len(plain) < _MOST_RUNS and sum(plain) < _SECONDS):
-            plain.append(seconds())
-            with observing(Stopwatch()) as stopwatch:
-                watched.append((seconds(), stopwatch.laps(), stopwatch))
-        time, laps, stopwatch = min(watched, key=lambda each: each[0])
+        time, laps, stopwatch = fastest(0, 1)
+        if stopwatch.saw_one_device_graph and (cost := time / min(plain) - 1) > _TOLERATED:
+            turns = min(_TURNS[cost > _TURNS[0] * _TOLERATED], len(laps))
+            runs = [fastest(turn, turns) for turn in range(turns)]
+            time, laps = runs[(len(laps) - 1) % turns].time, stitched([x.laps for x in runs])
         peaks = _peaks(dispatcher, [lap.work for lap in laps if isinstance(lap.work, Plan)])
     rows = [_limited(_row(lap), lap.work, peaks) for lap in laps]
     by_step = _by_step(laps, rows)

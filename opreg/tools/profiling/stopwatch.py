@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import accumulate, count, groupby, pairwise
 from time import perf_counter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,6 +20,8 @@ from opreg.tools.profiling.host_events import HostEvent
 
 Work = Plan | tuple[Transform, ...]
 
+_SHORTEST = 1e-7  # seconds, for a step that is lost in the difference between two runs
+
 
 class Lap(NamedTuple):
     work: Work
@@ -28,15 +30,25 @@ class Lap(NamedTuple):
 
 
 class Stopwatch(Observer):
-    """A graph runs as it does unwatched, but for a mark after each step. Other calls are timed."""
+    """A graph runs as it does unwatched, but for a mark after each step. Other calls are timed.
+
+    With several `turns`, only the steps whose `turn` it is get one. Their laps then include the
+    steps since the last mark, and those have a time of 0.
+    """
 
     only_looks = True
 
-    def __init__(self) -> None:
+    def __init__(self, turn: int = 0, turns: int = 1) -> None:
+        self._turn = turn, turns
         self.schedules: dict[Schedule, None] = {}
         self._log: list[list[Lap]] = []
         self._unread: dict[_Marked, list[Lap]] = {}
         self._outermost: list[tuple[float, float]] = []
+
+    @property
+    def saw_one_device_graph(self) -> bool:
+        devices = {step.device for schedule in self.schedules for step in schedule.steps}
+        return len(self._log) == len(devices) == 1 and None not in devices
 
     def laps(self) -> list[Lap]:
         """Ask before the next run, which records the same events again."""
@@ -46,7 +58,7 @@ class Stopwatch(Observer):
 
     def on_schedule(self, schedule: Schedule, run: Callable[[Schedule], None]) -> None:
         self.schedules[schedule] = None
-        if not (marked := _marked(schedule)):
+        if not (marked := _marked(schedule, *self._turn)):
             return run(schedule)
         if marked in self._unread:
             self._read(marked)
@@ -84,39 +96,54 @@ def work_of(step: Step) -> Work:
 class _Marked:
     """All its events are on one device, so that its steps lie on one timeline."""
 
-    def __init__(self, schedule: Schedule, clock: Device) -> None:
-        self._events: list[tuple[Event, Step | None]] = []  # each with the step that it ends
+    def __init__(self, schedule: Schedule, clock: Device, turn: int, turns: int) -> None:
+        self._events: list[tuple[Event, list[Step]]] = []  # each with the steps that it ends
         steps: list[Step] = []
-        new_event = HostEvent if clock == HOST else clock.event
+        new_event, numbers = HostEvent if clock == HOST else clock.event, count()
 
-        def mark(ended: Step | None, device: Device | None) -> None:
+        def mark(ended: list[Step], device: Device | None) -> None:
             self._events.append((event := new_event(), ended))
             steps.append(Mark(event, device))
 
         for device, group in groupby(schedule.steps, lambda step: step.device):
-            if any(map(work_of, members := list(group))):
-                mark(None, device)  # a device graph first copies its inputs
+            if working := list(filter(work_of, members := list(group))):
+                mark([], device)  # a device graph first copies its inputs
+            ended = []
             for step in members:
                 steps.append(step)
                 if work_of(step):
-                    mark(step, device)
+                    ended.append(step)
+                    if next(numbers) % turns == turn or step is working[-1]:
+                        mark(ended, device)
+                        ended = []
         self.schedule = replace(schedule, steps=steps)
 
     def laps(self) -> Iterator[Lap]:
-        for (start, _), (end, step) in pairwise(self._events):
-            if step:
-                yield Lap(work_of(step), end.since(start), step)
+        for (start, _), (end, steps) in pairwise(self._events):
+            for step in steps:
+                yield Lap(work_of(step), end.since(start) if step is steps[-1] else 0, step)
 
 
-# Kept while the schedule is, so that profiling again binds no second program.
-_twins: WeakKeyDictionary[Schedule, _Marked | None] = WeakKeyDictionary()
+def stitched(turns: Sequence[Sequence[Lap]]) -> list[Lap]:
+    """From the laps of a run for each turn, each of which tells when its own steps had ended."""
+    ends = [list(accumulate(lap.time for lap in laps)) for laps in turns]
+    laps, before = [], 0.0
+    for at, lap in enumerate(turns[0]):
+        laps.append(lap._replace(time=max(ends[at % len(turns)][at] - before, _SHORTEST)))
+        before += laps[-1].time
+    return laps
 
 
-def _marked(schedule: Schedule) -> _Marked | None:
-    if schedule not in _twins:
+# Kept while the schedule is, so that profiling again binds no more programs.
+_twins: WeakKeyDictionary[Schedule, dict[tuple[int, int], _Marked | None]] = WeakKeyDictionary()
+
+
+def _marked(schedule: Schedule, turn: int, turns: int) -> _Marked | None:
+    twins = _twins.setdefault(schedule, {})
+    if (turn, turns) not in twins:
         clock = _clock(schedule)
-        _twins[schedule] = _Marked(schedule, clock) if clock else None
-    return _twins[schedule]
+        twins[turn, turns] = _Marked(schedule, clock, turn, turns) if clock else None
+    return twins[turn, turns]
 
 
 def _clock(schedule: Schedule) -> Device | None:
