@@ -28,7 +28,7 @@ def test_inspect_shows_the_ports_and_with_sizes_the_kernels(here):
     assert code == 0 and "mask: int64[?, ?]" in out and "attention" not in out
     found = json.loads(here("inspect", ENCODER, "1x4", "--backend", "cpu", "--json")[1])
     assert found["outputs"][1] == {"name": "fetch_name_1", "dtype": "float32", "shape": [None, 32]}
-    assert "attention" in [step["op"] for step in found["steps"]]
+    assert "packed_attention" in [step["op"] for step in found["steps"]]
 
 
 @pytest.mark.parametrize(
