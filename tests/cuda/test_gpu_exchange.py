@@ -179,6 +179,19 @@ def test_torch_waits_for_a_result_that_it_takes_by_the_array_interface(torch):
         assert (torch.as_tensor(interface_of(x + x), device="cuda").clone() == 4).all()
 
 
+def test_a_stream_is_forgotten_after_its_owner_destroyed_it(torch):
+    from cuda.bindings import driver
+
+    x = opreg.tensor(np.full(64, 3, np.float32), device="cuda")
+    _, doomed = driver.cuStreamCreate(0)
+    with backend.use_stream(int(doomed)):
+        assert (ops.relu(np.ones(64, np.float32), backend="cuda").numpy() == 1).all()
+    driver.cuStreamDestroy(doomed)
+    for _ in range(32):
+        with backend.use_stream(torch.cuda.Stream()):
+            assert ((x + x).numpy() == 6).all()
+
+
 def test_the_per_thread_stream_is_ordered_across_threads(torch):
     x = opreg.tensor(np.full(SIZE, 3, np.float32), device="cuda")
     (x + x).numpy(), (x - x).numpy()

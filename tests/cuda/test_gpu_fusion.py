@@ -94,7 +94,7 @@ def test_cudnn_waits_for_a_residual_that_the_launch_before_writes(first, batch, 
     residual, out = image(batch, 1024, 14, 14), image(batch, 1024, 14, 14)
 
     def block():
-        ops.multiply(residual, 0, out=residual)
+        ops.subtract(residual, residual, out=residual)
         ops.fused_conv2d(x, filters[0], bias, kernel=first, out=residual)
         attrs = {"strides": 2, "activation": "relu", "kernel": "cudnn"}
         ops.fused_conv2d(y, filters[1], bias, residual, out=out, **attrs)

@@ -50,7 +50,7 @@ class Recording(Captive):
     def give_back(self, address: int, size: int) -> None:
         self.spares.setdefault(size, []).append(address)
 
-    def free_spares(self) -> None:
+    def abandon_spares(self) -> None:
         """Its blocks go with `used`."""
 
     def host(self, memory: Memory) -> None:

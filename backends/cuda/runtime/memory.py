@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -58,8 +58,9 @@ class Allocator:
         request = (cu.cuMemAllocFromPoolAsync, max(size, 1), self.gpu.pool, stream.native)
         with suppress(OutOfMemoryError):
             return int(self.gpu.call(*request))
+        stream.free_spares()
         for each in list(self.streams):
-            each.free_spares()
+            each.abandon_spares()
         self._free_exported()
         self.gpu.call(cu.cuMemPoolTrimTo, self.gpu.pool, 0)
         try:
@@ -71,6 +72,11 @@ class Allocator:
                 f"cuda:{self.gpu.index} is out of memory: {size / 2**30:.2f} GiB were asked for, "
                 f"and {free / 2**30:.2f} of {total / 2**30:.2f} GiB are free"
             ) from None
+
+    def free_later(self, address: int, size: int) -> None:
+        """After the next wait for the whole GPU."""
+        self.exported.append(address)
+        self.exported_bytes += size
 
     def settle(self) -> None:
         """Let go of what no longer has to wait."""
@@ -156,12 +162,21 @@ class Stream:
         self.spares.setdefault(size, []).append(address)
         self.spare_bytes += size
 
-    def free_spares(self) -> None:
+    def _spares_drained(self) -> Iterator[tuple[int, int]]:
         spares, self.spares, self.spare_bytes = self.spares, {}, 0
-        for addresses in list(spares.values()):
+        for size, addresses in list(spares.items()):
             with suppress(IndexError):
                 while True:
-                    self.gpu.call(cu.cuMemFreeAsync, addresses.pop(), self.native)
+                    yield addresses.pop(), size
+
+    def free_spares(self) -> None:
+        for address, _ in self._spares_drained():
+            self.gpu.call(cu.cuMemFreeAsync, address, self.native)
+
+    def abandon_spares(self) -> None:
+        """Without using the handle, since the driver crashes on one that has been destroyed."""
+        for block in self._spares_drained():
+            self.allocator.free_later(*block)
 
     def claim(self, user: object, arrays: Sequence[Resident | None]) -> list[int]:
         """The addresses of arrays that `user`, a kernel or a plan, will use on this stream."""
@@ -205,8 +220,7 @@ class Stream:
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if not is_finalizing():
-            with suppress(CudaError):
-                self.free_spares()
+            self.abandon_spares()
 
 
 class Memory:
@@ -221,8 +235,7 @@ class Memory:
 
     def release(self) -> None:
         if self.is_exported and type(self.home) is Stream:
-            self.home.allocator.exported.append(self.address)
-            self.home.allocator.exported_bytes += self.size
+            self.home.allocator.free_later(self.address, self.size)
         else:
             self.home.give_back(self.address, self.size)
 
