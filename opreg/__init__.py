@@ -36,7 +36,6 @@ from opreg.registry import Registry
 from opreg.registry import default_registry as _default
 from opreg.tensors import hooks as _hooks
 from opreg.tensors.core import Tensor, constant, tensor
-from opreg.tools.tracing import trace
 
 _sys.meta_path.append(_Finder())
 _hooks.dispatch = _default.dispatcher.dispatch
@@ -60,6 +59,7 @@ record = _default.record
 register_backend = _default.register_backend
 register_kernel = _default.register_kernel
 register_pattern = _default.register_pattern
+trace = _default.trace
 tune = _default.tune
 use = _default.use
 

@@ -7,7 +7,6 @@ from functools import lru_cache
 from itertools import groupby
 from math import prod
 from operator import itemgetter
-from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,8 @@ from opreg.errors import RegistrationError, UnknownNameError, unknown
 
 Shape = tuple[int, ...]
 Blocks = tuple[tuple[int, int], ...]
+
+_LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
 class Layout(str):
@@ -186,7 +187,7 @@ def register_layout(
     """
     block = dict(block or {})
     order = axes if order is None else order
-    if not 0 < len(set(axes)) == len(axes) <= len(ascii_lowercase):
+    if not 0 < len(set(axes)) == len(axes) <= len(_LETTERS):
         raise RegistrationError(f"[{name}] expected a letter for each of its axes, got {axes!r}")
     if sorted(order) != sorted(axes):
         raise RegistrationError(f"[{name}] expected an order of the letters {axes}, got {order!r}")
@@ -233,8 +234,8 @@ def _completed(order: list[int], shape: Shape) -> Layout:
 
 def _tag(order: Sequence[int], blocks: Mapping[int, int]) -> str:
     """Spell a layout that has no name as oneDNN would: `adbc`, `aDbc16d`."""
-    outer = (ascii_lowercase[a].upper() if a in blocks else ascii_lowercase[a] for a in order)
-    inner = (f"{size}{ascii_lowercase[axis]}" for axis, size in blocks.items())
+    outer = (_LETTERS[a].upper() if a in blocks else _LETTERS[a] for a in order)
+    inner = (f"{size}{_LETTERS[axis]}" for axis, size in blocks.items())
     return "".join((*outer, *inner))
 
 

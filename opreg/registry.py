@@ -5,9 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from difflib import get_close_matches
 from functools import partial
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 from opreg import observers
@@ -25,9 +23,7 @@ from opreg.layouts import register_layout
 from opreg.op.definition import Definition, F, Op, OpFunction, P
 from opreg.op.elementwise import elementwise_op
 from opreg.op.origins import Origin
-from opreg.op.pattern import Pattern
 from opreg.tensors.core import Tensor, constant, tensor
-from opreg.tools import tracing
 
 if TYPE_CHECKING:
     from opreg.dispatching.explanation import Explanation
@@ -40,6 +36,7 @@ if TYPE_CHECKING:
     from opreg.tools.closeness import Tolerances
     from opreg.tools.comparing import Comparison
     from opreg.tools.profiling.profile import Profile
+    from opreg.tools.tracing import Trace
     from opreg.tools.tuning.bench import Timings
     from opreg.tools.tuning.tune import Tuning
     from opreg.tools.workload import Workload
@@ -51,7 +48,6 @@ class Registry:
     """Ops, kernels, backends and configuration. A new one starts with the built-in ones alone."""
 
     register_layout = staticmethod(register_layout)
-    trace = staticmethod(tracing.trace)
 
     def __init__(self) -> None:
         self.dispatcher = Dispatcher(_searched)
@@ -191,6 +187,8 @@ class Registry:
         The decorated function has the same parameters. So has `supports`, less `call`: it sees
         specs, and returns None or why it declines.
         """
+        from opreg.op.pattern import Pattern
+
         if not callable(find):
             raise RegistrationError(f"expected a function that calls the ops to find, got {find!r}")
 
@@ -236,6 +234,13 @@ class Registry:
         definition = self.dispatcher.op(op)
         arguments = definition.arguments(*inputs, **attrs)
         return Explanation(self.dispatcher.select(definition, *arguments))
+
+    @staticmethod
+    def trace() -> AbstractContextManager[Trace]:
+        """Record every op that this thread or task runs, in any registry, waiting for devices."""
+        from opreg.tools.tracing import trace
+
+        return trace()
 
     def kernels(self, op: str | None = None, backend: str | None = None) -> list[Kernel]:
         """The registered kernels. A backend that cannot run here has loaded none of its own."""
@@ -393,6 +398,8 @@ class Registry:
         try:
             name = self.dispatcher.scope().resolve(backend)[0]
         except UnknownNameError:
+            from difflib import get_close_matches
+
             names = self.dispatcher.scope().backend_names
             if origin.importing in ("__main__", "") or get_close_matches(backend, names, 1, 0.87):
                 raise
@@ -411,6 +418,8 @@ class DefaultRegistry(Registry):
         self.dispatcher = DefaultDispatcher(_searched)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from pkgutil import resolve_name
+
         return resolve_name, ("opreg:_default",)  # so `opreg.dispatch` can go to a worker
 
 

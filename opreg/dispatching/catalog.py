@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from types import ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from opreg.cache import writing
 from opreg.dispatching.interrupts import uninterrupted
@@ -18,8 +18,10 @@ from opreg.kernel.variants import Params, variants
 from opreg.layouts import as_layout
 from opreg.op.definition import Op
 from opreg.op.origins import Origin
-from opreg.op.pattern import Pattern
 from opreg.op.spellings import our_ops
+
+if TYPE_CHECKING:
+    from opreg.op.pattern import Pattern
 
 # True while ops or a backend load on first use. No plan can have seen them, so plans stay valid.
 loading: ContextVar[bool] = ContextVar("loading", default=False)

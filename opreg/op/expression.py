@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from pkgutil import resolve_name
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -106,4 +105,6 @@ class Expr:
 
 
 def _restored(op: str, args: Sequence[Expr | Scalar], attrs: Attrs) -> Expr:
+    from pkgutil import resolve_name
+
     return Expr.apply(resolve_name(op), *args, **attrs)

@@ -122,7 +122,6 @@ class Trace(Observer):
 
 
 def trace() -> AbstractContextManager[Trace]:
-    """Record every op that this thread or task runs, in any registry. Devices are waited for."""
     return observing(Trace())
 
 
