@@ -30,21 +30,31 @@ def chain(x: opreg.Tensor) -> opreg.Tensor:
     return x
 
 
+def unprepared(ctx: opreg.Context, *inputs: object, **attrs: object) -> np.ndarray:
+    return ctx.output()
+
+
 def new_shapes() -> Iterator[Row]:
-    """What the first call with a shape costs beyond the second."""
+    """What the first call with a shape costs beyond the second.
+
+    Winograd's kernel has much to work out, so `conv2d` also runs with one that has nothing.
+    """
+    bare = opreg.Registry()
+    bare.register_kernel("conv2d", "onednn", "NHWC", priority=1)(unprepared)
     filter, weight = (opreg.constant(np.ones(each, "f")) for each in ((16, 16, 3, 3), (16, 16)))
     calls = {
         "add": lambda x: ops.add(x, x),
         "linear": lambda x: ops.linear(x, weight),
+        "conv2d less its kernel's set-up": lambda x: bare.dispatch("conv2d", x, filter),
         "conv2d": lambda x: ops.conv2d(x, filter),
     }
     for name, call in calls.items():
-        costs, layout = [], "NHWC" if name == "conv2d" else "NCHW"
+        costs, layout = [], "NHWC" if "conv2d" in name else "NCHW"
         for height in range(3, 300):
             x = opreg.tensor(np.ones((1, 16, height, 16), "f"), layout=layout)
             first, second = (timeit(partial(call, x), number=1) for _ in range(2))
             costs.append(first - second)
-        yield Row(f"{name} with a new shape", "0.1 ms", median(costs), 1e-4, 1)
+        yield Row(f"a new shape: {name}", "0.1 ms", median(costs), 1e-4, 1)
 
 
 def measure() -> Iterator[Row]:

@@ -8,8 +8,9 @@ import numpy as np
 from opreg import Context, Spec
 from opreg.backends.cpu.device import packer
 from opreg.backends.cpu.fusion import Convolve, Epilogue, Geometry, finish, register_convolution
-from opreg.backends.cpu.jit import Input, Loop, Output
+from opreg.backends.cpu.jit import Input, Loop, Output, inline
 from opreg.backends.cpu.simd import (
+    Vector,
     at,
     full,
     lanes,
@@ -24,6 +25,52 @@ from opreg.backends.cpu.simd import (
 from opreg.backends.cpu.windows import load_tap, pixel, windows_reaching
 
 _STRIP_ROWS = 64
+
+
+@inline
+def _plus_row(total: Vector, pixels: tuple[Vector, Vector, Vector], weights: Any) -> Vector:
+    total = multiply_add(pixels[0], weights[0], total)
+    return multiply_add(pixels[2], weights[2], multiply_add(pixels[1], weights[1], total))
+
+
+@Loop
+def _planes_3x3(
+    start: int,
+    stop: int,
+    x: Input,
+    filter: Input,
+    out: Output,
+    bias: Input,
+    epilogue: Epilogue,
+    geometry: Geometry,
+) -> None:
+    """Down a strip one vector wide, reading each row once for the three windows that it is in."""
+    rows, columns, channels, _, _ = geometry
+    width = columns.windows
+    for plane in range(start, stop):
+        w, initial = at(filter, plane % channels), full(x, bias[plane % channels])
+        upper, middle, lower = (w[0], w[1], w[2]), (w[3], w[4], w[5]), (w[6], w[7], w[8])
+        for top in range(0, rows.windows, _STRIP_ROWS):
+            bottom = min(top + _STRIP_ROWS, rows.windows)
+            for z in range(0, width, lanes(x)):
+                older = newer = initial
+                for y in range(top - 2, bottom):
+                    h, total = pixel(rows, y, 2), older
+                    older, newer = newer, initial
+                    if 0 <= h < rows.size:
+                        row = at(x, 0, plane, h)
+                        prefetch(at(row, rows.size * columns.size + z))
+                        left = load_tap(row, columns, z, 0, 0.0)
+                        centre = load_tap(row, columns, z, 1, 0.0)
+                        pixels = left, centre, load_tap(row, columns, z, 2, 0.0)
+                        total = _plus_row(total, pixels, lower)
+                        older = _plus_row(older, pixels, middle)
+                        newer = _plus_row(newer, pixels, upper)
+                    if y >= top:
+                        place = at(out, (plane * rows.windows + y) * width + z)
+                        prefetch(at(place, rows.windows * width))
+                        store_first(place, total, width - z)
+            finish(epilogue, (plane * rows.windows + top) * width, (bottom - top) * width)
 
 
 @Loop
@@ -109,6 +156,9 @@ def _is_depthwise(ctx: Context, input: Spec, filter: Spec, *_: Any, **attrs: Any
 @register_convolution("depthwise", "NCHW", _is_depthwise)
 def depthwise_planes(ctx: Context, x: Spec, geometry: Geometry) -> Convolve:
     tasks, work = x.shape[0] * geometry.groups, ctx.outputs[0].size * geometry.depth // 2
+    rows, columns = geometry.rows, geometry.columns
+    if (rows.kernel, columns.kernel, rows.stride, rows.dilation) == (3, 3, 1, 1):
+        return lambda ctx, *args: _planes_3x3(tasks, work, *args, geometry)
 
     def convolve(ctx: Context, x: np.ndarray, *args: Any) -> None:
         sums = partial(ctx.empty, (_STRIP_ROWS, lanes_of(x.dtype)), x.dtype)

@@ -1,4 +1,4 @@
-"""The generated convolutions and pools of `backends/host`, for float32 in NHWC."""
+"""The generated convolutions and pools of `backends/host`, for float32."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,6 +6,7 @@ from typing import Any
 
 from opreg import Context, Spec, register_kernel
 from opreg.backends.cpu.fusion import CONVOLUTIONS
+from opreg.backends.cpu.through_nhwc import through_nhwc
 from opreg.backends.host import winograd
 from opreg.backends.host.tiled import convolutions, pooling
 
@@ -21,4 +22,6 @@ def minimal_filtering(
 for _op in CONVOLUTIONS:
     _kernel(_op, **winograd.PROPERTIES)(minimal_filtering)
     _kernel(_op, name="tiled", args=convolutions.as_colours_lie)(convolutions.convolution)
+    _kernel(_op, layout="NCHW", name="minimal_filtering")(through_nhwc(minimal_filtering))
+    _kernel(_op, layout="NCHW", name="tiled")(through_nhwc(convolutions.convolution))
 _kernel("pool2d", name="tiled")(pooling.pool)
