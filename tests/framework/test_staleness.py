@@ -126,6 +126,7 @@ def test_define_op_keeps_a_reference_given_with_the_function(registry):
 
 
 def test_ctrl_c_waits_for_a_backend_to_load(registry, configure, tmp_path, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     (tmp_path / "slow_backend.py").write_text(
         f"import opreg, os\nos.kill({os.getpid()}, {int(signal.SIGINT)})\n"
         "class Slow(opreg.Backend): pass\n"

@@ -49,7 +49,7 @@ def test_a_transformer():
     model = models.randomised(models.Transformer()).cuda()
     trace = check(compiled(model), model, torch.randint(100, (2, 7), device="cuda"))
     assert not left_in_torch(trace)
-    assert ops_in(trace)["attention"] == 2
+    assert ops_in(trace)["packed_attention"] == 2
 
 
 def test_new_weights_sizes_and_layouts(small, strict):

@@ -68,7 +68,7 @@ def test_a_transformer_runs_whole(strict):
     fast = compiled(model, dynamic=True, backend=HOST)
     for shape in ((2, 7), (3, 5)):
         trace = check(fast, model, torch.randint(100, shape))
-        assert ops_in(trace)["attention"] == 2
+        assert ops_in(trace)["packed_attention"] == 2
 
 
 @pytest.mark.parametrize("freeze", [False, True])
