@@ -18,6 +18,7 @@ from opreg.op.symbolic import BOOL
 
 _ADDRESS, _VOID = I8.as_pointer(), ir.VoidType()
 _INT64 = np.dtype(np.int64)
+_REGISTERS = {32: "avx", 64: "avx512f"}
 
 
 class Code:
@@ -142,6 +143,18 @@ class Code:
     def when(self, condition: Number, likely: bool | None = None) -> Iterator[None]:
         with self.builder.if_then(condition.raw, likely):
             yield
+
+    def by_now(self, vector: Number) -> Number:
+        """`vector`, computed before any later load.
+
+        Left alone, LLVM may load far ahead of a tile's sums, and spill them.
+        """
+        feature = _REGISTERS.get(vector.lanes * vector.dtype.itemsize)
+        if not (feature and machine.has(feature)):
+            return vector
+        kind = ir.FunctionType(vector.raw.type, [vector.raw.type])
+        raw = self.builder.asm(kind, "", "=v,0", [vector.raw], side_effect=True)
+        return Value(self.builder, raw, vector.dtype)
 
     def finish(self) -> str:
         self.builder.ret_void()

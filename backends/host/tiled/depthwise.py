@@ -173,6 +173,6 @@ class _Strips:
             for at, pairs in enumerate(self._uses.values()):
                 vector = code.pointer(addresses[at], np.float32).load(channel, mask).shuffle(lanes)
                 for pixel, tap in pairs:
-                    sums[pixel] = vector.fma(factors[tap], sums[pixel])
+                    sums[pixel] = code.by_now(vector.fma(factors[tap], sums[pixel]))
         for total, value in zip(totals, sums, strict=True):
             total.value = value

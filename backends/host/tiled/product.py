@@ -296,9 +296,10 @@ def multiply(
         for step in range(count):
             factors = [lines.load(step * width + at) for at in range(0, width, lanes)]
             place = (offsets + first)[step] if offsets else step
-            elements = (row[place].broadcast(lanes) for row in rows)  # each when it is needed
-            terms = ((element, factor) for element in elements for factor in factors)
-            sums = [x.fma(factor, total) for (x, factor), total in zip(terms, sums, strict=True)]
+            for at, row in zip(range(0, len(sums), len(factors)), rows, strict=True):
+                element = row[place].broadcast(lanes)
+                for own, factor in enumerate(factors, at):
+                    sums[own] = code.by_now(element.fma(factor, sums[own]))
         for total, value in zip(totals, sums, strict=True):
             total.value = value
 
