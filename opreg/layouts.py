@@ -70,9 +70,14 @@ class Layout(str):
         """Whether a tensor of `shape` is stored alike in both layouts, as when C or H*W is 1."""
         if self is other or (self.is_plain and other.is_plain):
             return True
+        if not (self.blocks or other.blocks):
+            return self._long_axes(shape) == other._long_axes(shape)
         if self.spare_lanes(shape) or other.spare_lanes(shape):
             return (self.order, self.blocks) == (other.order, other.blocks)
         return self._runs(shape) == other._runs(shape)
+
+    def _long_axes(self, shape: Shape) -> list[int]:
+        return [axis for axis in self.order or range(len(shape)) if shape[axis] != 1]
 
     def _runs(self, shape: Shape) -> list[tuple[int, int]]:
         """The logical axis and size of each physical axis, but for sizes of 1 and needless cuts."""
