@@ -202,7 +202,7 @@ def test_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         trace = check(fast, model, x, share=4e-2)
         assert len(opreg.torch.explain(fast, x)) == 1
-    products = [call for call in trace.calls if call.op in ("fused_conv2d", "packed_attention")]
+    products = [call for call in trace.calls if call.op.endswith(("fused_conv2d", "attention"))]
     assert [call.inputs[0].dtype.name for call in products] == ["bfloat16", "bfloat16", "float32"]
 
 
