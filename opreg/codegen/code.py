@@ -18,7 +18,7 @@ from opreg.op.symbolic import BOOL
 
 _ADDRESS, _VOID = I8.as_pointer(), ir.VoidType()
 _INT64 = np.dtype(np.int64)
-_REGISTERS = {32: "avx", 64: "avx512f"}
+_REGISTERS = {32: "avx", 64: "avx512f"}  # by bytes; a kernel's vector may span several
 
 
 class Code:

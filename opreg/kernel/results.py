@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,7 @@ def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left:
     adopt, shape, dtype = left.device.adopt, left.physical_shape, left.dtype
     wanted = promised(site, index, left, home)
     steps = []
-    if left.layout.blocks and left.size and left.layout.spare_lanes(left.shape):
+    if left.size and left.layout.spare_lanes(left.shape):
         steps.append(left.device.prepare_lane_clearing(left))
     if wanted != left:
         steps.append(Conversion(left, wanted, call.op.output_name(index)))
@@ -76,7 +75,7 @@ def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left:
         return finish(array, inputs)
 
     is_usual = type(left.device).adopt is HostDevice.adopt and not steps
-    return finish_quickly if is_usual and prod(shape) * dtype.itemsize < MIN_BYTES else finish
+    return finish_quickly if is_usual and left.nbytes < MIN_BYTES else finish
 
 
 def _wrong(kernel: Kernel, got: str, expected: str) -> KernelResultError:

@@ -66,7 +66,8 @@ def test_a_pass(make):
     with opreg.trace() as trace:
         got = compiled(model)(**inputs, use_cache=False).logits
     torch.testing.assert_close(got, want, rtol=0, atol=1e-4 * want.abs().max())
-    assert {"attention", "packed_attention"} & {call.op for call in trace.calls}
+    attention = "packed_attention" if make is gpt2 else "attention"
+    assert attention in {call.op for call in trace.calls}
 
 
 @pytest.mark.parametrize(
