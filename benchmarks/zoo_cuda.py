@@ -8,7 +8,6 @@ side, each in its own process, and are then timed one at a time. MODELS narrows 
 import copy
 import multiprocessing
 import os
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -49,18 +48,14 @@ def contenders(name: str, batch: int) -> tuple[dict[str, Callable[[], Any]], tor
     return {who: partial(each, *inputs) for who, each in models.items()}, exact
 
 
-def warmed_up(
-    who: str, call: Callable[[], Any], exact: torch.Tensor, allowed: float
-) -> tuple[float, float]:
-    """The seconds of its first call, and the MB that it needs beside the model's weights."""
-    before, start = memory_in_use(), time.perf_counter()
-    results = [call().clone()]
-    seconds = time.perf_counter() - start
-    results += [call().clone() for _ in range(3)]  # a graph is recorded on a later call
+def warmed_up(who: str, call: Callable[[], Any], exact: torch.Tensor, allowed: float) -> float:
+    """The MB that it needs beside the model's weights."""
+    before = memory_in_use()
+    results = [call().clone() for _ in range(4)]  # a graph is recorded on a later call
     errors = [float((each - exact).abs().max()) for each in results]
     assert all(error <= allowed for error in errors), f"{who} is off by {errors}, of {allowed}"
     results.clear()
-    return seconds, (peak_memory(call) - before) / 1e6
+    return (peak_memory(call) - before) / 1e6
 
 
 def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Row]:
@@ -91,10 +86,9 @@ def measure_case(name: str, batch: int, all_compiled: Any, turn: Any) -> list[Ro
         rows.append(Row(case, f"ours, {LIVE}", ours, times[LIVE]))
     if MODES:
         best = min(MODES, key=times.__getitem__)
-        first, memory = zip(costs[OURS], costs[MODES[0]], strict=True)
+        memory = costs[OURS], costs[MODES[0]]
         rows += [
             Row(case, INDUCTOR, ours, times[best], 0.75),
-            Row(case, "inductor's first call", *first, 1),
             Row(case, "inductor's memory", *(each + weights for each in memory), 1 / 1.2, "MB"),
         ]
     return rows

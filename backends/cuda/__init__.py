@@ -18,9 +18,12 @@ _KERNEL_MODULES = (
     "vendor.first_layer",  # before "convolution", to win a tie with it
     "attention.by_query",
     "attention.tiled",
+    "banded_convolution",
     "convolution",
     "corner_pooling",
     "elementwise",
+    "first_layer",
+    "group_slabs",
     "grouped_convolution",
     "indexing",
     "integer_products",

@@ -23,6 +23,7 @@ AS_THE_INPUT = ("BROADCAST", "PLAIN")  # the same, for a result of another shape
 
 BUSY_THREADS = 1 << 17  # about what it takes to keep a large GPU's memory busy
 MOST_PREFETCHED = 16 << 20  # bytes, well within the cache
+KEPT_SHARED = 10 << 10  # the bytes of a block's shared memory that sums and the driver take
 
 
 def kernel(*ops: str, **options: Any) -> Callable[[F], F]:
@@ -57,6 +58,12 @@ def prefetching(config: Config, weight_bytes: int) -> Config:
 def options_for(ctx: Context, count: int, team: int) -> dict[str, Any]:
     """Those of a launch whose teams only stream through memory, which takes many threads."""
     return {"together": int(team), "config": narrowed(ctx, count, Config(blocks=4))}
+
+
+def room_to_stage(ctx: Context) -> int:
+    """The bytes that a block may copy to shared memory, if another is to work while it waits."""
+    device: Any = ctx.device
+    return device.shared_bytes // 2 - KEPT_SHARED if device.capability >= (8, 0) else 0
 
 
 def prepare_checked(ctx: Context, body: Any, count: int, *arguments: Any, **options: Any) -> Run:
@@ -98,7 +105,11 @@ def runner(ctx: Context, launch: Run, *, unread: int = 0, tables: Sequence[np.nd
         launch(*inputs[unread:], *uploaded, *outputs)
         return outputs
 
-    return run if len(ctx.outputs) == 1 else run_with_indices
+    if len(ctx.outputs) > 1:
+        return run_with_indices
+    if hasattr(launch, "maker_of") and not unread and not tables and all(ctx.inputs):
+        vars(run)["for_call"] = launch.maker_of(ctx.outputs[0], len(ctx.inputs))
+    return run
 
 
 def raw(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -4,7 +4,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from opreg import Arg, Context, Key, Layout, Spec
-from opreg.backends.cuda.epilogues import Epilogue
+from opreg.backends.cuda.epilogues import SUMS, Epilogue
 from opreg.backends.cuda.language import Fixed
 from opreg.backends.cuda.launching import Run, kernel
 from opreg.backends.cuda.product_form import matrix_element
@@ -15,6 +15,7 @@ from opreg.layouts import PLAIN
 
 PRODUCTS = ("matmul", "linear", "linear_with_epilogue")
 _LIMITS = Limits(usual=128, narrow=384, few_columns=128, awkward=1024, split_loads=7 << 20)
+_FEW_ROWS = 32  # as in decoding, where the gain is large
 
 
 class Factors(NamedTuple):
@@ -76,8 +77,12 @@ def form_of(ctx: Context, attrs: Any) -> tuple[tuple[Any, Any], Product, list[Di
 
 def _leads(ctx: Context, x: Spec, *others: Any, **attrs: Any) -> str | None:
     _, product, batches = form_of(ctx, attrs)
-    batch = prod(each.size for each in batches)
-    return libraries_lead(ctx, x, product, batch, Epilogue.of(ctx, attrs), _LIMITS)
+    batch, epilogue = prod(each.size for each in batches), Epilogue.of(ctx, attrs)
+    given, taken = ctx.given[1], ctx.inputs[1]
+    is_doubled = given.constant and given.device == taken.device and given.layout != taken.layout
+    if is_doubled and product.rows > _FEW_ROWS and epilogue.expression is SUMS:
+        return "would keep a turned copy of the weights, for little gain"
+    return libraries_lead(ctx, x, product, batch, epilogue, _LIMITS)
 
 
 @kernel(*PRODUCTS, name="light", args=_dense_along_depth, priority=PRIORITY, supports=_leads)

@@ -10,11 +10,13 @@ import numpy as np
 from opreg import Context, Declined, Spec
 from opreg.backends.cuda.language import (
     MATHS,
+    ZEROS,
     Fixed,
     Formula,
     Pointer,
     Value,
     add,
+    fetch,
     fill,
     inline,
     like,
@@ -22,6 +24,7 @@ from opreg.backends.cuda.language import (
     smaller,
     unrolled,
 )
+from opreg.backends.cuda.language.matrices import has_tensor_cores
 from opreg.backends.cuda.launching import (
     IMAGE_LAYOUTS,
     PLAIN_OR_NHWC,
@@ -41,6 +44,7 @@ NOWHERE = 2**62
 POSITION = np.dtype(np.int64)
 
 truncated_quotient = MATHS["quotient"]
+quick_maximum, quick_minimum = MATHS["quick_maximum"], MATHS["quick_minimum"]
 
 
 @inline
@@ -56,6 +60,16 @@ def maximum(x: Value, y: Value) -> Value:
 @inline
 def minimum(x: Value, y: Value) -> Value:
     return x if (x < y) | (x != x) else y
+
+
+@inline
+def _single_maximum(x: Value, y: Value) -> Value:
+    return quick_maximum(x, y)
+
+
+@inline
+def _single_minimum(x: Value, y: Value) -> Value:
+    return quick_minimum(x, y)
 
 
 @inline
@@ -124,31 +138,30 @@ def _find(
         read_round(values, x + start, first, end, lines)
         for load in unrolled(LOADS):
             along = first + load * lines.hop
-            if along < end:
-                for at in unrolled(lines.kept):
-                    top = like(identity, values[load * lines.lanes + at])
-                    for lane in unrolled(lines.run - 1):
-                        top = combine(top, like(identity, values[load * lines.lanes + lane + 1]))
-                    new = combine(best[at], top)
-                    wins = _is_same(top, new) if sign < 0 else not _is_same(best[at], new)
-                    best[at], places[at] = new, along if wins else places[at]
-    keys = registers(np.int64(0))
+            for at in unrolled(lines.kept):
+                top = like(identity, values[load * lines.lanes + at])
+                for lane in unrolled(lines.run - 1):
+                    top = combine(top, like(identity, values[load * lines.lanes + lane + 1]))
+                new = combine(best[at], top) if along < end else best[at]
+                wins = (
+                    _is_same(top, new) & (along < end) if sign < 0 else not _is_same(best[at], new)
+                )
+                best[at], places[at] = new, along if wins else places[at]
+    keys, tops = registers(np.int64(0)), registers(identity)
     fill(keys, lines.kept, NOWHERE)
-    if own < end:
-        for at in unrolled(lines.kept):
-            for lane in unrolled(lines.run):
-                position = np.int64(places[at] + lane)
-                offset = start + places[at] * lines.inner + (at + lane)
-                if positions is not None:
-                    position = positions[offset]
-                if _is_same(like(identity, x[offset]), best[at]):
-                    keys[at] = smaller(keys[at], sign * position)
-    tops = registers(identity)
     for at in unrolled(lines.kept):
         tops[at] = best[at]
     across_line(combine, tops, item, lines)
     for at in unrolled(lines.kept):
-        keys[at] = keys[at] if _is_same(best[at], tops[at]) else NOWHERE
+        offset = start + places[at] * lines.inner + at
+        is_found = (own < end) & _is_same(best[at], tops[at])
+        fetch(values, x + offset, lines.run, is_found, ZEROS)
+        for lane in unrolled(lines.run):
+            if is_found & _is_same(like(identity, values[lane]), tops[at]):
+                position = np.int64(places[at] + lane)
+                if positions is not None:
+                    position = positions[offset + lane]
+                keys[at] = smaller(keys[at], sign * position)
     across_line(smaller, keys, item, lines)
     if is_writer:
         for at in unrolled(lines.kept):
@@ -228,11 +241,12 @@ def _register_reduction(op: str, combine: Formula) -> None:
         return _prepare(ctx, x, axes, combine, is_mean=op == "reduce_mean")
 
 
-def _register_search(op: str, combine: Formula) -> None:
+def _register_search(op: str, general: Formula, of_singles: Formula) -> None:
     @kernel(op, name="reduction", layout=PLAIN_OR_NHWC)
     def search(ctx: Context, x: Spec, *, axis: int, keepdims: bool, last: bool) -> Run:
         ((outer, length, inner),) = _runs(x, ctx.outputs[0], (axis,))
-        identity, passes = _identity(combine, x.dtype), list[tuple[Run, int]]()
+        identity, passes = _identity(general, x.dtype), list[tuple[Run, int]]()
+        combine = of_singles if identity.dtype == np.float32 and has_tensor_cores(ctx) else general
         while not passes or length > 1:
             count, lines = lines_of(x.dtype, outer, length, inner)
             length = lines.parts.value
@@ -258,8 +272,8 @@ _register_reduction("reduce_mean", add)
 _register_reduction("reduce_prod", multiply)
 _register_reduction("reduce_max", maximum)
 _register_reduction("reduce_min", minimum)
-_register_search("argmax", maximum)
-_register_search("argmin", minimum)
+_register_search("argmax", maximum, _single_maximum)
+_register_search("argmin", minimum, _single_minimum)
 
 
 @kernel("pool2d", name="reduction", layout=IMAGE_LAYOUTS, priority=2)

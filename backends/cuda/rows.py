@@ -1,16 +1,18 @@
 """Giving each row a team of threads, for kernels that look at a whole row and then rewrite it.
 
-A thread takes a row in parts of a few vectors. If one part is all, the row is read only once.
+A thread takes a row in parts of a few vectors. If one part is all, the row stays in registers. A
+longer one is staged in shared memory if it fits, and otherwise read twice.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from opreg import Spec
+from opreg import Context, Spec
 from opreg.backends.cuda.language import (
     BLOCK,
     ZEROS,
     Divisor,
     Fixed,
+    Formula,
     Pointer,
     divisor,
     fetch,
@@ -21,7 +23,8 @@ from opreg.backends.cuda.language import (
     unrolled,
     vector_lanes,
 )
-from opreg.backends.cuda.launching import BUSY_THREADS
+from opreg.backends.cuda.language.matrices import await_copies, commit_copies, stages, start_copy
+from opreg.backends.cuda.launching import BUSY_THREADS, options_for, room_to_stage
 
 HELD_VALUES, MOST_HELD_VECTORS = 32, 8  # in a thread's part
 SHORTEST_ACCESS = 64  # the adjacent bytes that a team should read together
@@ -34,10 +37,31 @@ class Rows(NamedTuple):
     lanes: Fixed
     held: Fixed  # the vectors in a part
     is_whole: Fixed
+    bring: Formula  # from a row in the input to where it is read
 
 
-def rows_of(x: Spec, length: int, step: int = 1, *, run: int = 0) -> tuple[int, Rows]:
-    """The number of threads, and the rows. No vector straddles a multiple of `run`."""
+@inline
+def _in_place(row: Pointer, own: int, rows: Rows) -> Pointer:
+    return row
+
+
+@inline
+def _staged(row: Pointer, own: int, rows: Rows) -> Pointer:
+    """A thread reads only what it has copied itself, so it waits for no other."""
+    for at in range(own, rows.length, rows.team * rows.lanes):
+        start_copy(stages(row) + at, row + at, rows.lanes, True)
+    commit_copies()
+    await_copies(0)
+    return stages(row)
+
+
+def rows_of(
+    ctx: Context, x: Spec, length: int, step: int = 1, *, run: int = 0
+) -> tuple[int, Rows, dict[str, Any]]:
+    """The number of threads, the rows and the launch's options.
+
+    No vector straddles a multiple of `run`.
+    """
     lanes = vector_lanes(x.dtype.itemsize, length if step == 1 else 1, run)
     most = min(HELD_VALUES // lanes, MOST_HELD_VECTORS)
     count, vectors = x.size // length, length // lanes
@@ -46,7 +70,13 @@ def rows_of(x: Spec, length: int, step: int = 1, *, run: int = 0) -> tuple[int, 
     team = team_for(min(team, vectors), BLOCK)
     held = -(-vectors // team)
     form = map(Fixed, (team, lanes, min(held, most), held <= most))
-    return count * team, Rows(length, divisor(step if step > 1 else Fixed(1)), *form)
+    rows = Rows._make([length, divisor(step if step > 1 else Fixed(1)), *form, _in_place])
+    options, access = options_for(ctx, count * team, team), lanes * x.dtype.itemsize
+    size = -(-held // most) * most * team * access  # in whole parts
+    if held > most and step == 1 and access >= 4 and size <= room_to_stage(ctx):
+        options["config"] = options["config"]._replace(shared_bytes=size)
+        rows = rows._replace(bring=_staged)
+    return count * team, rows, options
 
 
 @inline

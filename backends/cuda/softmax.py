@@ -21,7 +21,6 @@ from opreg.backends.cuda.launching import (
     ANY_ORDER,
     Run,
     kernel,
-    options_for,
     prepare,
     refuse_blocks,
     runner,
@@ -67,10 +66,11 @@ def _softmax_of_held(item: int, x: Pointer, out: Pointer, rows: Rows) -> None:
 @inline
 def _softmax(item: int, x: Pointer, out: Pointer, rows: Rows, is_log: int) -> None:
     start, own, stride = locate_row(item, rows)
+    row = rows.bring(x + start, own, rows)
     values, lanes = registers(x), rows.lanes
     top, total = like(x, -math.inf), like(x, 0)
     for first in range(own, rows.length, stride):
-        read_part(values, x + start, first, rows)
+        read_part(values, row, first, rows)
         before, part = top, like(x, 0)
         for vector in unrolled(rows.held):
             if is_in_row(first, vector, rows):
@@ -89,7 +89,7 @@ def _softmax(item: int, x: Pointer, out: Pointer, rows: Rows, is_log: int) -> No
     term = log(total) if is_log else like(x, 1) / total
     for first in range(own, rows.length, stride):
         if not rows.is_whole:
-            read_part(values, x + start, first, rows)
+            read_part(values, row, first, rows)
         for vector in unrolled(rows.held):
             at, results = place(first, vector, rows), values + vector * lanes
             if is_in_row(first, vector, rows):
@@ -103,9 +103,8 @@ def _softmax(item: int, x: Pointer, out: Pointer, rows: Rows, is_log: int) -> No
 
 def _prepare(ctx: Context, x: Spec, axis: int, is_log: bool) -> Run:
     refuse_blocks(x)
-    count, rows = rows_of(x, x.shape[axis], strides_of(x.shape, x.layout)[axis])
+    count, rows, options = rows_of(ctx, x, x.shape[axis], strides_of(x.shape, x.layout)[axis])
     body, *form = (_softmax_of_held,) if rows.is_whole and not is_log else (_softmax, Fixed(is_log))
-    options = options_for(ctx, count, rows.team)
     return runner(ctx, prepare(ctx, body, count, x.dtype, x.dtype, rows, *form, **options))
 
 

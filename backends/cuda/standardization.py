@@ -92,10 +92,11 @@ def _standardize(
     epsilon: Value,
 ) -> None:
     start, own, stride = locate_row(item, rows)
+    row = rows.bring(x + start, own, rows)
     values, scales, biases, lanes = registers(x), registers(x), registers(x), rows.lanes
     count = mean = squares = like(x, 0)
     for first in range(own, rows.length, stride):
-        read_part(values, x + start, first, rows)
+        read_part(values, row, first, rows)
         more = center = part = like(x, 0)
         for vector in unrolled(rows.held):
             if is_in_row(first, vector, rows):
@@ -120,7 +121,7 @@ def _standardize(
     gain = like(x, 1) / sqrt(over_team(add, squares, item, rows.team) / length + epsilon)
     for first in range(own, rows.length, stride):
         if not rows.is_whole:
-            read_part(values, x + start, first, rows)
+            read_part(values, row, first, rows)
         for vector in unrolled(rows.held):
             at, results = place(first, vector, rows), values + vector * lanes
             if is_in_row(first, vector, rows):
@@ -232,15 +233,15 @@ def _program(x: Spec, terms: Sequence[tuple[Any, Spec | None]]) -> tuple[Program
 
 def _by_rows(
     ctx: Context,
-    layout: tuple[int, Rows],
+    layout: tuple[int, Rows, dict[str, Any]],
     channels: Channels | None,
     is_centered: bool,
     epsilon: float,
 ) -> Run:
-    (count, rows), (out,), (x, scale, bias, *_) = layout, ctx.outputs, (*ctx.inputs, None)
+    (count, rows, options), (x, scale, bias, *_) = layout, (*ctx.inputs, None)
     form = rows, channels, Fixed(is_centered), sum_dtype(x.dtype).type(epsilon)
-    arguments = *dtypes_of(x, scale, bias, out), *form
-    launch = prepare(ctx, _standardize, count, *arguments, **options_for(ctx, count, rows.team))
+    arguments = *dtypes_of(x, scale, bias, *ctx.outputs), *form
+    launch = prepare(ctx, _standardize, count, *arguments, **options)
     return runner(ctx, launch if is_centered else lambda x, scale, out: launch(x, scale, None, out))
 
 
@@ -284,12 +285,12 @@ def _by_moments(
 
 @kernel("layer_norm", name="rows")
 def layer_norm(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, axis: int) -> Run:
-    return _by_rows(ctx, rows_of(x, prod(x.shape[axis:])), None, True, epsilon)
+    return _by_rows(ctx, rows_of(ctx, x, prod(x.shape[axis:])), None, True, epsilon)
 
 
 @kernel("rms_norm", name="rows")
 def rms_norm(ctx: Context, x: Spec, scale: Spec | None, *, epsilon: float, axis: int) -> Run:
-    return _by_rows(ctx, rows_of(x, prod(x.shape[axis:])), None, False, epsilon)
+    return _by_rows(ctx, rows_of(ctx, x, prod(x.shape[axis:])), None, False, epsilon)
 
 
 @kernel("group_norm", "instance_norm", layout=PLAIN_OR_NHWC)
@@ -297,8 +298,8 @@ def by_groups(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, **att
     groups, pixels = attrs.get("groups", x.shape[1]), [1] * (x.ndim - 2)
     scale, bias = (each and Spec((*each.shape, *pixels), each.dtype) for each in affine)
     if x.layout.is_plain:
-        count, rows = rows_of(x, prod(x.shape[1:]) // groups, run=prod(x.shape[2:]))
-        if rows.is_whole or x.shape[0] * groups >= BUSY_ROWS:
+        layout = rows_of(ctx, x, prod(x.shape[1:]) // groups, run=prod(x.shape[2:]))
+        if layout[1].is_whole or x.shape[0] * groups >= BUSY_ROWS:
             channels = Channels(divisor(prod(x.shape[2:])), divisor(x.shape[1]))
-            return _by_rows(ctx, (count, rows), channels, True, epsilon)
+            return _by_rows(ctx, layout, channels, True, epsilon)
     return _by_moments(ctx, x, scale, bias, groups, epsilon)

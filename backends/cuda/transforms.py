@@ -1,6 +1,8 @@
 """Copies, casts and layout changes that stay on the device."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from math import gcd, prod
 from typing import Any
 
@@ -32,7 +34,7 @@ Region = tuple[Shape, Walk, Walk]
 
 
 @inline
-def _cast(item: int, x: Pointer, out: Pointer, lanes: int) -> None:
+def cast_vector(item: int, x: Pointer, out: Pointer, lanes: int) -> None:
     values = registers(x)
     fetch(values, x + item * lanes, lanes, True, ZEROS)
     put(out + item * lanes, values, lanes)
@@ -53,10 +55,27 @@ def _pad_channels(
     put(out + item * lanes, values, lanes)
 
 
+@dataclass(frozen=True, eq=False)
+class Filling:
+    """A step that makes a new array, or in a graph fills the one that was planned for it."""
+
+    device: Device
+    out: Spec
+    into: Callable[[Array, Array], None]
+
+    def __call__(self, array: Array) -> Array:
+        self.into(array, result := self.device.empty(self.out.physical_shape, self.out.dtype))
+        return result
+
+    def bound(self, array: Array, result: Array) -> Callable[[], None]:
+        return partial(self.into, array, result)
+
+
 class KernelDevice(Device):
     """What a GPU and the simulator share: all that follows from being able to launch a kernel."""
 
     capability = (9, 0)
+    shared_bytes = 228 << 10  # of a multiprocessor
 
     def prepare_launch(
         self,
@@ -89,7 +108,7 @@ class KernelDevice(Device):
     def prepare_cast(self, spec: Spec, dtype: np.dtype[Any]) -> Step:
         size = prod(spec.physical_shape)
         lanes = vector_lanes(max(spec.dtype.itemsize, dtype.itemsize), size)
-        launch = self.prepare_launch(_cast, size // lanes, spec.dtype, dtype, lanes)
+        launch = self.prepare_launch(cast_vector, size // lanes, spec.dtype, dtype, lanes)
 
         def cast(array: Array) -> Array:
             out = self.empty(array.shape, dtype)
@@ -122,12 +141,7 @@ class KernelDevice(Device):
         pointer, config = raw(spec.dtype), Config(is_narrow=out.nbytes < NARROW)
         count = batch * prod(size)
         launch = self.prepare_launch(_pad_channels, count, pointer, pointer, *form, config=config)
-
-        def pad(array: Array) -> Array:
-            launch(array, result := self.empty(out.physical_shape, out.dtype))
-            return result
-
-        return pad
+        return Filling(self, out, launch)
 
     def _prepare_step(self, out: Spec, regions: list[Region], source: Spec | None = None) -> Step:
         """Copy regions into a new array of `out`, whose channel padding is cleared first."""
@@ -137,15 +151,13 @@ class KernelDevice(Device):
         if out.layout.spare_lanes(out.shape):
             clear = self.prepare_launch(_clear, prod(shape), raw(dtype))
 
-        def step(array: Array) -> Array:
-            result = self.empty(shape, dtype)
+        def fill(array: Array, result: Array) -> None:
             if clear:
                 clear(result)
             for copy in copies:
                 copy(array, result)
-            return result
 
-        return step
+        return Filling(self, out, fill)
 
 
 def _is_vector_per_pixel(image: Spec) -> bool:

@@ -33,4 +33,6 @@ def elementwise(
         return silent().run(ufunc, x, y)
 
     vars(by_numpy)["for_replay"] = loop.for_replay
+    if out.shape and inputs[0].dtype == inputs[1].dtype == out.dtype:
+        vars(by_numpy)["for_call"] = lambda x, y: silent().run(ufunc, x, y)
     return by_numpy

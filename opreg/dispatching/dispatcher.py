@@ -111,6 +111,10 @@ class Dispatcher:
             return run_fully(plan, operands, arrays)
         if plan.converters:  # from here on `plan.run`, but for the time that calling it takes
             plan.convert(operands, arrays)
+        if direct := plan.direct:
+            tensor = _new(Tensor)
+            tensor._array, tensor.spec = direct(*arrays), plan.result_spec
+            return tensor
         ctx = _new(Context)
         ctx._site, ctx._operands, ctx._arrays, ctx._buffers = plan.site, operands, arrays, None
         return plan.finish(plan.launch(ctx, *arrays), arrays)

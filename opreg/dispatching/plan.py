@@ -73,6 +73,9 @@ class Plan:
         outputs = self.site.placement.outputs
         self.has_fixed_outputs = len(self.site.allocations) == len(outputs) if outputs else False
         self.is_simple = not self.checks and self.call.op.returns == "tensor"
+        # What makes the result without a context, if the kernel offers that and nothing follows it.
+        self.result_spec: Any = getattr(self.finish, "only_wraps_as", None)
+        self.direct = self.result_spec and getattr(self.launch, "for_call", None)
 
     @cached_property
     def outputs(self) -> list[Spec] | None:

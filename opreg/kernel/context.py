@@ -72,6 +72,11 @@ class Context:
         return self._site.call.op.regroup(self._site.placement.inputs)
 
     @property
+    def given(self) -> Sequence[Any]:
+        """The same as the caller gave them, before any conversion."""
+        return self._site.call.op.regroup(self._site.call.inputs)
+
+    @property
     def outputs(self) -> tuple[Spec, ...]:
         """The spec of each output as the kernel must leave it; empty without a shape rule."""
         return self._site.placement.outputs or ()

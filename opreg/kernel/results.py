@@ -74,8 +74,11 @@ def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left:
                     return tensor
         return finish(array, inputs)
 
-    is_usual = type(left.device).adopt is HostDevice.adopt and not steps
-    return finish_quickly if is_usual and left.nbytes < MIN_BYTES else finish
+    if steps:
+        return finish
+    is_usual = type(left.device).adopt is HostDevice.adopt and left.nbytes < MIN_BYTES
+    vars(chosen := finish_quickly if is_usual else finish)["only_wraps_as"] = spec
+    return chosen
 
 
 def _wrong(kernel: Kernel, got: str, expected: str) -> KernelResultError:

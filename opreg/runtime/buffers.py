@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opreg.devices.core import HOST, Array, Device
 from opreg.runtime.scheduling import Schedule
-from opreg.runtime.steps import Convert, Launch, Slot
+from opreg.runtime.steps import Convert, Launch, Live, Slot, boundary
+from opreg.tensors.core import Tensor
 
 ALIGNMENT = 256
 MOST_STAGED = 16 << 10  # bytes, which are copied sooner than a kernel is called unbound
 GROWTH = 1.5  # so that ever larger shapes leave few smaller arenas behind
+
+
+class _Tenant(NamedTuple):
+    slot: Slot
+    device: Device
+    first: int
+    last: int
+    copied_for: range | None = None
+
+    @property
+    def size(self) -> int:
+        return self.slot.spec.held.nbytes
 
 
 class Arenas:
@@ -25,19 +38,26 @@ class Arenas:
         self._blocks: dict[Device, tuple[int, Callable[..., Array]]] = {}
         self._scratch: dict[int, np.ndarray] = {}
 
-    def buffers(self, schedule: Schedule) -> dict[int, Array]:
-        """By slot number. Results get fresh memory, and so are among them only if `is_staged`."""
-        placed: dict[Device, list[tuple[Slot, int]]] = defaultdict(list)
-        for slot, device, offset in _offsets(schedule):
-            placed[device].append((slot, offset))
-        buffers = {}
+    def buffers(
+        self, schedule: Schedule, recorded: Iterable[range], state: Sequence[Slot]
+    ) -> tuple[dict[int, Array], dict[range, Live]]:
+        """By slot number. Results get fresh memory, and so are among them only if `is_staged`.
+
+        Each span of `recorded` steps also gets its own copy of what it reads, but for `state`.
+        """
+        placed: dict[Device, list[tuple[_Tenant, int]]] = defaultdict(list)
+        for tenant, offset in _offsets(_tenants(schedule, recorded, state), len(schedule.steps)):
+            placed[tenant.device].append((tenant, offset))
+        buffers, copies = {}, defaultdict[range, Live](dict)
         for device, tenants in placed.items():
-            array_at = self._block(device, max(at + slot.spec.held.nbytes for slot, at in tenants))
-            for slot, offset in tenants:
-                buffers[slot.number] = array_at(
-                    offset, slot.spec.physical_shape, slot.spec.held.dtype
-                )
-        return buffers
+            array_at = self._block(device, max(at + tenant.size for tenant, at in tenants))
+            for (slot, *_, copied_for), offset in tenants:
+                array = array_at(offset, slot.spec.physical_shape, slot.spec.held.dtype)
+                if copied_for:
+                    copies[copied_for][slot.number] = Tensor(array, slot.spec)
+                else:
+                    buffers[slot.number] = array
+        return buffers, copies
 
     def _block(self, device: Device, size: int) -> Callable[..., Array]:
         if not device.defines("reserve"):
@@ -66,8 +86,9 @@ def is_staged(slot: Slot) -> bool:
     return slot.device == HOST and slot.spec.nbytes <= MOST_STAGED and not slot.spec.constant
 
 
-def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
-    """Largest first, each slot takes the lowest gap that is free for all of its life."""
+def _tenants(
+    schedule: Schedule, recorded: Iterable[range], state: Sequence[Slot]
+) -> Iterator[_Tenant]:
     owners: dict[int, int] = {}  # a view keeps its source alive
     last_use: dict[int, int] = {}
     for at, step in enumerate(schedule.steps):
@@ -79,16 +100,25 @@ def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
     results = {owners.get(slot.number, slot.number): slot for slot in schedule.outputs}
     last_use |= dict.fromkeys(results, len(schedule.steps))
     escaping = {number for number, slot in results.items() if not is_staged(slot)}
-    tenants = [
-        (slot, device, at, last_use[slot.number])
-        for at, step in enumerate(schedule.steps)
-        for slot, device in _planned(step)
-        if slot.number not in escaping
-    ]
+    for at, step in enumerate(schedule.steps):
+        for slot, device in _planned(step):
+            if slot.number not in escaping:
+                yield _Tenant(slot, device, at, last_use[slot.number])
+    in_place = {slot.number for slot in state}
+    for span in recorded:
+        for slot in boundary(schedule.steps[span.start : span.stop], ())[0]:
+            if slot.number not in in_place:
+                last = min(last_use[owners.get(slot.number, slot.number)], span[-1])
+                yield _Tenant(slot, slot.device, span.start, last, span)
+
+
+def _offsets(tenants: Iterable[_Tenant], steps: int) -> Iterator[tuple[_Tenant, int]]:
+    """Largest first, each takes the lowest gap that is free for all of its life."""
     taken: dict[Any, list[list[tuple[int, int]]]]  # at each step, the starts and ends in use
-    taken = defaultdict(lambda: [[] for _ in range(len(schedule.steps) + 1)])
-    for slot, device, first, last in sorted(tenants, key=lambda each: -each[0].spec.held.nbytes):
-        size, offset = -(-max(slot.spec.held.nbytes, 1) // ALIGNMENT) * ALIGNMENT, 0
+    taken = defaultdict(lambda: [[] for _ in range(steps + 1)])
+    for tenant in sorted(tenants, key=lambda each: -each.size):
+        _, device, first, last, _ = tenant
+        size, offset = -(-max(tenant.size, 1) // ALIGNMENT) * ALIGNMENT, 0
         lifetime = taken[device][first : last + 1]
         for start, end in sorted(set().union(*lifetime)):
             if start - offset >= size:
@@ -96,7 +126,7 @@ def _offsets(schedule: Schedule) -> Iterator[tuple[Slot, Device, int]]:
             offset = max(offset, end)
         for spans in lifetime:
             spans.append((offset, offset + size))
-        yield slot, device, offset
+        yield tenant, offset
 
 
 def _planned(step: Any) -> Iterator[tuple[Slot, Device]]:

@@ -24,21 +24,15 @@ def is_worth_recording(
 
 
 class DeviceGraph(Step):
-    """Its `inputs` and `outputs` are its own, but `state` stays where the caller has it."""
+    """What it reads is copied to its `inputs`, but for state, which stays where it is."""
 
     def __init__(
-        self,
-        device: Device,
-        steps: Sequence[Step],
-        frees: Sequence[Sequence[int]],
-        state: Sequence[Slot],
+        self, device: Device, steps: Sequence[Step], frees: Sequence[Sequence[int]], inputs: Live
     ) -> None:
-        self._device, self._steps = device, steps
+        self._device, self._steps, self.inputs = device, steps, inputs
         self.reads, self.writes = boundary(steps, frees)
         self._frees = last_uses(steps, self.writes)
-        in_place = {slot.number for slot in state}
-        self._state = [slot.number for slot in self.reads if slot.number in in_place]
-        self.inputs = {x.number: self._empty(x) for x in self.reads if x.number not in in_place}
+        self._state = [slot.number for slot in self.reads if slot.number not in inputs]
         self.outputs: Live = {}
         self.recordings = 0  # it is recorded anew when its state has moved
         self.replay: Callable[[], None] = lambda: None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opreg.devices.core import Array
+from opreg.devices.core import Array, Device
 from opreg.kernel.context import Context
 from opreg.runtime.buffers import Arenas, is_staged
 from opreg.runtime.device_graphs import DeviceGraph, is_worth_recording
@@ -23,18 +23,14 @@ class Program:
 
     def __init__(self, schedule: Schedule, arenas: Arenas) -> None:
         self._outputs, self._arenas = schedule.outputs, arenas
-        buffers = arenas.buffers(schedule)
         self._state = [step.reads[1] for step in schedule.steps if type(step) is Update]
-        updated = [x for step in schedule.steps if type(step) is Update for x in step.reads]
-        self._steps: list[Step] = []
-        steps = [_with_buffers(step, buffers) for step in schedule.steps]
-        frees = iter(schedule.frees)
-        for device, group in groupby(steps, lambda step: step.device):
-            members: list[Step] = list(group)
-            freed = [next(frees) for _ in members]
-            if device and is_worth_recording(members, freed, updated):
-                members = [DeviceGraph(device, members, freed, self._state)]
-            self._steps += members
+        recorded = dict(_recorded(schedule))
+        buffers, entries = arenas.buffers(schedule, recorded, self._state)
+        self._steps = [_with_buffers(step, buffers) for step in schedule.steps]
+        for span, device in reversed(recorded.items()):
+            part = slice(span.start, span.stop)
+            graph = DeviceGraph(device, self._steps[part], schedule.frees[part], entries[span])
+            self._steps[part] = [graph]
         self._frees = last_uses(self._steps, self._outputs)
         self._buffers, self._unbound = buffers, (self._steps, self._frees)
         self._bound_to: list[Array] = []  # the arrays of the state
@@ -112,6 +108,17 @@ class Program:
             yield from [_Bound(members, freed, bound, steady)] if is_bound else members
 
 
+def _recorded(schedule: Schedule) -> Iterator[tuple[range, Device]]:
+    """The steps in a row that become device graphs."""
+    steps, start = schedule.steps, 0
+    updated = [slot for step in steps if type(step) is Update for slot in step.reads]
+    for device, group in groupby(steps, lambda step: step.device):
+        members = list(group)
+        span = range(start, start := start + len(members))
+        if device and is_worth_recording(members, schedule.frees[span.start : start], updated):
+            yield span, device
+
+
 def _with_buffers(step: Step, buffers: dict[int, Array]) -> Step:
     if type(step) is Convert and step.writes[0].number in buffers:
         return _Reorder(step, buffers[step.writes[0].number])
@@ -123,10 +130,8 @@ class _Reorder(Step):
 
     def __init__(self, convert: Convert, buffer: Array) -> None:
         self.reads, self.writes = convert.reads, convert.writes
-        self._reorder, self._result = (
-            convert.conversion.reorder,
-            Tensor(buffer, self.writes[0].spec),
-        )
+        self._reorder = convert.conversion.reorder
+        self._result = Tensor(buffer, self.writes[0].spec)
 
     def __call__(self, live: Live) -> None:
         self._reorder.into(live[self.reads[0].number]._array, self._result._array)

@@ -93,15 +93,15 @@ class Conversion:
     def reorder(self) -> Any:
         """Its only step, if that can also fill a given array, by `into` and `bound`."""
         is_reorder = [transform.kind for transform in self.transforms] == ["layout"]
-        return step if is_reorder and hasattr(step := self._prepared()[0][1], "bound") else None
+        return step if is_reorder and hasattr(step := self.prepared()[0][1], "bound") else None
 
-    def _prepared(self) -> list[tuple[Transform, Step]]:
+    def prepared(self) -> list[tuple[Transform, Step]]:
         if self._steps is None:
             self._steps = [(transform, transform.prepare()) for transform in self.transforms]
         return self._steps
 
     def __call__(self, array: Array) -> Array:
-        for transform, step in self._steps or self._prepared():
+        for transform, step in self._steps or self.prepared():
             array = transform.apply(step, array)
         return array if array.shape == self._shape else array.reshape(self._shape)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -266,22 +265,27 @@ def find_device(name: str) -> Device:
     return name if isinstance(name, Device) else hooks.find_device(name)
 
 
+# By another library's type, the latest device's way to take its usual arrays. That may give None.
+_quick_takers: dict[type, Callable[[Any], Tensor | None]] = {}
+
+
 def as_tensor(values: TensorLike) -> Tensor:
+    if (take := _quick_takers.get(type(values))) and (tensor := take(values)) is not None:
+        return tensor
     if isinstance(values, Tensor):
         return values
     if isinstance(values, np.ndarray):
         return _from_numpy(values)
     if _is_torch(values):
         values = _without_autograd(values)
-        if values.is_cuda and (device := known_devices.get(f"cuda:{values.get_device()}")):
-            array, layout = device.borrow(values)  # as below, but sooner
-            return Tensor(array, _spec_on_gpu(device, values.shape, array.dtype, layout))
     with _reading(values):
         place = dlpack.device_name(values) if hasattr(values, "__dlpack__") else None
     if place is None and hasattr(values, "__cuda_array_interface__"):
         place = "cuda"
     if place is not None and place != HOST:
         device = known_devices.get(place) or find_device(place)
+        if _is_torch(values) and hasattr(device, "take_from_torch"):
+            _quick_takers[sys.modules["torch"].Tensor] = device.take_from_torch
         array, layout = device.borrow(values)
         has_shape = hasattr(values, "shape")
         shape = tuple(values.shape if has_shape else values.__cuda_array_interface__["shape"])
@@ -289,11 +293,6 @@ def as_tensor(values: TensorLike) -> Tensor:
     with _reading(values):
         host = dlpack.borrow(values) if place else np.asarray(values)
     return _from_numpy(host)
-
-
-@lru_cache(1024)
-def _spec_on_gpu(device: Device, shape: Shape, dtype: np.dtype[Any], layout: Layout) -> Spec:
-    return Spec(tuple(shape), dtype, device=device).in_layout(layout)
 
 
 @contextmanager
@@ -360,4 +359,4 @@ def _without_autograd(values: Any) -> Any:
                 "pass its .detach(), or call under torch.no_grad()"
             )
         values = values.detach()
-    return values.resolve_conj().resolve_neg()
+    return values.resolve_conj().resolve_neg() if values.is_conj() or values.is_neg() else values

@@ -175,6 +175,18 @@ def epilogues(rng, scale):
     yield Case("conv2d", (x.astype(SINGLE), values(rng, SINGLE, 4, 4, 2, 3)), attrs, "grouped")
 
 
+def thin_layers(rng, scale):
+    for dtype, group, side, stride in ((HALF, 1, 7, 1), (BFLOAT, 1, 5, 2), (HALF, 4, 3, 1)):
+        x = values(rng, dtype, 2 * scale, 8 * scale, 2 * scale, 13 * scale)
+        x[0, 1, 0, 0], x[1, 6, -1, -1] = np.inf, np.nan  # which must stay within their windows
+        inputs = x, values(rng, dtype, 8 * scale, group, side, side), values(rng, SINGLE, 8 * scale)
+        attrs = {"strides": stride, "paddings": side // 2, "groups": 8 * scale // group}
+        yield Case("fused_conv2d", inputs, attrs, "banded")
+    x, filter = values(rng, HALF, scale, 3, 5 * scale, 35), values(rng, HALF, 40, 3, 3, 3)
+    x[0, 0, 1, 1] = np.inf
+    yield Case("conv2d", (x, filter), {"strides": 2, "paddings": 1}, "first_layer")
+
+
 def norms(rng, scale):
     for length in (8 * scale, 33 * scale, 136 * scale**2):
         x = values(rng, HALF, 3, length)
@@ -184,7 +196,9 @@ def norms(rng, scale):
     yield Case("softmax", (lying(values(rng, SINGLE, 2, 5 * scale, 3), 2, 0, 1),), {"axis": 1})
     x, affine = values(rng, SINGLE, 2, 12, 7 * scale, 20) + 30, values(rng, SINGLE, 2, 12)
     yield Case("group_norm", (x, *affine), {"groups": 2})
-    yield Case("group_norm", (lying(x, 0, 2, 3, 1), *affine), {"groups": 3})
+    yield Case("group_norm", (lying(x, 0, 2, 3, 1), *affine), {"groups": 3}, "by_groups")
+    x = lying(x[..., :3].copy(), 0, 2, 3, 1)
+    yield Case("group_norm", (x, *affine), {"groups": 6}, "slabs")
 
 
 def reductions(rng, scale):
@@ -282,7 +296,7 @@ FAMILIES = {
     family.__name__: family
     for family in (
         *(pooling, corners, patches, products, pointwise, expressions, epilogues),
-        *(norms, reductions, movements, attention, sequences, volumes, quantized),
+        *(thin_layers, norms, reductions, movements, attention, sequences, volumes, quantized),
     )
 }
 

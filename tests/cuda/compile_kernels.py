@@ -14,7 +14,7 @@ from opreg.backends.cuda.language import Config
 from opreg.backends.cuda.language.toolchain import compile_without_gpu
 from opreg.backends.cuda.runtime import compiler, workers
 from opreg.backends.cuda.runtime.compiler import Job
-from opreg.backends.cuda.transforms import KernelDevice, _cast, _clear
+from opreg.backends.cuda.transforms import KernelDevice, _clear, cast_vector
 from opreg.backends.cuda.window_rows import prepare_unfolding
 from tests.cuda.cases import FAMILIES, Case, cases
 
@@ -73,9 +73,12 @@ def check_the_disk_cache():
 
 def check_the_workers():
     """They take a formula that only this process has defined, too."""
-    workers.FEWEST_JOBS, os.sched_getaffinity = 1, lambda _: {0, 1}
-    workers.compile_together(pair := [jobs[_each_vector], jobs[_cast]])
-    assert all(job.cached() for job in pair)
+    workers.FEWEST_JOBS, os.sched_getaffinity = 2, lambda _: {0, 1}
+    pool, pair = workers.Workers(), [jobs[_each_vector], jobs[cast_vector]]
+    for job in pair:
+        pool.expect(job)
+    assert pool.cubin(pair[0]).startswith(b"\x7fELF")
+    assert pair[1].cached()
 
 
 with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:

@@ -31,6 +31,20 @@ def test_torch_tensors_make_the_round_trip_without_a_copy(torch, dtype, shape):
     assert back.data_ptr() == x.data_ptr() or not x.numel()
 
 
+def test_torch_tensors_of_a_known_form_are_still_looked_at(torch):
+    x = torch.arange(9.0, device="cuda")
+    for _ in range(2):
+        for each in (x[:8], x[1:], torch._neg_view(x[:8]), x[:8].cpu()):
+            assert ops.add(each, each).numpy().tolist() == (each * 2).tolist()
+    with pytest.raises(opreg.InvalidArgumentError, match="requires grad"):
+        ops.relu(x[:8].clone().requires_grad_())
+    with pytest.raises(opreg.OpregError, match="cannot read"):
+        ops.relu(x[:8].to_sparse())
+    forward = torch.autograd.forward_ad
+    with forward.dual_level(), pytest.raises(opreg.InvalidArgumentError, match="tangent"):
+        ops.relu(forward.make_dual(x[:8], x[:8]))
+
+
 def test_strided_torch_tensors(torch):
     x = torch.randn(4, 6, 5, 8, device="cuda")
     last = x.contiguous(memory_format=torch.channels_last)

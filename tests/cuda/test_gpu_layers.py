@@ -15,7 +15,9 @@ DTYPES = ["float16", "bfloat16", "float32"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(3000, 96), (70, 197), (300, 768), (3, 8200), (2, 50257)])
+@pytest.mark.parametrize(
+    "shape", [(3000, 96), (70, 197), (300, 768), (3, 8200), (2, 50257), (2, 80000)]
+)
 def test_rows(shape, dtype, rng):
     x = (values(rng, "f", *shape) + 5).astype(dtype)
     Case("layer_norm", (x, *values(rng, dtype, 2, shape[1]))).check()
@@ -29,7 +31,7 @@ def test_rows(shape, dtype, rng):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_images(layout, dtype, rng):
-    for shape in ((2, 40, 150, 130), (40, 96, 7, 7)):
+    for shape in ((2, 40, 150, 130), (40, 96, 7, 7), (70, 80, 30, 31)):
         x = opreg.tensor((values(rng, "f", *shape) + 9).astype(dtype), layout=layout)
         affine = values(rng, dtype, 2, shape[1])
         Case("group_norm", (x, *affine), {"groups": 4}).check()

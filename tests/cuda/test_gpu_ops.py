@@ -101,6 +101,18 @@ def test_first_layers(seed, dtype):
         Case("fused_conv2d", tuple(inputs), attrs, kernel).check()
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_first_layers_of_our_own(seed):
+    rng, dtype = np.random.default_rng(seed), ("float16", "bfloat16")[seed % 2]
+    colours, outputs = (3, 1, 4, 3, 2)[seed % 5], 8 * int(rng.integers(1, 17))
+    x = values(rng, dtype, 2, colours, *pick(rng, 14, 90))
+    x[0, 0, 5, 6] = np.inf  # it must not meet the zeros that pad a window
+    x = opreg.tensor(x, layout="NHWC" if seed % 3 else "NCHW")
+    inputs = x, values(rng, dtype, outputs, colours, *pick(rng, 1, 7)), values(rng, "f", outputs)
+    attrs = {"strides": pick(rng, 1, 4), "paddings": pick(rng, 0, 3, 4)}
+    Case("fused_conv2d", inputs, attrs | {"dilations": pick(rng, 1, 2)}, "first_layer").check()
+
+
 @pytest.mark.parametrize(
     "window",
     [

@@ -151,7 +151,7 @@ def like(typing: Any, example: Any, number: Any) -> Intrinsic:
 @intrinsic
 def bits(typing: Any, pointer: Any) -> Intrinsic:
     """The same memory as unsigned integers, through which a NaN keeps its payload."""
-    raw = Pointer(f"u{pointer.element.itemsize}")
+    raw = Pointer(f"u{pointer.element.itemsize}", pointer.is_global)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(raw))

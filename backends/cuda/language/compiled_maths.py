@@ -79,6 +79,11 @@ def _rough_divide(builder: ir.IRBuilder, kind: Any, x: Any, y: Any) -> Any:
     return ptx(builder, x.type, "div.approx.ftz.f32 $0, $1, $2;", "=f,f,f", x, y)
 
 
+def _extreme(name: str, builder: ir.IRBuilder, kind: Any, x: Any, y: Any) -> Any:
+    """Of float32, and NaN if either is. It needs compute capability 8."""
+    return ptx(builder, x.type, f"{name}.NaN.f32 $0, $1, $2;", "=f,f,f", x, y)
+
+
 def _quick_exp(builder: ir.IRBuilder, kind: Any, x: Any) -> Any:
     """For shares of a sum: an error that grows with `-x` is no matter, nor a flush to zero."""
     if kind != types.float32:
@@ -129,6 +134,8 @@ MATHS = {name: _unary(partial(_libdevice, theirs)) for name, theirs in _LIBDEVIC
     "rough_divide": _binary(_rough_divide),
     "quick_exp": _unary(_quick_exp),
     "fmax": _binary(partial(_libdevice, "fmax")),
+    "quick_maximum": _binary(partial(_extreme, "max")),
+    "quick_minimum": _binary(partial(_extreme, "min")),
     "quick_erfc": _unary(_quick_erfc),
     # As for a pointer, these round to 16 bits and give a float32.
     "float16": _rounding(np.float16),

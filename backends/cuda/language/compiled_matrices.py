@@ -118,31 +118,35 @@ def _loader(modifier: str) -> Any:
 load_blocks, load_transposed_blocks = _loader(""), _loader(".trans")
 
 
-@intrinsic
-def multiply_fragments(typing: Any, totals: Any, left: Any, right: Any, example: Any) -> Intrinsic:
-    """A warp's `totals += left @ right.T`, of 16 by 16 and 8 by 16 elements like `example`'s.
+def _multiplier(depth: int, registers: str) -> Any:
+    def multiply(typing: Any, totals: Any, left: Any, right: Any, example: Any) -> Intrinsic:
+        """A warp's `totals += left @ right.T`, of 16 and 8 rows of elements like `example`'s.
 
-    The four blocks of `left` go down first. `totals` is the upper block and then the lower.
-    """
-    text = (
-        f"mma.sync.aligned.m16n8k16.row.col.f32.{_name(example)}.{_name(example)}.f32 "
-        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-    )
+        The blocks of `left` go down first. `totals` is the upper block and then the lower.
+        """
+        kind = _name(example)
+        text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {registers};"
 
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        places = _each(builder, args[1], 4) + _each(builder, args[2], 2)
-        operands = list(map(builder.load, places + _each(builder, args[0], 4)))
-        kind = ir.FunctionType(ir.LiteralStructType([_F32] * 4), [each.type for each in operands])
-        constraints = ",".join(["=f"] * 4 + ["r"] * 6 + ["f"] * 4)
-        _store_all(builder, builder.asm(kind, text, constraints, operands, True), args[0])
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            places = _each(builder, args[1], depth // 4) + _each(builder, args[2], depth // 8)
+            operands = list(map(builder.load, places + _each(builder, args[0], 4)))
+            form = ir.FunctionType(ir.LiteralStructType([_F32] * 4), [x.type for x in operands])
+            constraints = ",".join(["=f"] * 4 + ["r"] * len(places) + ["f"] * 4)
+            _store_all(builder, builder.asm(form, text, constraints, operands, True), args[0])
 
-    return types.void(totals, left, right, example), emit
+        return types.void(totals, left, right, example), emit
+
+    return intrinsic(multiply)
+
+
+multiply_fragments = _multiplier(16, "{$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13}")
+multiply_half_fragments = _multiplier(8, "{$0,$1,$2,$3}, {$4,$5}, {$6}, {$7,$8,$9,$10}")
 
 
 @intrinsic
 def pairs(typing: Any, pointer: Any) -> Intrinsic:
-    """The same 16-bit elements of an input, as words."""
-    words = Pointer(np.uint32)
+    """The same 16-bit elements, as words."""
+    words = Pointer(np.uint32, pointer.is_global)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         return builder.bitcast(args[0], context.get_value_type(words))

@@ -15,6 +15,7 @@ stages, start_copy = primitives.stages, primitives.start_copy
 commit_copies, await_copies = primitives.commit_copies, primitives.await_copies
 load_blocks, load_transposed_blocks = primitives.load_blocks, primitives.load_transposed_blocks
 multiply_fragments = primitives.multiply_fragments
+multiply_half_fragments = primitives.multiply_half_fragments
 start_tile_product, await_tile_product = (
     primitives.start_tile_product,
     primitives.await_tile_product,

@@ -170,6 +170,8 @@ MATHS: dict[str, Any] = {name: getattr(np, name) for name in _IN_NUMPY} | {
     "erfc": erfc,
     "quotient": lambda x, y: (x - np.fmod(x, y)) // y,
     "quick_exp": np.exp,
+    "quick_maximum": np.maximum,
+    "quick_minimum": np.minimum,
     "quick_erfc": erfc,
     "quick_divide": np.divide,
     "rough_divide": np.divide,

@@ -1,5 +1,6 @@
 """The primitives of `compiled_matrices`, for the simulator. A copy lands when it is awaited."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,12 +45,15 @@ def load_transposed_blocks(words: Pointer, row: Pointer) -> None:
     _load(words, _of_the_warp(row.vector(8)).reshape(4, 8, 8).mT)
 
 
-def multiply_fragments(totals: Pointer, left: Pointer, right: Pointer, example: Pointer) -> None:
-    words = _of_the_warp(np.concatenate([left.run(4), right.run(2)])).T.copy()
-    blocks = words.view(example.elements.dtype).astype(np.float32).reshape(6, 8, 8)
+def _multiply(across: int, totals: Pointer, left: Pointer, right: Pointer, like: Pointer) -> None:
+    words = _of_the_warp(np.concatenate([left.run(2 * across), right.run(across)])).T.copy()
+    blocks = words.view(like.elements.dtype).astype(np.float32).reshape(-1, 8, 8)
     group, member = divmod(this.rank % _THREADS, 4)
-    columns = blocks[4:, 2 * member : 2 * member + 2]
-    totals.run(4)[:] += (blocks[:4, group].reshape(2, 2, 8) @ columns.mT).sum(0).ravel()
+    rows, columns = blocks[: 2 * across, group], blocks[2 * across :, 2 * member : 2 * member + 2]
+    totals.run(4)[:] += (rows.reshape(across, 2, 8) @ columns.mT).sum(0).ravel()
+
+
+multiply_fragments, multiply_half_fragments = partial(_multiply, 2), partial(_multiply, 1)
 
 
 def pairs(pointer: Pointer) -> Pointer:

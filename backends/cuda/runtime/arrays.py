@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
-from opreg import bfloat16
+from opreg import Layout, bfloat16
 from opreg.backends.cuda.runtime.memory import DEFAULT_HANDLES, LEGACY_STREAM, Memory
 from opreg.devices import dlpack
-from opreg.layouts import Shape
+from opreg.layouts import NHWC, PLAIN, Shape, strides_of
 
 DLPACK_CUDA = 2
 
@@ -95,3 +96,15 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.dtype}{list(self.shape)} on cuda:{self.memory.home.gpu.index})"
+
+
+@lru_cache(1024)
+def dense_layout(shape: Shape, strides: Shape | None) -> Layout | None:
+    """The layout in which an array with these strides lies without gaps, if there is one."""
+    if strides is None:
+        return PLAIN
+    for layout in (PLAIN, NHWC) if len(shape) == 4 else (PLAIN,):
+        steps = zip(shape, strides, strides_of(shape, layout), strict=True)
+        if all(size == 1 or given == dense for size, given, dense in steps):
+            return layout
+    return None

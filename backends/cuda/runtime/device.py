@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from math import prod
 from types import SimpleNamespace
 from typing import Any
@@ -12,12 +11,12 @@ import numpy as np
 from cuda.bindings import driver as cu
 from cuda.core.utils import StridedMemoryView
 
-from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec
+from opreg import InvalidArgumentError, InvalidTypeError, Layout, Spec, Tensor
 from opreg.backends.cuda import faults
 from opreg.backends.cuda.copying import Walk, prepare_walk
 from opreg.backends.cuda.language import Config
 from opreg.backends.cuda.runtime import graphs
-from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray
+from opreg.backends.cuda.runtime.arrays import DLPACK_CUDA, DeviceArray, dense_layout
 from opreg.backends.cuda.runtime.driver import CudaError, Gpu, check
 from opreg.backends.cuda.runtime.events import TimedEvent
 from opreg.backends.cuda.runtime.handles import Handles
@@ -31,13 +30,13 @@ from opreg.backends.cuda.runtime.memory import (
     Memory,
     Stream,
 )
-from opreg.backends.cuda.runtime.neighbours import dtype_on_default_stream
 from opreg.backends.cuda.runtime.reports import Report
+from opreg.backends.cuda.runtime.torch_tensors import dtype_on_default_stream, taker
 from opreg.backends.cuda.transforms import KernelDevice
-from opreg.cache import BoundedCache
+from opreg.cache import BoundedCache, cached_property
 from opreg.devices import dlpack
 from opreg.dtypes import SUPPORTED
-from opreg.layouts import NHWC, PLAIN, Shape, strides_of
+from opreg.layouts import PLAIN, Shape, strides_of
 
 MAX_STREAMS = 16
 STAGED_BYTES = 1 << 16
@@ -50,6 +49,7 @@ class CudaDevice(KernelDevice):
         self.gpu, self._allocator = gpu, Allocator(gpu)
         self.current, self._launcher = self._allocator.current, Launcher(self._allocator)
         self.capability, self._copy = gpu.capability, gpu.bound(cu.cuMemcpyDtoDAsync)
+        self.shared_bytes = gpu.shared_bytes
         self._streams: BoundedCache[int, Stream] = BoundedCache(MAX_STREAMS)
         self._reports = Handles(lambda: Report(self._allocator))
         self._graphs_report = Report(self._allocator)
@@ -221,6 +221,10 @@ class CudaDevice(KernelDevice):
         self.copy_into(copy, array)
         return copy
 
+    @cached_property
+    def take_from_torch(self) -> Callable[[Any], Tensor | None]:
+        return taker(self)
+
     def borrow(self, foreign: Any) -> tuple[DeviceArray, Layout]:
         stream = self.current.stream
         dtype = None if stream.handle else dtype_on_default_stream(foreign, self.gpu.index)
@@ -263,7 +267,7 @@ class CudaDevice(KernelDevice):
     def _dense(
         self, memory: Lent, shape: Shape, strides: Shape | None, dtype: np.dtype[Any]
     ) -> tuple[DeviceArray, Layout]:
-        if not memory.lead and (layout := _dense_layout(shape, strides)):
+        if not memory.lead and (layout := dense_layout(shape, strides)):
             return DeviceArray(memory, layout.physical_shape(shape), dtype), layout
         walks = Walk(strides or strides_of(shape), byte_offset=memory.lead), Walk(strides_of(shape))
         dense = self.empty(shape, dtype)
@@ -292,18 +296,6 @@ def _view_of(foreign: Any, stream: Stream) -> tuple[Any, list[int]]:
     writer = interface.pop("stream", None) or LEGACY_STREAM
     latest = SimpleNamespace(__cuda_array_interface__=interface)
     return StridedMemoryView.from_cuda_array_interface(latest, -1), [writer]
-
-
-@lru_cache(1024)
-def _dense_layout(shape: Shape, strides: Shape | None) -> Layout | None:
-    """The layout in which an array with these strides lies without gaps, if there is one."""
-    if strides is None:
-        return PLAIN
-    for layout in (PLAIN, NHWC) if len(shape) == 4 else (PLAIN,):
-        steps = zip(shape, strides, strides_of(shape, layout), strict=True)
-        if all(size == 1 or given == dense for size, given, dense in steps):
-            return layout
-    return None
 
 
 _devices: dict[int, CudaDevice] = {}

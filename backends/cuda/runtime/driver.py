@@ -74,6 +74,8 @@ class Gpu:
         device = call(cu.cuDeviceGet, index)
         self.index, self.is_alone, self.capability = index, count == 1, _capability(device)
         self.name = call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        room = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+        self.shared_bytes = call(cu.cuDeviceGetAttribute, room, device)
         self.recordings: set[object] = set()  # the streams under capture
         self.context = call(cu.cuDevicePrimaryCtxRetain, device)
         properties = cu.CUmemPoolProps()

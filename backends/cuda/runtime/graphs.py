@@ -1,6 +1,6 @@
 """Recording launches as a CUDA graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -50,8 +50,9 @@ class Recording(Captive):
     def give_back(self, address: int, size: int) -> None:
         self.spares.setdefault(size, []).append(address)
 
-    def abandon_spares(self) -> None:
-        """Its blocks go with `used`."""
+    def _spares_drained(self) -> Iterator[tuple[int, int]]:
+        """None, since its blocks go with `used`."""
+        return iter(())
 
     def host(self, memory: Memory) -> None:
         if memory.home is not self:

@@ -1,31 +1,33 @@
 """Loading machine code and launching it."""
 
 import ctypes
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import prod
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from cuda.bindings import driver as cu
 
-from opreg import InvalidArgumentError, InvalidTypeError
+from opreg import InvalidArgumentError, InvalidTypeError, Spec
 from opreg.backends.cuda.language import BLOCK, Config
 from opreg.backends.cuda.language.toolchain import from_dtype, machine_code, types
 from opreg.backends.cuda.runtime import compiler
 from opreg.backends.cuda.runtime.arrays import DeviceArray
 from opreg.backends.cuda.runtime.compiler import Job
 from opreg.backends.cuda.runtime.driver import check
-from opreg.backends.cuda.runtime.memory import Allocator, Stream
+from opreg.backends.cuda.runtime.memory import Allocator, Memory, Stream
 from opreg.backends.cuda.runtime.overlapping import laid_out, launch_early
-from opreg.backends.cuda.runtime.workers import compile_together
-from opreg.cache import BoundedCache, cached_property, writing
+from opreg.backends.cuda.runtime.workers import Workers
+from opreg.cache import BoundedCache, cached_property
 from opreg.layouts import Shape
 
 MAX_FUNCTIONS = 512
 _ADDRESS = 4  # where an array's address lies among its parameters
+_WRITERS = [struct.Struct(f"{count}Q").pack_into for count in range(512)]  # up to 4 KiB
+_new = object.__new__
 
 
 class Function:
@@ -73,7 +75,7 @@ class Launch:
         stream = self._current.stream
         addresses = stream.claim(self, arrays)
         with self._writing:
-            self._words[: len(addresses)] = addresses
+            _WRITERS[len(addresses)](self._words, 0, *addresses)
             if stream.is_recording and stream.gpu.capability >= compiler.OVERLAPS_LAUNCHES:
                 function = self._function
                 status = launch_early(
@@ -83,6 +85,32 @@ class Launch:
                 (status,) = self._launch(stream.native, self._table_address, 0)
         if status:
             check(status, "cuLaunchKernel")
+
+    def maker_of(self, out: Spec, inputs: int) -> Callable[..., DeviceArray]:
+        """What allocates the last array and launches, in few calls: a small op's time is theirs."""
+        current, words, table = self._current, self._words, self._table_address
+        shape, dtype, size, write = out.physical_shape, out.dtype, out.nbytes, _WRITERS[inputs + 1]
+
+        def make(*arrays: DeviceArray) -> DeviceArray:
+            stream = current.stream
+            address, result, memory = stream.take(size), _new(DeviceArray), _new(Memory)
+            memory.home, memory.address, memory.size = stream, address, size
+            memory.guests, memory.is_exported = (), False
+            result.memory, result.shape, result.dtype = memory, shape, dtype
+            addresses = []
+            for array in arrays:
+                if array.memory.home is not stream or stream.is_recording:
+                    self(*arrays, result)
+                    return result
+                addresses.append(array.memory.address)
+            with self._writing:
+                write(words, 0, *addresses, address)
+                (status,) = self._launch(stream.native, table, 0)
+            if status:
+                check(status, "cuLaunchKernel")
+            return result
+
+        return make
 
     def start(self, stream: Stream, words: list[int], sizes: Sequence[int]) -> None:
         """Launch with other parameters, on a grid and blocks of other `sizes`."""
@@ -103,29 +131,19 @@ class Launcher:
         self._allocator, self._gpu = allocator, allocator.gpu
         self._built_in: BoundedCache[tuple[str, int], Function] = BoundedCache(MAX_FUNCTIONS)
         self._users: BoundedCache[tuple[Any, ...], Launch] = BoundedCache(MAX_FUNCTIONS)
-        self._waiting = WeakKeyDictionary[Launch, Job]()
+        self._workers = Workers()
 
     def prepare(
         self, kernel: Any, count: int, arguments: tuple[Any, ...], config: Config
     ) -> Launch:
         job = Job(kernel, arguments, self._gpu.capability, config)
         if (function := self._built_in.get(key := (job.key, config.shared_bytes))) is None:
-            function = Function(self._allocator, partial(self._cubin, job), config.shared_bytes)
+            compile = partial(self._workers.cubin, job)
+            function = Function(self._allocator, compile, config.shared_bytes)
             self._built_in.keep(key, function)
+            self._workers.expect(job)
         words = [*compiler.words(arguments), count, config.prefetched_bytes, False]
-        launch = Launch(function, words, max(-(-count // BLOCK), 1))
-        if "handle" not in vars(function):
-            with writing:
-                self._waiting[launch] = job
-        return launch
-
-    def _cubin(self, job: Job) -> bytes:
-        if cubin := job.cached():
-            return cubin
-        with writing:
-            waiting, self._waiting = list(self._waiting.values()), WeakKeyDictionary()
-        compile_together(list({each.key: each for each in waiting}.values()))
-        return job.cubin()
+        return Launch(function, words, max(-(-count // BLOCK), 1))
 
     def launch(self, kernel: Any, grid: Any, block: Any, args: Sequence[Any]) -> None:
         """Launch a user's `@cuda.jit` kernel, with its parameters as numba lays them out."""

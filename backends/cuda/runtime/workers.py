@@ -1,26 +1,33 @@
-"""Compiling many kernels at once. numba holds a lock while it works, so that takes processes.
+"""Compiling many kernels at once, while their model is still being planned.
 
-They only fill the cache on disk. What one fails at is compiled again by whoever needs it, and the
-error is raised there.
+numba holds a lock while it works, so that takes processes. One loads the compiler, and forks for
+each kernel. They only fill the cache on disk: what they fail at is compiled again by whoever needs
+it, and the error is raised there.
 """
 
-import io
+import gc
 import os
 import pickle
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
 from contextlib import suppress
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
-from opreg.backends.cuda import formulas
-from opreg.backends.cuda.language.toolchain import compile_without_gpu
-from opreg.backends.cuda.runtime.compiler import Job
+import numpy as np
 
-MOST_WORKERS = 8
-FEWEST_JOBS = 3  # for a worker, which takes about as long to start as to compile so many
+from opreg.backends.cuda import formulas
+from opreg.backends.cuda.language import Config, Fixed
+from opreg.backends.cuda.language.toolchain import compile_without_gpu
+from opreg.backends.cuda.runtime.compiler import Capability, Job
+from opreg.backends.cuda.transforms import cast_vector
+
+MOST_WORKERS = 16
+FEWEST_JOBS = 3  # fewer are compiled in the time that a process takes to start
+IDLE_SECONDS = 60  # after which the kernels were planned for an explanation, and not for a run
 
 
 class _Pickler(pickle.Pickler):
@@ -34,25 +41,89 @@ class _Pickler(pickle.Pickler):
         return resolve_name, (f"{function.__module__}:{function.__qualname__}",)
 
 
-def compile_together(jobs: Sequence[Job]) -> None:
-    """Returns at once if there are too few jobs, or processors, to gain by it."""
-    jobs = [job for job in jobs if not job.cached()]
-    count = min(len(jobs) // FEWEST_JOBS, len(os.sched_getaffinity(0)), MOST_WORKERS)
-    if count > 1:
-        with ThreadPoolExecutor(count) as pool:
-            list(pool.map(_delegate, (jobs[at::count] for at in range(count))))
+class Workers:
+    def __init__(self) -> None:
+        self._unsent: dict[str, Job] = {}
+        self._sent: set[str] = set()
+        self._process: Any = None
+        self._talking = threading.Lock()
+
+    def expect(self, job: Job) -> None:
+        """Begin to compile it soon, if enough others are wanted too."""
+        if _processors() == 1 or job.cached():
+            return
+        with self._talking:
+            if job.key not in self._sent:
+                self._unsent[job.key] = job
+            if self._process and self._process.poll() is not None:
+                self._finish()
+            if self._process or len(self._unsent) >= FEWEST_JOBS:
+                with suppress(OSError):
+                    self._send()
+
+    def cubin(self, job: Job) -> bytes:
+        with self._talking:
+            self._unsent.pop(job.key, None)
+            if job.key in self._sent:
+                self._finish()
+        return job.cubin()
+
+    def _send(self) -> None:
+        jobs, self._unsent = self._unsent, {}
+        for key, job in jobs.items():
+            self._process = self._process or _started(job.capability)
+            _Pickler(self._process.stdin).dump(job)
+            self._process.stdin.flush()
+            self._sent.add(key)
+
+    def _finish(self) -> None:
+        """The end is spelled out, since a fork of this process would hold the pipe open."""
+        process, self._process, self._sent = self._process, None, set()
+        process.communicate(pickle.dumps(None))
 
 
-def _delegate(jobs: Sequence[Job]) -> None:
+def _processors() -> int:
+    return min(len(os.sched_getaffinity(0)), MOST_WORKERS)
+
+
+def _started(capability: Capability) -> Any:
     """Not by multiprocessing, which would import the user's main module again."""
-    _Pickler(request := io.BytesIO()).dump(jobs)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    with suppress(OSError):
-        command = [sys.executable, "-P", "-m", __name__]
-        subprocess.run(command, input=request.getvalue(), capture_output=True, env=environment)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, *map(str, capability)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+    )
+
+
+def _serve(capability: Any) -> None:
+    gc.disable()  # each fork is brief, and a collection would make it copy every page
+    compile_without_gpu(capability)
+    half = np.dtype(np.float16)
+    Job(cast_vector, (half, half, Fixed(1)), capability, Config()).ptx()  # loads the compiler
+    running = 0
+    for job in iter(partial(_next_job, sys.stdin.buffer), None):
+        if running == _processors():
+            os.wait()
+            running -= 1
+        if not os.fork():
+            try:
+                job.cubin()
+            finally:
+                os._exit(0)
+        running += 1
+    for _ in range(running):
+        os.wait()
+    os._exit(0)
+
+
+def _next_job(requests: Any) -> Job | None:
+    signal.alarm(IDLE_SECONDS)
+    job = pickle.load(requests)
+    signal.alarm(0)
+    return job
 
 
 if __name__ == "__main__":
-    for job in pickle.load(sys.stdin.buffer):
-        compile_without_gpu(job.capability)
-        job.cubin()
+    _serve(tuple(map(int, sys.argv[1:])))
