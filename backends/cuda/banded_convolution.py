@@ -22,6 +22,7 @@ from opreg.backends.cuda.language import (
     Fixed,
     Formula,
     Pointer,
+    Value,
     bits,
     divisor,
     fetch,
@@ -47,7 +48,7 @@ from opreg.backends.cuda.language.matrices import (
     stages,
     start_copy,
 )
-from opreg.backends.cuda.launching import Run, kernel, narrowed, prepare, runner_of_present
+from opreg.backends.cuda.launching import Run, dtypes_of, kernel, narrowed, prepare, present
 from opreg.backends.cuda.product_form import PROCESSORS
 from opreg.backends.cuda.tiles import Axis
 from opreg.ops import convolution
@@ -56,7 +57,7 @@ THREADS = max(BLOCK, 64)
 WINDOWS, CHANNELS = 64, THREADS // 8  # of a block. A warp has all the windows, and 4 channels
 SUMS_PITCH = CHANNELS + 4  # against bank conflicts
 ROW_OF_SUMS = WINDOWS * SUMS_PITCH
-_TWO_ROWS_OF_SUMS = 2 * ROW_OF_SUMS
+_SUMS_AND_BIAS = 2 * ROW_OF_SUMS + CHANNELS
 MOST_WEIGHT_WORDS = 42  # of a thread, which with its sums must fit 128 registers
 FEWEST_PRODUCTS = 1 << 25  # with fewer, a block's start takes longer than tensor cores save
 STEPS_TO_START = 4
@@ -66,9 +67,11 @@ class Band(NamedTuple):
     rows: Axis
     columns: Axis
     batch: int
-    channels: int
     strip: int  # the rows of windows that one block takes
     terms: int  # in a sum
+    channels: Divisor
+    width: Divisor
+    height: Divisor
     taps_across: Divisor
     windows_apart: Divisor  # from one image to the next
     pixels_apart: Divisor
@@ -87,38 +90,64 @@ class Band(NamedTuple):
 
 @inline
 def _slide_down(
-    item: int, x: Pointer, filter: Pointer, ending: Ending, finish: Formula, band: Band
+    item: int,
+    x: Pointer,
+    filter: Pointer,
+    bias: Pointer,
+    ending: Ending,
+    finish: Formula,
+    band: Band,
 ) -> None:
+    """A load in the loop would queue behind the copies, so the bias too is in shared memory."""
     rest, slab = split(item // THREADS, band.slabs)
     across, strip = split(rest, band.strips)
-    thread, top = item & (THREADS - 1), strip * band.strip
+    rows, thread, top = band.rows, item & (THREADS - 1), strip * band.strip
     (own, vector), (warp, lane) = divmod(thread, CHANNELS // LANES), divmod(thread, 32)
     window, channel = across * WINDOWS + own, slab * CHANNELS + vector * LANES
-    end = min(top + band.strip, band.rows.windows) + band.begun - 1
-    starts, size = registers(np.int32(0)), band.rows.stride * _place(band.staged, band)
+    # Step 0 takes the first row that is no padding, and `delay` steps later a row of windows ends.
+    skipped = min(max(rows.before // rows.stride - top, 0), band.begun - 1)
+    count, delay = min(band.strip, rows.windows - top), band.begun - skipped
+    steps, starts = count + delay - 1, registers(np.int32(0))
+    first_row = (top + skipped) * rows.stride - rows.before
     _locate_copies(starts, window - own, own, channel, band)
     for early in unrolled(band.stages - 1):
-        _start_rows(stages(x) + early * size, x, starts, top + early, end, thread, band)
-    weights, totals, sums = registers(np.uint32(0)), registers(x), shared(x, _TWO_ROWS_OF_SUMS)
+        _start_rows(x, starts, first_row, early, steps, thread, band)
+    weights, totals, sums = registers(np.uint32(0)), registers(x), shared(x, _SUMS_AND_BIAS)
     _read_weights(weights, filter, slab * CHANNELS + warp * 4, lane, band)
+    _stage_bias(sums + 2 * ROW_OF_SUMS, bias, slab * CHANNELS, thread, band)
     fill(totals, band.begun * 8, 0)
     image, z = split(window, band.windows_apart)
-    is_real = (image < band.batch) & (z < band.columns.windows) & (channel < band.channels)
+    is_real = (image < band.batch) & (z < band.width.value) & (channel < band.channels.value)
+    pitch, count = band.width.value * band.channels.value, count if is_real else 0
+    start = (image * rows.windows + top - delay) * pitch + z * band.channels.value + channel
     first = _place(lane // 4 * 4 * band.columns.stride + lane % 4, band) + warp * 4
-    filling, filled = (band.stages - 1) * size, 0
-    for step in range(top, end + 1):
+    step = 0
+    while True:
         await_copies(band.pending)
         sync_block()
-        _start_rows(stages(x) + filling, x, starts, step + band.stages - 1, end, thread, band)
-        if is_real & (step - band.begun >= top):
+        if inside(step - delay, count):
             ready = sums + ((~step & 1) * ROW_OF_SUMS + own * SUMS_PITCH + vector * LANES)
-            _end(ready, x, filter, (image, step - band.begun, z, channel), ending, finish, band)
-        if step == end:
+            _end(ready, x, filter, bias, start + step * pitch, ending, finish, band)
+        if not inside(step, steps):
             break
-        _add_rows(totals, stages(x) + (filled + first), weights, band)
+        _start_rows(x, starts, first_row, step + band.stages - 1, steps, thread, band)
+        _add_rows(totals, _stage(x, step, band) + first, weights, band)
         room = sums + ((step & 1) * ROW_OF_SUMS + lane * SUMS_PITCH + warp * 4)
-        _hand_over(room, totals + (band.begun - 1) * 8)
-        filling, filled = filled, filled + size if filled < (band.stages - 1) * size else 0
+        _hand_over(room, totals + (band.begun - 1) * 8, sums + (2 * ROW_OF_SUMS + warp * 4))
+        step += 1
+
+
+@inline
+def _stage(x: Pointer, step: int, band: Band) -> Pointer:
+    return stages(x) + (step & (band.stages - 1)) * band.rows.stride * _place(band.staged, band)
+
+
+@inline
+def _stage_bias(room: Pointer, bias: Pointer, first: int, thread: int, band: Band) -> None:
+    if thread < CHANNELS:
+        room[thread] = 0
+        if bias is not None:
+            room[thread] = bias[min(first + thread, band.channels.value - 1)]
 
 
 @inline
@@ -135,24 +164,24 @@ def _locate_copies(starts: Pointer, window: int, own: int, channel: int, band: B
         along = window * columns.stride + turn * WINDOWS + own - columns.before
         image, column = split(max(along, 0), band.pixels_apart)
         is_real = (along >= 0) & (image < band.batch) & (column < columns.size)
-        start = (image * band.rows.size * columns.size + column) * band.channels + channel
-        starts[turn] = start if is_real & (channel < band.channels) else -1
+        start = (image * band.rows.size * columns.size + column) * band.channels.value + channel
+        starts[turn] = start if is_real & (channel < band.channels.value) else -1
 
 
 @inline
 def _start_rows(
-    stage: Pointer, x: Pointer, starts: Pointer, step: int, end: int, thread: int, band: Band
+    x: Pointer, starts: Pointer, first_row: int, step: int, steps: int, thread: int, band: Band
 ) -> None:
     rows, (own, vector) = band.rows, divmod(thread, CHANNELS // LANES)
-    if step < end:
-        for r in unrolled(rows.stride):
-            row = step * rows.stride + r - rows.before
-            for turn in unrolled(band.columns.stride + 1):
-                if turn < band.columns.stride or turn * WINDOWS + own < band.staged:
-                    at = r * _place(band.staged, band) + turn * _place(WINDOWS, band)
-                    target = stage + (at + _place(own, band) + vector * LANES)
-                    source = x + (starts[turn] + row * band.columns.size * band.channels)
-                    start_copy(target, source, LANES, (starts[turn] >= 0) & inside(row, rows.size))
+    stage = _stage(x, step, band) + (_place(own, band) + vector * LANES)
+    for r in unrolled(rows.stride):
+        row = first_row + step * rows.stride + r
+        is_real = inside(step, steps) & inside(row, rows.size)
+        for turn in unrolled(band.columns.stride + 1):
+            if turn < band.columns.stride or inside(turn * WINDOWS + own, band.staged):
+                target = stage + (r * _place(band.staged, band) + turn * _place(WINDOWS, band))
+                source = x + (starts[turn] + row * band.columns.size * band.channels.value)
+                start_copy(target, source, LANES, is_real & (starts[turn] >= 0))
     commit_copies()
 
 
@@ -172,7 +201,7 @@ def _read_weights(weights: Pointer, filter: Pointer, first: int, lane: int, band
                 j = 4 * quad + lane % 4 - window * band.columns.stride
                 tap = (channel * height + i) * width + j
                 word = weights + (_words(pair, source, i, band) + quad)
-                is_real = inside(j, width) & (channel < band.channels)
+                is_real = inside(j, width) & (channel < band.channels.value)
                 if band.group == 1:
                     fetch(word, bits(filter) + tap, 1, is_real, ZEROS)
                     word[0] <<= 16 * odd
@@ -214,12 +243,13 @@ def _multiply(totals: Pointer, left: Pointer, right: Pointer, example: Pointer, 
 
 
 @inline
-def _hand_over(room: Pointer, totals: Pointer) -> None:
+def _hand_over(room: Pointer, totals: Pointer, bias: Pointer) -> None:
     """To the threads that each end a vector of channels."""
-    values = registers(totals)
+    values, biases = registers(totals), registers(totals)
+    fetch(biases, bias, 4, True, ZEROS)
     for half in unrolled(2):
         for channel in unrolled(4):
-            values[channel] = totals[channel // 2 * 4 + half * 2 + channel % 2]
+            values[channel] = totals[channel // 2 * 4 + half * 2 + channel % 2] + biases[channel]
         put(room + half * 32 * SUMS_PITCH, values, 4)
 
 
@@ -228,33 +258,38 @@ def _end(
     sums: Pointer,
     x: Pointer,
     filter: Pointer,
-    place: tuple[int, int, int, int],
+    bias: Pointer,
+    at: int,
     ending: Ending,
     finish: Formula,
     band: Band,
 ) -> None:
-    (image, y, z, channel), values, total = place, registers(x), like(x, 0)
+    values, has_nan = registers(x), False
     fetch(values, sums, LANES, True, ZEROS)
     for lane in unrolled(LANES):
-        total += values[lane]
-    if total != total:  # an infinity outside the window may have met one of the matrix's zeros
+        has_nan |= values[lane] != values[lane]
+    if has_nan:  # an infinity outside the window may have met one of the matrix's zeros
         for lane in range(LANES):
-            sums[lane] = _plain_sum(x, filter, (image, y, z, channel + lane), band)
+            sums[lane] = _plain_sum(x, filter, bias, at + lane, band)
         fetch(values, sums, LANES, True, ZEROS)
-    pixel = (image * band.rows.windows + y) * band.columns.windows + z
-    finish(values, pixel * band.channels + channel, True, ending)
+    finish(values, at, True, ending)
 
 
 @inline
-def _plain_sum(x: Pointer, filter: Pointer, place: tuple[int, int, int, int], band: Band) -> Any:
-    (image, y, z, channel), rows, columns, total = place, band.rows, band.columns, like(x, 0)
+def _plain_sum(x: Pointer, filter: Pointer, bias: Pointer, at: int, band: Band) -> Value:
+    rows, columns, total = band.rows, band.columns, like(x, 0)
+    window, channel = split(at, band.channels)
+    rest, z = split(window, band.width)
+    image, y = split(rest, band.height)
+    if bias is not None:
+        total += bias[channel]
     for term in range(band.terms):
         i, j = split(term // band.group, band.taps_across)
         row, column = y * rows.stride + i - rows.before, z * columns.stride + j - columns.before
         value = like(x, 0)
         if inside(row, rows.size) & inside(column, columns.size):
             pixel = (image * rows.size + row) * columns.size + column
-            value = x[pixel * band.channels + (channel & -band.group) + term % band.group]
+            value = x[pixel * band.channels.value + (channel & -band.group) + term % band.group]
         total += value * filter[channel * band.terms + term]
     return total
 
@@ -267,7 +302,7 @@ def _band(x: Spec, filter: Spec, out: Spec, attrs: Any) -> tuple[int, Band, Conf
     reached = (width - 1) * stride + across.kernel - across.before
     apart = max(width, -(-max(reached, across.size + across.before) // stride))
     quads, sources = -(-(3 * stride + across.kernel) // 4), max(group // 2, 1)
-    staged, stages = (WINDOWS + (quads - 1) // stride * 4) * stride, 6 // max(down.stride, stride)
+    staged, stages = (WINDOWS + (quads - 1) // stride * 4) * stride, 8 // max(down.stride, stride)
     slabs, resident = -(-channels // CHANNELS), 2 if begun * sources > 3 or stride > 1 else 3
     blocks = slabs * -(-batch * apart // WINDOWS)
 
@@ -281,7 +316,8 @@ def _band(x: Spec, filter: Spec, out: Spec, attrs: Any) -> tuple[int, Band, Conf
         [
             tiles.fixed_axis(down, height, 1),
             tiles.fixed_axis(across, width, 1),
-            *(batch, channels, strip, filter.size // channels),
+            *(batch, strip, filter.size // channels),
+            *map(divisor, (channels, width, height)),
             *map(divisor, (across.kernel, apart, apart * stride, slabs, strips)),
             *map(Fixed, (group, sources, quads, begun, staged, stages, stages - 2)),
             np.uint32(0),
@@ -320,9 +356,14 @@ _OPTIONS = {"layout": "NHWC", "dtypes": ("float16", "bfloat16")}
 @kernel(*CONVOLUTIONS, supports=_suits, **_OPTIONS)
 def banded(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
     blocks, band, config = _band(input, filter, ctx.outputs[0], attrs)
-    ending = prepare_epilogue(Epilogue.of(ctx, attrs, pixel_axes=2), LANES)
-    count, arguments = blocks * THREADS, (input.dtype, filter.dtype, *ending, band)
+    epilogue, count = Epilogue.of(ctx, attrs, pixel_axes=2), blocks * THREADS
+    ending = prepare_epilogue(epilogue._replace(bias=None), LANES)
+    arguments = *dtypes_of(input, filter, epilogue.bias), *ending, band
     config = narrowed(ctx, count, config)
-    return runner_of_present(
-        prepare(ctx, _slide_down, count, *arguments, together=THREADS, config=config)
-    )
+    launch = prepare(ctx, _slide_down, count, *arguments, together=THREADS, config=config)
+
+    def run(ctx: Context, input: Any, filter: Any, bias: Any = None, *others: Any) -> Any:
+        launch(input, filter, bias, *present(others), out := ctx.output())
+        return out
+
+    return run

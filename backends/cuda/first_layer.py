@@ -35,11 +35,14 @@ from opreg.backends.cuda.language.matrices import (
     LANES,
     THREADS,
     WARPS,
+    await_copies,
+    commit_copies,
     has_tensor_cores,
     multiply_fragments,
     pairs,
     shuffled,
     stages,
+    start_copy,
 )
 from opreg.backends.cuda.launching import Run, as_they_lie, kernel, narrowed, prepare, present
 from opreg.backends.cuda.tiles import Axis, reach
@@ -50,8 +53,8 @@ COLOURS = 4
 ACROSS, DOWN = 16, 2 * WARPS  # the windows of a block
 PART = 32  # the outputs of which a thread ends one vector
 MOST_TAPS, MOST_OUTPUTS = 64, 128  # past these it is a large product, and the libraries lead
-MOST_STAGED = 48 << 10
-LOADS = 6  # the pixels that a thread has in flight
+MOST_STAGED = 96 << 10
+LOADS = 8  # the pixels that a thread has in flight
 
 
 class Square(NamedTuple):
@@ -60,6 +63,8 @@ class Square(NamedTuple):
     strides: tuple[int, ...]  # of the image
     outputs: int
     taps: int
+    patch: int  # the elements of shared memory that the pixels take
+    packed: int  # and the filter
     across: Divisor
     down: Divisor
     width: Divisor  # of what is staged
@@ -100,13 +105,18 @@ def _convolve_square(
     rest, across = split(item // THREADS, square.across)
     image, down = split(rest, square.down)
     top, left = down * DOWN * rows.stride - rows.before, across * ACROSS * columns.stride
+    filters = stages(x) + square.patch
+    for at in range(thread * LANES, square.packed, THREADS * LANES):
+        start_copy(filters + at, packed + at, LANES, True)
+    commit_copies()
     _stage(x + image * square.strides[0], top, left - columns.before, thread, square)
+    await_copies(0)
     sync_block()
     (warp, lane), totals, values = divmod(thread, 32), registers(x), registers(x)
     corner = 2 * warp * rows.stride * reach(columns) + lane // 4 * columns.stride
     y, z = down * DOWN + 2 * warp, across * ACROSS + lane // 4
     for first in range(0, square.outputs, square.parts * PART):
-        weights = packed + (first * square.steps * 16 + lane * LANES)
+        weights = filters + (first * square.steps * 16 + lane * LANES)
         _multiply(totals, stages(x) + corner * COLOURS, weights, lane % 4, square)
         for at in unrolled(4 * square.parts):
             (row, half), part = divmod(at // square.parts, 2), at % square.parts
@@ -179,20 +189,24 @@ def _prepare_packing(device: Any, filter: Spec) -> Run:
     return pack
 
 
-def _staged_bytes(x: Spec, filter: Spec, attrs: Any) -> int:
+def _staged(x: Spec, filter: Spec, attrs: Any) -> tuple[int, int]:
+    """The elements of the pixels, and of the packed filter."""
     down, across = convolution.window_axes(x.shape[2:], filter, attrs)
-    height = (DOWN - 1) * down.stride + down.span
-    return 2 * COLOURS * height * ((ACROSS - 1) * across.stride + across.span)
+    pixels = ((DOWN - 1) * down.stride + down.span) * ((ACROSS - 1) * across.stride + across.span)
+    parts, steps = -(-filter.shape[0] // PART), -(-down.kernel * across.kernel // 4)
+    return -(-pixels // 2) * LANES, parts * steps * 16 * PART
 
 
 def _suits(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> str | None:
     outputs, _, height, width = filter.shape
     if not has_tensor_cores(ctx) or attrs["groups"] > 1 or not 0 < x.shape[1] <= COLOURS:
         return f"takes one group of up to {COLOURS} channels, on tensor cores"
+    if x.shape[2:] == (1, 1):
+        return "is for images of more than one pixel"
     if outputs % LANES or outputs > MOST_OUTPUTS or height * width > MOST_TAPS:
         return f"takes up to {MOST_TAPS} taps, and {MOST_OUTPUTS} outputs in multiples of {LANES}"
-    if _staged_bytes(x, filter, attrs) > MOST_STAGED:
-        return "has too little shared memory for windows this far apart"
+    if 2 * sum(_staged(x, filter, attrs)) > MOST_STAGED:
+        return "has too little shared memory for this filter and its windows"
     return tiles.too_large(convolution.window_axes(x.shape[2:], filter, attrs))
 
 
@@ -208,12 +222,15 @@ def first_layer(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: 
     batch, outputs, height, width = ctx.outputs[0].shape
     rows, columns = convolution.window_axes(input.shape[2:], filter, attrs)
     down, across, parts = -(-height // DOWN), -(-width // ACROSS), 2 - -(-outputs // PART) % 2
+    patch, packed = _staged(input, filter, attrs)
     square = Square(
         tiles.fixed_axis(rows, height, DOWN),
         tiles.fixed_axis(columns, width, ACROSS),
         strides_of(input.shape, input.layout),
         outputs,
         rows.kernel * columns.kernel,
+        patch,
+        packed,
         divisor(across),
         divisor(down),
         divisor((ACROSS - 1) * columns.stride + columns.span),
@@ -221,7 +238,7 @@ def first_layer(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: 
     )
     ending = prepare_epilogue(Epilogue.of(ctx, attrs, pixel_axes=2), LANES)
     count, arguments = batch * down * across * THREADS, (input.dtype, filter.dtype, *ending, square)
-    config = narrowed(ctx, count, Config(_staged_bytes(input, filter, attrs), 4 // parts))
+    config = narrowed(ctx, count, Config(2 * (patch + packed), 4 // parts))
     launch = prepare(ctx, _convolve_square, count, *arguments, together=THREADS, config=config)
     pack = _prepare_packing(ctx.device, filter)
 

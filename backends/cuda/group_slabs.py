@@ -154,7 +154,7 @@ def _slab_size(ctx: Context, x: Spec, group: int) -> int:
     priority=1,
 )
 def slabs(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, **attrs: Any) -> Run:
-    if x.layout.is_plain or not room_to_stage(ctx):
+    if ctx.given[0].layout.is_plain or not room_to_stage(ctx):
         raise Declined("takes channels last, from compute capability 8.0")
     (batch, channels), pixels, lanes = (
         x.shape[:2],

@@ -1,19 +1,21 @@
 """Compiling many kernels at once, while their model is still being planned.
 
-numba holds a lock while it works, so that takes processes. One loads the compiler, and forks for
-each kernel. They only fill the cache on disk: what they fail at is compiled again by whoever needs
+numba holds a lock while it works, so that takes processes. One loads the compiler, and then forks.
+ They only fill the cache on disk: what they fail at is compiled again by whoever needs
 it, and the error is raised there.
 """
 
 import gc
+import io
+import multiprocessing
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -27,6 +29,7 @@ from opreg.backends.cuda.transforms import cast_vector
 
 MOST_WORKERS = 16
 FEWEST_JOBS = 3  # fewer are compiled in the time that a process takes to start
+SELDOM = 500_000  # the new objects between collections
 IDLE_SECONDS = 60  # after which the kernels were planned for an explanation, and not for a run
 
 
@@ -72,7 +75,8 @@ class Workers:
         jobs, self._unsent = self._unsent, {}
         for key, job in jobs.items():
             self._process = self._process or _started(job.capability)
-            _Pickler(self._process.stdin).dump(job)
+            _Pickler(request := io.BytesIO()).dump(job)
+            pickle.dump(request.getvalue(), self._process.stdin)
             self._process.stdin.flush()
             self._sent.add(key)
 
@@ -98,31 +102,30 @@ def _started(capability: Capability) -> Any:
 
 
 def _serve(capability: Any) -> None:
-    gc.disable()  # each fork is brief, and a collection would make it copy every page
+    gc.disable()
     compile_without_gpu(capability)
     half = np.dtype(np.float16)
     Job(cast_vector, (half, half, Fixed(1)), capability, Config()).ptx()  # loads the compiler
-    running = 0
-    for job in iter(partial(_next_job, sys.stdin.buffer), None):
-        if running == _processors():
-            os.wait()
-            running -= 1
-        if not os.fork():
-            try:
-                job.cubin()
-            finally:
-                os._exit(0)
-        running += 1
-    for _ in range(running):
-        os.wait()
-    os._exit(0)
+    gc.freeze()  # or a collection would make each fork copy every page
+    gc.set_threshold(SELDOM)
+    gc.enable()
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+    with ProcessPoolExecutor(_processors(), multiprocessing.get_context("fork")) as pool:
+        while (request := _next_request()) is not None:
+            pool.submit(_compile, request)
+    os._exit(0)  # its caller waits, and need not for the collector
 
 
-def _next_job(requests: Any) -> Job | None:
+def _next_request() -> bytes | None:
     signal.alarm(IDLE_SECONDS)
-    job = pickle.load(requests)
-    signal.alarm(0)
-    return job
+    try:
+        return pickle.load(sys.stdin.buffer)
+    finally:
+        signal.alarm(0)
+
+
+def _compile(request: bytes) -> None:
+    pickle.loads(request).cubin()
 
 
 if __name__ == "__main__":
