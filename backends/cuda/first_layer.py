@@ -201,8 +201,8 @@ def _suits(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> s
     outputs, _, height, width = filter.shape
     if not has_tensor_cores(ctx) or attrs["groups"] > 1 or not 0 < x.shape[1] <= COLOURS:
         return f"takes one group of up to {COLOURS} channels, on tensor cores"
-    if x.shape[2:] == (1, 1):
-        return "is for images of more than one pixel"
+    if height <= attrs["strides"][0] and width <= attrs["strides"][1]:
+        return "is for windows that share pixels"
     if outputs % LANES or outputs > MOST_OUTPUTS or height * width > MOST_TAPS:
         return f"takes up to {MOST_TAPS} taps, and {MOST_OUTPUTS} outputs in multiples of {LANES}"
     if 2 * sum(_staged(x, filter, attrs)) > MOST_STAGED:

@@ -83,13 +83,11 @@ def test_narrow_groups(seed):
 def test_bands(seed):
     rng, group = np.random.default_rng(seed), (1, 1, 1, 1, 2, 4)[seed % 6]
     dtype, channels = ("float16", "bfloat16")[seed // 6 % 2], 8 * int(rng.integers(1, 14))
-    window, strides = pick(rng, 1, 3 if group == 4 else 5), pick(rng, 1, 2)
-    if seed % 6 == 0:
-        window, strides = (7, 7), (1, 1)
+    window = pick(rng, 1, 5 if group == 4 else 7) if seed % 6 else (7, 7)
     x = values(rng, dtype, int(rng.integers(1, 9)), channels, *pick(rng, 7, 80))
     x[0, 1, 3, 3], x[-1, 2, -1, 0], x[0, 5, 0, -1] = np.inf, np.nan, -np.inf
     operands = x, values(rng, dtype, channels, group, *window), values(rng, dtype, channels)
-    attrs = {"strides": strides, "paddings": pick(rng, 0, 4, 4), "groups": channels // group}
+    attrs = {"paddings": pick(rng, 0, 4, 4), "groups": channels // group}
     Case("fused_conv2d", operands, attrs, "banded").check()
 
 

@@ -40,6 +40,18 @@ def test_samples_match_the_reference(op, dtype):
     assert check_kernel(op, "cuda", dtypes=[dtype], effort="quick")
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_the_checker_passes_kernels_that_small_samples_seldom_reach(dtype, either_library, rng):
+    x, photograph = values(rng, dtype, 3, 40, 19, 23), values(rng, dtype, 2, 3, 37, 41)
+    calls = [("group_norm", "slabs", opreg.Sample(opreg.tensor(x, layout="NHWC"), groups=5))]
+    if dtype != "float32":
+        depthwise = opreg.Sample(x, values(rng, dtype, 40, 1, 7, 7), paddings=3, groups=40)
+        first = opreg.Sample(photograph, values(rng, dtype, 24, 3, 5, 5), strides=2)
+        calls += [("conv2d", "banded", depthwise), ("conv2d", "first_layer", first)]
+    for op, kernel, sample in calls:
+        assert check_kernel(op, "cuda", kernel, samples=[sample])
+
+
 @each_golden_case
 def test_golden(case, either_library):
     check_golden(case, "cuda")
@@ -108,8 +120,9 @@ def test_first_layers_of_our_own(seed):
     x = values(rng, dtype, 2, colours, *pick(rng, 14, 90))
     x[0, 0, 5, 6] = np.inf  # it must not meet the zeros that pad a window
     x = opreg.tensor(x, layout="NHWC" if seed % 3 else "NCHW")
-    inputs = x, values(rng, dtype, outputs, colours, *pick(rng, 1, 7)), values(rng, "f", outputs)
-    attrs = {"strides": pick(rng, 1, 4), "paddings": pick(rng, 0, 3, 4)}
+    window = 2 + seed % 6, *pick(rng, 1, 7, 1)
+    inputs = x, values(rng, dtype, outputs, colours, *window), values(rng, "f", outputs)
+    attrs = {"strides": (1 + seed % 6 // 2, *pick(rng, 1, 4, 1)), "paddings": pick(rng, 0, 3, 4)}
     Case("fused_conv2d", inputs, attrs | {"dilations": pick(rng, 1, 2)}, "first_layer").check()
 
 

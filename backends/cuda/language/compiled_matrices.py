@@ -73,7 +73,8 @@ def start_copy(typing: Any, stage: Any, source: Any, count: Any, wanted: Any) ->
         size = count.literal_value * source.element.itemsize
         read = builder.select(args[3], _I32(size), _I32(0))
         operands = _in_shared(builder, args[0]), builder.ptrtoint(args[1], _I64), read
-        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+        level = "cg" if size == 16 else "ca"
+        text = f"cp.async.{level}.shared.global.L2::128B [$0], [$1], {size}, $2;"
         _ordered(builder, text, "rlr", *operands)
 
     return if_fixed(count, types.void(stage, source, count, types.boolean), emit)
