@@ -40,6 +40,10 @@ class Layout(str):
     def is_plain(self) -> bool:
         return not self.blocks and (self.order is None or list(self.order) == sorted(self.order))
 
+    @cached_property
+    def _permuted(self) -> Any:
+        return itemgetter(*self.order or ())
+
     def fits(self, rank: int) -> bool:
         return self.order is None or len(self.order) == rank
 
@@ -47,9 +51,9 @@ class Layout(str):
         """The shape of the C-contiguous array that holds a tensor of `shape`."""
         if self.is_plain:
             return shape
-        assert self.order
         if not self.blocks:
-            return tuple([shape[axis] for axis in self.order])
+            return self._permuted(shape)
+        assert self.order
         sizes = dict(self.blocks)
         outer = [-(-shape[axis] // sizes.get(axis, 1)) for axis in self.order]
         return (*outer, *sizes.values())

@@ -1,6 +1,7 @@
 """Convolution, alone and fused with what usually follows it."""
 
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import Any, Unpack
 
 import numpy as np
@@ -12,7 +13,10 @@ from opreg.ops import checks, windows
 from opreg.ops.activation import ACTIVATIONS, activated
 from opreg.ops.checks import Ints
 from opreg.ops.sampling import DType, Rng, channels_last, geometries, pick, values
+from opreg.ops.windows import WindowAxis
 from opreg.tensors import TensorLike
+
+_WINDOW = itemgetter("strides", "dilations", "paddings", "padding_algorithm")
 
 
 def normalize(input: Spec, filter: Spec, *_: Spec | None, **attrs: Any) -> Attrs:
@@ -23,7 +27,7 @@ def normalize(input: Spec, filter: Spec, *_: Spec | None, **attrs: Any) -> Attrs
     strides, dilations, paddings = windows.explicit(
         input.shape[2:],
         filter.shape[2:],
-        *(attrs[name] for name in ("strides", "dilations", "paddings", "padding_algorithm")),
+        *_WINDOW(attrs),
     )
     return {
         "strides": strides,
@@ -34,7 +38,7 @@ def normalize(input: Spec, filter: Spec, *_: Spec | None, **attrs: Any) -> Attrs
     }
 
 
-def window_axes(size: windows.Pair, filter: Any, attrs: Attrs) -> list[windows.WindowAxis]:
+def window_axes(size: windows.Pair, filter: Any, attrs: Attrs) -> list[WindowAxis]:
     """How a filter moves over an image of `size`, given normalised attributes."""
     return windows.window_axes(
         size, filter.shape[2:], attrs["strides"], attrs["dilations"], attrs["paddings"]
@@ -51,11 +55,7 @@ def output_shape(input: Spec, filter: Spec, attrs: Attrs) -> tuple[int, ...]:
         checks.refuse(expected, channels)
     if filter.shape[0] % groups:
         checks.refuse(f"output channels that {groups} groups divide", filter.shape[0])
-    return (
-        batch,
-        filter.shape[0],
-        *(axis.count() for axis in window_axes(tuple(size), filter, attrs)),
-    )
+    return batch, filter.shape[0], *map(WindowAxis.count, window_axes(tuple(size), filter, attrs))
 
 
 def _conv2d_specs(input: Spec, filter: Spec, **attrs: Any) -> Spec:

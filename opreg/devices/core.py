@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -255,6 +255,9 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         return f"{outline(self)} {self.layout} on {self.device}"
+
+
+new_spec = partial(tuple.__new__, Spec)  # from all five fields, in a third of the time
 
 
 def outline(value: Any) -> str:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from opreg.config.validation import Place
+from opreg.devices.core import Spec
 from opreg.dispatching.backend_table import Target
 from opreg.errors import Declined
 from opreg.kernel.context import Context, Site
@@ -39,7 +41,7 @@ class Candidate:
             {}
             if call.inputs == taken
             else {
-                at: Conversion(given, taken[at], call.names[at])  # type: ignore[arg-type]
+                at: _conversion(given, taken[at], call.names[at])  # type: ignore[arg-type]
                 for at, given in enumerate(call.inputs)
                 if given != taken[at]
             }
@@ -55,6 +57,18 @@ class Candidate:
         """Lower is better. A constant is converted only once, so it does not count."""
         repeated = [each for each in self.conversions.values() if not each.source.constant]
         return sum([len(each.transforms) for each in repeated]), len(repeated)
+
+
+def _conversion(source: Spec, target: Spec, name: str) -> Conversion:
+    """Weights keep their shape from call to call. Two devices of one name may convert apart."""
+    if not source.constant:
+        return Conversion(source, target, name)
+    return _lasting_conversion(source, target, name, id(source.device), id(target.device))
+
+
+@lru_cache(1024)
+def _lasting_conversion(source: Spec, target: Spec, name: str, *devices: int) -> Conversion:
+    return Conversion(source, target, name)
 
 
 class Entrant(NamedTuple):

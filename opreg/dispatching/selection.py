@@ -49,6 +49,7 @@ class Route:
         self.is_auto = scope.resolve(requested)[0] == AUTO
         self.home = device if self.is_auto else scope.target(requested, device).device
         self.leading = scope.auto_backends(device) if self.is_auto else [requested]
+        self.first: Target | None = None  # the first of those, once it has been loaded
 
 
 class Selection:
@@ -130,10 +131,9 @@ class Selection:
         return self.scope.memo(_default_backend)
 
     def _search(self) -> Candidate | None:
-        leading = self._route.leading
-        if self.is_auto and (candidate := self._favourite(leading)):
+        if self.is_auto and (candidate := self._favourite(self._route.leading)):
             return candidate
-        for target, is_fallback in self._chain(leading):
+        for target, is_fallback in self._chain():
             reasons = self._reasons() if is_fallback else ""
             candidate = self._best_kernel(target) if self._allows(target) else None
             if candidate := self._decomposition(target, candidate, is_fallback) or candidate:
@@ -148,9 +148,12 @@ class Selection:
             )
         return None
 
-    def _chain(self, leading: Sequence[str]) -> Iterator[tuple[Target, bool]]:
+    def _chain(self) -> Iterator[tuple[Target, bool]]:
         """The backends to try in turn, each loaded only once it is reached."""
-        pending = [(name, False) for name in leading] + [(REFERENCE, True)]
+        route = self._route
+        if usual := route.first:
+            yield usual, False
+        pending = [(name, False) for name in route.leading] + [(REFERENCE, True)]
         seen = set()
         while pending:
             text, is_fallback = pending.pop(0)
@@ -165,7 +168,10 @@ class Selection:
                 continue
             seen.add(name)
             self.scope.memo(_check_fallbacks, name, *target.fallback)
-            yield target, is_fallback
+            if not is_fallback and text == route.leading[0]:
+                route.first = target
+            if target is not usual:
+                yield target, is_fallback
             pending[-1:-1] = [(following, True) for following in target.fallback]
 
     def _available(self, backend: str) -> Target | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opreg.devices.core import HOST, Device, Spec
+from opreg.devices.core import HOST, Device, Spec, new_spec
 from opreg.dtypes import NAMES, as_dtype
 from opreg.errors import Declined, RegistrationError, unknown
 from opreg.layouts import BROADCAST, ELEMENTWISE, PLAIN, Layout, as_layout, plain
@@ -138,8 +138,7 @@ class Kernel:
                 dtype = dtype if arg.dtype is None else as_dtype(arg.dtype)
             if device.dtypes and home == device:
                 dtype = _held_as(device, dtype)
-            if (placed := (shape, dtype, own, home, constant)) != spec or home is not spec.device:
-                specs[at] = Spec(*placed)
+            specs[at] = new_spec((shape, dtype, own, home, constant))
         outputs = None if call.outputs is None else tuple(specs[count:])
         return Placement(tuple(specs[:count]), outputs, layout)
 
@@ -177,11 +176,8 @@ class Kernel:
             largest = max(alike, key=lambda s: (s.size, not s.layout.is_plain), default=None)
             return largest.layout if largest else PLAIN
         if self.layout is not ELEMENTWISE:
-            if (
-                self.layout.order
-                and following
-                and not any(self.layout.fits(spec.ndim) for spec in following)
-            ):
+            order = self.layout.order
+            if order and following and len(order) not in [len(spec.shape) for spec in following]:
                 raise Declined(f"{self.layout} cannot hold shape {following[0].shape}")
             return self.layout
         if len(shapes := {spec.shape for spec in following}) > 1:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from opreg.cache import BoundedCache
-from opreg.devices.core import Array, Device, HostDevice, Spec, outline
+from opreg.devices.core import Array, Device, HostDevice, Spec, new_spec, outline
 from opreg.devices.host_memory import MIN_BYTES
 from opreg.dtypes import SUPPORTED
 from opreg.errors import KernelResultError
@@ -28,7 +29,7 @@ def promised(site: Site, index: int, left: Spec, home: Device | None) -> Spec:
     """What becomes of an output that its kernel left as `left`."""
     outputs = site.call.outputs
     dtype = outputs[index].dtype if outputs else left.dtype
-    return Spec(left.shape, dtype, left.layout, home or left.device)
+    return new_spec((left.shape, dtype, left.layout, home or left.device, False))
 
 
 def finish_for(kernel: Kernel, site: Site, home: Device | None) -> Finish:
@@ -45,9 +46,8 @@ def finish_for(kernel: Kernel, site: Site, home: Device | None) -> Finish:
 def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left: Spec) -> Finish:
     call = site.call
     adopt, shape, dtype = left.device.adopt, left.physical_shape, left.dtype
-    wanted = promised(site, index, left, home)
-    steps = []
-    if left.size and left.layout.spare_lanes(left.shape):
+    wanted, steps = promised(site, index, left, home), []
+    if left.layout.blocks and left.size and left.layout.spare_lanes(left.shape):
         steps.append(left.device.prepare_lane_clearing(left))
     if wanted != left:
         steps.append(Conversion(left, wanted, call.op.output_name(index)))
@@ -76,7 +76,8 @@ def _finisher(kernel: Kernel, site: Site, home: Device | None, index: int, left:
 
     if steps:
         return finish
-    is_usual = type(left.device).adopt is HostDevice.adopt and left.nbytes < MIN_BYTES
+    is_small = prod(shape) * dtype.itemsize < MIN_BYTES
+    is_usual = is_small and type(left.device).adopt is HostDevice.adopt
     vars(chosen := finish_quickly if is_usual else finish)["only_wraps_as"] = spec
     return chosen
 

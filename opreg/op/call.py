@@ -12,13 +12,13 @@ import numpy as np
 
 from opreg import dtypes as element_types
 from opreg.cache import cached_property
-from opreg.devices.core import HOST, Device, Spec
+from opreg.devices.core import HOST, Device, Spec, new_spec
 from opreg.errors import (
     InvalidArgumentError,
     OpregError,
     RegistrationError,
 )
-from opreg.layouts import Shape
+from opreg.layouts import PLAIN, Shape
 from opreg.op.definition import Attrs, Op
 
 _IMMUTABLE = frozenset((bool, int, float, str, type(None)))
@@ -43,7 +43,7 @@ class Call:
         attrs = dict(zip(op.attrs, map(_snapshot, attr_values), strict=True)) if op.attrs else {}
         names, channels_last = op.flat_names(len(given)), False
         try:
-            for name, spec in zip(names, given, strict=True):
+            for name, spec in () if all(given) else zip(names, given, strict=True):
                 if spec is None and name not in op.optional:
                     raise InvalidArgumentError(f"expected a tensor for {name}, got None")
             if op.images and (channels_last := _is_channels_last(attrs.pop("data_format"))):
@@ -150,9 +150,14 @@ def _snapshot(value: Any) -> Any:
 
 
 def _as_specs(inferred: Any) -> tuple[Spec, ...]:
-    specs = (inferred,) if isinstance(inferred, Spec) else inferred
-    if not isinstance(specs, (list, tuple)) or not {Spec}.issuperset(map(type, specs)):
+    if type(inferred) is Spec:
+        return (_unplaced(inferred),)
+    if not isinstance(inferred, (list, tuple)) or not {Spec}.issuperset(map(type, inferred)):
         raise RegistrationError(
             f"expected the shape rule to return one or more opreg.Spec, got {inferred!r}"
         )
-    return tuple([Spec(tuple(s.shape), element_types.as_dtype(s.dtype)) for s in specs])
+    return tuple(map(_unplaced, inferred))
+
+
+def _unplaced(spec: Spec) -> Spec:
+    return new_spec((tuple(spec.shape), element_types.as_dtype(spec.dtype), PLAIN, HOST, False))
