@@ -44,6 +44,7 @@ def first_call(name: str, backend: str, cores: list[int], folder: str) -> float:
 
 def measure() -> Iterator[Row]:
     context, idle = multiprocessing.get_context("forkserver"), SimpleQueue[list[int]]()
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or asking for a GPU would forbid forks
     context.set_forkserver_preload(["torchvision", "timm", "transformers.modeling_utils"])
     cores = sorted(os.sched_getaffinity(0))
     for at in range(lanes := max(len(cores) // CORES, 1)):

@@ -23,7 +23,7 @@ _KERNEL_MODULES = (
     "corner_pooling",
     "elementwise",
     "first_layer",
-    "group_slabs",
+    "group_slabs",  # before "standardization", to win a tie with it
     "grouped_convolution",
     "indexing",
     "integer_products",

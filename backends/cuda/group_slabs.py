@@ -146,15 +146,9 @@ def _slab_size(ctx: Context, x: Spec, group: int) -> int:
     raise Declined("takes images whose groups fit shared memory, in whole vectors of channels")
 
 
-@kernel(
-    "group_norm",
-    "instance_norm",
-    layout="NHWC",
-    dtypes=["float16", "bfloat16", "float32"],
-    priority=1,
-)
+@kernel("group_norm", "instance_norm", layout="NHWC", dtypes=["float16", "bfloat16", "float32"])
 def slabs(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, **attrs: Any) -> Run:
-    if ctx.given[0].layout.is_plain or not room_to_stage(ctx):
+    if x.layout.is_plain or not room_to_stage(ctx):
         raise Declined("takes channels last, from compute capability 8.0")
     (batch, channels), pixels, lanes = (
         x.shape[:2],

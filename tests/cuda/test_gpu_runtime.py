@@ -113,6 +113,35 @@ def test_a_recording_that_reads_values_fails_cleanly(device):
     assert (ops.relu(x).numpy() == 1).all()
 
 
+def test_a_recording_frees_none_of_its_blocks(device):
+    x, results = opreg.tensor(np.ones(1000, "f"), device=device), []
+
+    def launch():
+        results.append(ops.add(ops.add(ops.add(x, x), x), x))
+        device.current.stream.free_spares()
+
+    replay = device.record(launch)
+    others = [ops.subtract(x, x) for _ in range(8)]
+    replay()
+    assert (results[0].numpy() == 4).all()
+    assert not any(each.numpy().any() for each in others)
+
+
+def test_weights_on_the_gpu_are_turned_only_where_that_pays(device, rng):
+    pytest.importorskip("cudnn")
+    weight = rng.standard_normal((256, 256)).astype("e")
+
+    def chosen(rows, place):
+        x = opreg.tensor(np.ones((rows, 256), "e"), device=device)
+        return opreg.explain("linear", x, opreg.constant(weight, place)).kernel.name
+
+    assert [chosen(64, "cuda"), chosen(64, "cpu"), chosen(1, "cuda")] == [
+        "cublas",
+        "light",
+        "light",
+    ]
+
+
 def test_a_users_kernel_by_either_launch(torch):
     from numba import cuda
 
@@ -164,7 +193,7 @@ def test_the_example_runs(capsys):
 def test_the_disk_cache_spares_a_compile(tmp_path):
     script = """
 import os, opreg
-from opreg.backends.cuda.transforms import _cast
+from opreg.backends.cuda.transforms import cast_vector
 assert opreg.dispatch("cast", [-1.0, 2.0], "int8", backend="cuda").numpy().tolist() == [-1, 2]
 if os.fork() == 0:
     try:
@@ -173,7 +202,7 @@ if os.fork() == 0:
         os._exit("fork" not in str(error))
     os._exit(1)
 assert os.wait()[1] == 0
-print(len(_cast.overloads))
+print(len(cast_vector.overloads))
 """
 
     def compiles():

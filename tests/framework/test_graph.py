@@ -189,6 +189,25 @@ def test_a_front_end_may_replay_a_device_graph_itself(registry):
     assert runner.replay([total, step]) is None
 
 
+def test_a_device_graphs_copy_of_an_input_is_reused_once_it_is_read(registry, rng):
+    def chain(call, x, y):
+        for _ in range(4):
+            x = call("tanh", x)
+        return call("add", x, y)
+
+    toy, sizes = add_toy_backend(registry), []
+    reserve = toy.reserve
+    toy.reserve = lambda size: sizes.append(size) or reserve(size)
+    model = model_of(chain, 2, registry=registry)
+    with registry.use("toy"), registry.options(passes={"fuse": False}):
+        for _ in range(4):
+            x, y = normal(rng, 2, 256)
+            (got,) = model(registry.tensor(x, "toy"), registry.tensor(y, "toy"))
+            assert_close(got, np.tanh(np.tanh(np.tanh(np.tanh(x)))) + y)
+    assert toy.counts["graphs"]
+    assert sizes == [3 * x.nbytes]
+
+
 def test_a_stream_of_new_shapes_evicts_none_that_returns(monkeypatch):
     monkeypatch.setattr("opreg.runtime.runner.MAX_SHAPES", 2)
     model = model_of(lambda call, x: call("relu", x))

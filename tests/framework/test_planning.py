@@ -107,3 +107,26 @@ def test_a_rule_for_a_rare_call_gets_none(configure, registry, rule):
     with warnings.catch_warnings(action="error"):
         configure(f"rules: [{{{rule}, backend: cpu}}]")
         registry.dispatch("relu", 1.0)
+
+
+def test_a_plain_call_takes_what_a_kernel_offers_for_it(registry):
+    taken = []
+
+    @registry.register_kernel("relu", "cpu", "NHWC", priority=9, prepares=True)
+    def offering(ctx, x):
+        taken.append((ctx.given[0].layout, ctx.inputs[0].layout))
+
+        def run(ctx, x):
+            taken.append("run")
+            return np.maximum(x, 0)
+
+        run.for_call = lambda x: taken.append("for_call") or np.maximum(x, 0)
+        return run
+
+    x = np.arange(-12.0, 12).reshape(1, 2, 3, 4)
+    plain = registry.dispatch("relu", x, backend="cpu")
+    with registry.trace():
+        traced = registry.dispatch("relu", x, backend="cpu")
+    assert taken == [("NCHW", "NHWC"), "for_call", "run"]
+    for got in (plain, traced):
+        np.testing.assert_array_equal(got.numpy(), np.maximum(x, 0), strict=True)
