@@ -14,16 +14,17 @@ from opreg import Backend, Options
 
 __all__ = ["CudaBackend", "launch", "use_stream"]
 
+# Of two kernels that tie, the one from the earlier module wins.
 _KERNEL_MODULES = (
-    "vendor.first_layer",  # before "convolution", to win a tie with it
+    "first_layer",
+    "vendor.first_layer",
     "attention.by_query",
     "attention.tiled",
     "banded_convolution",
     "convolution",
     "corner_pooling",
     "elementwise",
-    "first_layer",
-    "group_slabs",  # before "standardization", to win a tie with it
+    "group_slabs",
     "grouped_convolution",
     "indexing",
     "integer_products",

@@ -361,7 +361,7 @@ def _leads(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> s
 _OPTIONS = {"layout": "NHWC", "dtypes": ("float16", "bfloat16")}
 
 
-@kernel(*CONVOLUTIONS, name="heavy", priority=vendor.PRIORITY + 2, supports=_leads, **_OPTIONS)
+@kernel(*CONVOLUTIONS, name="heavy", priority=vendor.PRIORITY + 1, supports=_leads, **_OPTIONS)
 @kernel(*CONVOLUTIONS, supports=_suits, **_OPTIONS)
 def banded(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
     blocks, band = _band(input, filter, ctx.outputs[0], attrs)

@@ -214,7 +214,7 @@ def _suits(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> s
     *CONVOLUTIONS,
     layout="NHWC",
     dtypes=["float16", "bfloat16"],
-    priority=vendor.PRIORITY + 1,
+    priority=vendor.PRIORITY,
     supports=_suits,
     args=as_they_lie("input", "filter"),
 )

@@ -127,6 +127,25 @@ def test_the_libraries_decline_with_a_reason():
     assert {each.kernel.name: each.reason for each in rejected}["cublas"] == "cannot be simulated"
 
 
+@pytest.mark.parametrize(
+    ("x", "filter", "stride", "kernel"),
+    [
+        ((8, 3, 224, 224), (64, 3, 7, 7), 2, "first_layer"),
+        ((8, 4, 64, 64), (32, 4, 3, 3), 1, "first_layer"),
+        ((8, 3, 224, 224), (96, 3, 4, 4), 4, "light"),
+        ((64, 96, 56, 56), (96, 1, 7, 7), 1, "heavy"),
+        ((64, 96, 56, 56), (96, 1, 7, 7), 2, "grouped"),
+        ((1, 96, 56, 56), (96, 1, 7, 7), 1, "grouped"),
+    ],
+)
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_thin_layer_gets_the_kernel_that_is_meant_for_it(x, filter, stride, kernel, layout):
+    image = opreg.tensor(np.zeros(x, "e"), layout=layout)
+    attrs = {"strides": stride, "groups": x[1] // filter[1], "backend": "cuda"}
+    weights = opreg.constant(np.zeros(filter, "e"))
+    assert opreg.explain("conv2d", image, weights, **attrs).kernel.name == kernel
+
+
 def test_numbas_own_launch_takes_a_constant():
     registry = opreg.Registry()
     first = registry.define_op(lambda x: x[:1])

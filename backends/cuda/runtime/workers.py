@@ -28,7 +28,7 @@ from opreg.backends.cuda.runtime.compiler import Capability, Job
 from opreg.backends.cuda.transforms import cast_vector
 
 MOST_WORKERS = 12
-FEWEST_JOBS = 3  # fewer are compiled in the time that a process takes to start
+FEWEST_JOBS = 6  # fewer are compiled in about the time that the processes take to start
 SELDOM = 500_000  # the new objects between collections
 IDLE_SECONDS = 60  # after which the kernels were planned for an explanation, and not for a run
 
