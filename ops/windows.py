@@ -49,7 +49,8 @@ def window_axes(
     size: Pair, kernel: Pair, strides: Pair, dilations: Pair, pads: Pair
 ) -> list[WindowAxis]:
     """Height and width. `pads` is (top, bottom, left, right)."""
-    return list(map(WindowAxis, size, kernel, strides, dilations, pads[::2], pads[1::2]))
+    axes = zip(size, kernel, strides, dilations, pads[::2], pads[1::2], strict=True)
+    return [WindowAxis(*axis) for axis in axes]
 
 
 def taps(axes: Sequence[WindowAxis], counts: Pair) -> Iterator[tuple[int, int, Region, Region]]:

@@ -77,8 +77,8 @@ def check_the_workers():
     pool, pair = workers.Workers(), [jobs[_each_vector], jobs[cast_vector]]
     for job in pair:
         pool.expect(job)
-    assert pool.cubin(pair[0]).startswith(b"\x7fELF")
-    assert pair[1].cached()
+    assert pool.cubin(pair[1]).startswith(b"\x7fELF")
+    assert all(job.cached() for job in pair)
 
 
 with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:

@@ -75,8 +75,8 @@ def test_narrow_groups(seed):
     operands = x, filter, values(rng, dtype, len(filter))
     attrs = {"strides": pick(rng, 1, 3), "dilations": pick(rng, 1, 2), "groups": groups}
     attrs |= {"paddings": pick(rng, 0, 3, 4), "activation": "swish"}
-    assert opreg.explain("fused_conv2d", *operands, **attrs).kernel.name in ("grouped", "heavy")
-    Case("fused_conv2d", operands, attrs, "grouped").check()
+    assert opreg.explain("fused_conv2d", *operands, **attrs).kernel.name == "grouped"
+    Case("fused_conv2d", operands, attrs).check()
 
 
 @pytest.mark.parametrize("seed", range(24))
