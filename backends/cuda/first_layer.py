@@ -46,6 +46,7 @@ from opreg.backends.cuda.language.matrices import (
 )
 from opreg.backends.cuda.launching import Run, as_they_lie, kernel, narrowed, prepare, present
 from opreg.backends.cuda.tiles import Axis, reach
+from opreg.backends.cuda.transforms import Filling
 from opreg.layouts import strides_of
 from opreg.ops import convolution
 
@@ -181,12 +182,7 @@ def _prepare_packing(device: Any, filter: Spec) -> Run:
     taps = Taps(strides, outputs, colours, height * width, divisor(width), divisor(steps))
     count, raw = -(-outputs // PART) * steps * 64, np.dtype(np.uint16)
     launch = device.prepare_launch(_pack_filter, count, raw, raw, taps)
-
-    def pack(array: Pointer) -> Pointer:
-        launch(array, packed := device.empty((count * LANES,), filter.dtype))
-        return packed
-
-    return pack
+    return Filling(device, (count * LANES,), filter.dtype, launch)
 
 
 def _staged(x: Spec, filter: Spec, attrs: Any) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from opreg.backends.cuda.language import (
     add,
     divisor,
     fetch,
+    fetch_optional,
     fill,
     inline,
     like,
@@ -79,8 +80,8 @@ def _standardize_slab(
     commit_copies()
     values, means, gains = registers(x), registers(x), registers(x)
     scales, biases = registers(x), registers(x)
-    _read_terms(scales, scale, 1, channel, is_real, lanes)
-    _read_terms(biases, bias, 0, channel, is_real, lanes)
+    fetch_optional(scales, scale, channel, lanes, is_real, 1)
+    fetch_optional(biases, bias, channel, lanes, is_real, 0)
     fill(means, lanes, 0)
     fill(gains, lanes, 0)
     await_copies(0)
@@ -101,15 +102,6 @@ def _standardize_slab(
         for lane in unrolled(lanes):
             values[lane] = (values[lane] - means[lane]) * gains[lane] + biases[lane]
         put(out + (start + pixel * slabs.channels), values, lanes)
-
-
-@inline
-def _read_terms(
-    terms: Pointer, source: Pointer, absent: int, channel: int, is_real: bool, lanes: int
-) -> None:
-    fill(terms, lanes, absent)
-    if source is not None:
-        fetch(terms, source + channel, lanes, is_real, ZEROS)
 
 
 @inline

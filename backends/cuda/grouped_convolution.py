@@ -19,7 +19,7 @@ from opreg.backends.cuda.language import (
     Pointer,
     divisor,
     fetch,
-    fill,
+    fetch_optional,
     inline,
     inside,
     quotient,
@@ -85,9 +85,7 @@ def _convolve_tile(
     first = channel if form.is_depthwise else group * form.group_inputs
     corner = x + (((image * rows.size + top) * columns.size + left) * form.channels + first)
     totals = registers(x)
-    fill(totals, lanes, 0)
-    if bias is not None:
-        fetch(totals, bias + channel, lanes, True, ZEROS)
+    fetch_optional(totals, bias, channel, lanes, True, 0)
     for at in unrolled(columns.tile * lanes):
         totals[at] = totals[at % lanes]
     for c in range(0, 1 if form.is_depthwise else form.group_inputs, form.depth):

@@ -60,11 +60,12 @@ class Filling:
     """A step that makes a new array, or in a graph fills the one that was planned for it."""
 
     device: Device
-    out: Spec
+    shape: Shape
+    dtype: np.dtype[Any]
     into: Callable[[Array, Array], None]
 
     def __call__(self, array: Array) -> Array:
-        self.into(array, result := self.device.empty(self.out.physical_shape, self.out.dtype))
+        self.into(array, result := self.device.empty(self.shape, self.dtype))
         return result
 
     def bound(self, array: Array, result: Array) -> Callable[[], None]:
@@ -141,7 +142,7 @@ class KernelDevice(Device):
         pointer, config = raw(spec.dtype), Config(is_narrow=out.nbytes < NARROW)
         count = batch * prod(size)
         launch = self.prepare_launch(_pad_channels, count, pointer, pointer, *form, config=config)
-        return Filling(self, out, launch)
+        return Filling(self, out.physical_shape, out.dtype, launch)
 
     def _prepare_step(self, out: Spec, regions: list[Region], source: Spec | None = None) -> Step:
         """Copy regions into a new array of `out`, whose channel padding is cleared first."""
@@ -157,7 +158,7 @@ class KernelDevice(Device):
             for copy in copies:
                 copy(array, result)
 
-        return Filling(self, out, fill)
+        return Filling(self, shape, dtype, fill)
 
 
 def _is_vector_per_pixel(image: Spec) -> bool:

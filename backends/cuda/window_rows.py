@@ -19,6 +19,7 @@ from opreg.backends.cuda.language import (
 )
 from opreg.backends.cuda.language.matrices import LANES
 from opreg.backends.cuda.launching import Run, raw
+from opreg.backends.cuda.transforms import Filling
 
 
 class Rows(NamedTuple):
@@ -54,9 +55,4 @@ def prepare_unfolding(
     in_elements = (colours * pixels for pixels in (width, window, stride, before))
     rows = Rows._make([*in_elements, divisor(out.shape[3]), divisor(out.shape[1] // LANES)])
     launch = device.prepare_launch(_unfold_rows, out.size // LANES, *[raw(out.dtype)] * 2, rows)
-
-    def unfold(array: Pointer) -> Pointer:
-        launch(array, unfolded := device.empty(out.physical_shape, out.dtype))
-        return unfolded
-
-    return unfold
+    return Filling(device, out.physical_shape, out.dtype, launch)

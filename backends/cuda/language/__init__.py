@@ -57,6 +57,16 @@ def fill(values: Pointer, count: int, value: Value) -> None:
 
 
 @inline
+def fetch_optional(
+    values: Pointer, source: Pointer, at: int, count: int, wanted: bool, absent: Value
+) -> None:
+    """`fetch` from `source + at`, or `absent` in each place if there is no such array."""
+    fill(values, count, absent)
+    if source is not None:
+        fetch(values, source + at, count, wanted, ZEROS)
+
+
+@inline
 def add(x: Value, y: Value) -> Value:
     return x + y
 

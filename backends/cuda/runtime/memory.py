@@ -234,8 +234,6 @@ class Memory:
         self.is_exported = False  # to a stream that we can neither name nor keep alive
 
     def release(self) -> None:
-        for guest in self.guests:
-            self.home.wait_for(guest)
         if self.is_exported and type(self.home) is Stream:
             self.home.allocator.free_later(self.address, self.size)
         else:
@@ -245,10 +243,9 @@ class Memory:
         if is_finalizing():
             return
         try:
-            if self.guests or self.is_exported or type(self) is Borrowed:
-                self.release()
-            elif type(self) is Memory:  # the usual end, without a call more than it takes
-                self.home.give_back(self.address, self.size)
+            for guest in self.guests:
+                self.home.wait_for(guest)
+            self.release()
         except CudaError:  # the context is lost, as in a forked child, and the block with it
             pass
 
@@ -262,13 +259,11 @@ class Lent(Memory):
     __slots__ = ("lead", "owner")
 
     def __init__(self, home: Stream, address: int, owner: Any) -> None:
-        self.lead = lead = address % VECTOR_BYTES
-        self.home, self.address, self.owner = home, address - lead, owner
-        self.size, self.guests, self.is_exported = 0, (), False
+        self.lead, self.owner = address % VECTOR_BYTES, owner
+        super().__init__(home, address - self.lead, 0)
 
     def release(self) -> None:
-        for guest in self.guests:
-            self.home.wait_for(guest)
+        """Letting go of the owner is enough."""
 
 
 class Borrowed(Lent):
@@ -281,7 +276,6 @@ class Borrowed(Lent):
         self.writers = writers
 
     def release(self) -> None:
-        super().release()
         home = self.home
         for stream in home.allocator.neighbours(*self.writers):
             stream.wait_for(home)

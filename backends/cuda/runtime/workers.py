@@ -1,8 +1,8 @@
 """Compiling many kernels at once, while their model is still being planned.
 
 numba holds a lock while it works, so that takes processes. One loads the compiler, and then forks.
- They only fill the cache on disk: what they fail at is compiled again by whoever needs
-it, and the error is raised there.
+They only fill the cache on disk: what they fail at is compiled again by whoever needs it, and the
+error is raised there.
 """
 
 import gc
