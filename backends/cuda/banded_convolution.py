@@ -1,32 +1,52 @@
-"""Depthwise convolution, and that in groups of 2 or 4, on tensor cores, channels last.
+"""Depthwise convolution, and that in groups of up to 8, on tensor cores, channels last.
 
 Along a row, a filter is a banded matrix from pixels to windows. A fragment's word is two channels
 of a pixel, so one product takes four windows of two channels, in each of 16 places along the row.
-The images of a batch lie side by side in that row, with their padding between them. A block moves
-down it, a row of pixels in each step, and holds the sums of all the windows that it has begun.
+A warp moves down, a row of pixels at a time, and holds the sums of all the windows that it has
+begun. `bands` says which those are.
 """
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.cuda import tiles, vendor
+from opreg.backends.cuda.bands import (
+    BIASES,
+    CHANNELS,
+    FLOATS,
+    MOST_WORDS,
+    PAIRS,
+    PLACES,
+    PLANE,
+    RINGS,
+    ROW,
+    SUMS_PITCH,
+    THREADS,
+    UNPLACED,
+    WARPS,
+    Band,
+    band_of,
+    follow_pixels,
+    follow_windows,
+    share_of,
+    steps_of,
+    window_at,
+)
 from opreg.backends.cuda.epilogues import CONVOLUTIONS, Ending, Epilogue, prepare_epilogue
 from opreg.backends.cuda.language import (
-    BLOCK,
     ZEROS,
     Config,
-    Divisor,
-    Fixed,
     Formula,
     Pointer,
     Value,
     bits,
-    divisor,
     fetch,
+    fetch_optional,
     fill,
+    held,
     inline,
     inside,
     like,
@@ -48,43 +68,10 @@ from opreg.backends.cuda.language.matrices import (
     start_copy,
 )
 from opreg.backends.cuda.launching import Run, dtypes_of, kernel, narrowed, prepare, present
-from opreg.backends.cuda.product_form import PROCESSORS
-from opreg.backends.cuda.tiles import Axis
 from opreg.ops import convolution
 
-THREADS = max(BLOCK, 64)
-WINDOWS, CHANNELS = 64, THREADS // 8  # of a block. A warp has all the windows, and 4 channels
-AT_ONCE = 2  # the steps from one barrier to the next
-
-# Shared memory holds the bias, a ring of rows of sums, and a ring of rows of pixels.
-SUMS_PITCH = CHANNELS + 4  # against bank conflicts
-SUMS_RING, PIXELS_RING = 2 * AT_ONCE, 8
-FLOATS = CHANNELS + SUMS_RING * WINDOWS * SUMS_PITCH
-PENDING = PIXELS_RING - 2 * AT_ONCE
-
-MOST_WEIGHT_WORDS = 42  # of a thread, which with its sums must fit 128 registers
-FEWEST_PRODUCTS = 1 << 27  # with fewer, a block's start takes longer than tensor cores save
-STEPS_TO_START = 4
-
-
-class Band(NamedTuple):
-    rows: Axis
-    columns: Axis
-    batch: int
-    strip: int  # the rows of windows that one block takes
-    terms: int  # in a sum
-    channels: Divisor
-    width: Divisor
-    height: Divisor
-    taps_across: Divisor
-    apart: Divisor  # from one image to the next
-    slabs: Divisor  # the blocks over the channels
-    strips: Divisor
-    group: Fixed  # in channels
-    sources: Fixed  # the pairs of channels that one pair of sums reads
-    quads: Fixed  # the runs of 4 pixels that 4 windows reach
-    # An instruction puts each word in place once. A plain copy, ptxas repeats for every product.
-    zero: np.uint32
+FEWEST_PRODUCTS = 96_000_000  # with fewer, a block's start takes longer than tensor cores save
+FEWEST_PER_PIXEL = 4  # with fewer, `grouped` keeps up with memory
 
 
 @inline
@@ -97,99 +84,114 @@ def _slide_down(
     finish: Formula,
     band: Band,
 ) -> None:
-    """A load in the loop would queue behind the copies, so the bias too is in shared memory."""
-    rest, slab = split(item // THREADS, band.slabs)
-    across, strip = split(rest, band.strips)
-    rows, thread, top = band.rows, item & (THREADS - 1), strip * band.strip
-    (own, vector), (warp, lane) = divmod(thread, CHANNELS // LANES), divmod(thread, 32)
-    window, channel = across * WINDOWS + own, slab * CHANNELS + vector * LANES
-    # Step 0 takes the first row that is no padding, and `delay` steps later a row of windows ends.
-    skipped = min(max(rows.before - top, 0), rows.kernel - 1)
-    count, delay = min(band.strip, rows.windows - top), rows.kernel - 1 - skipped
-    first_row, steps, starts = top + skipped - rows.before, count + delay, registers(np.int32(0))
-    _locate_copies(starts, window, channel, band)
-    for early in unrolled(PIXELS_RING - AT_ONCE):
-        _start_row(x, starts, first_row, early, steps, thread, band)
-    weights, totals = registers(np.uint32(0)), registers(x)
-    _read_weights(weights, filter, slab * CHANNELS + warp * 4, lane, band)
-    _stage_bias(stages(totals), bias, slab * CHANNELS, thread, band)
-    fill(totals, rows.kernel * 8, 0)
-    image, z = split(window, band.apart)
-    is_real = (image < band.batch) & (z < band.width.value) & (channel < band.channels.value)
-    pitch, count = band.width.value * band.channels.value, count if is_real else 0
-    start = (image * rows.windows + top - delay) * pitch + z * band.channels.value + channel
-    first = _place(lane // 4 * 8 + lane % 4) + warp * 4
-    handed = (own // 4 % 2 * 32 + own // 8 * 4 + own % 4) * SUMS_PITCH + vector * LANES
-    for step in range(0, steps + 2 * AT_ONCE, AT_ONCE):
-        await_copies(PENDING)
+    """A thread multiplies for its warp's vector, but copies and ends for its neighbours' too.
+
+    Half of the warps may `lag`: they meet the others half a step later, and so end a row while
+    those multiply.
+    """
+    strip, block = split(item // THREADS, band.blocks)
+    stride, thread, top = band.rows.stride, item & (THREADS - 1), strip * band.strip
+    (own, vector), (warp, lane) = divmod(thread, WARPS), divmod(thread, 32)
+    (run, channel), (first, end) = share_of(block * WARPS + vector, band), steps_of(top, band)
+    lag = held(warp // (WARPS // 2) if stride == 1 else 0)
+    share, last, slot = (run, channel, own), (end + band.ages - 1) * stride, band.pixels * CHANNELS
+    starts, ends, ring = registers(np.int32(0)), registers(np.int32(0)), stages(x) + 2 * FLOATS
+    fill(starts, 8, UNPLACED)
+    fill(ends, 8, UNPLACED)
+    targets = ring + held(_place(own, vector, band))
+    for early in range(band.ring - 1 - lag):
+        row = first * stride + early
+        follow_pixels(starts, row, share, band)
+        _start_row(targets + early * slot, x, starts, inside(row, last), own, band)
+    weights, places, totals = registers(np.uint32(0)), registers(np.int32(0)), registers(x)
+    biases, sums = stages(totals) + held(warp * 2 * LANES), stages(totals) + BIASES
+    _, multiplied = share_of(block * WARPS + warp, band)
+    _read_weights(weights, filter, multiplied, lane, band)
+    _begin_with_bias(totals, biases, bias, multiplied, band)
+    _locate_fragments(places, warp, lane, band)
+    handed = sums + held(lane * SUMS_PITCH + warp * 4)
+    taken = sums + held(own * SUMS_PITCH + vector * 4)
+    done, free, full = held(first - band.ages - lag), held((band.ring - 1 - lag) * slot), held(0)
+    while True:
+        row = (done + band.ages) * stride + band.ring - 1
+        follow_windows(ends, done, top, share, band)
+        follow_pixels(starts, row, share, band)
+        _meet(not lag, band)
+        is_spoilt = _end_row(_turn(taken, done), ends, ending, finish, band)
+        _start_row(targets + free, x, starts, inside(row, last), own, band)
+        if is_spoilt:
+            _mend_row(_turn(taken, done), ends, x, filter, bias, ending, finish, band)
+        if inside(done + 1 - end, 1):
+            return
+        _meet(lag, band)
+        _add_row(totals, ring + full, places, weights, biases, 0, band)
+        done, free, full = held(done + 1), _next(free, band), _next(full, band)
+        if stride == 2:
+            follow_pixels(starts, row + 1, share, band)
+            _meet(True, band)
+            _start_row(targets + free, x, starts, inside(row + 1, last), own, band)
+            _add_row(totals, ring + full, places, weights, biases, 1, band)
+            free, full = _next(free, band), _next(full, band)
+        _hand_over(_turn(handed, done + lag), totals + (band.ages - 1) * 16)
+
+
+@inline
+def _meet(is_due: bool, band: Band) -> None:
+    if is_due:
+        await_copies(band.pending)
         sync_block()
-        for turn in unrolled(AT_ONCE):
-            done = step - AT_ONCE + turn
-            if inside(done - delay, count):
-                sums = _sums(totals, done) + handed
-                _end(sums, x, filter, bias, start + done * pitch, ending, finish, band)
-        if not inside(step, steps):
-            break
-        for turn in unrolled(AT_ONCE):
-            later = step + turn + PIXELS_RING - AT_ONCE
-            _start_row(x, starts, first_row, later, steps, thread, band)
-        for turn in unrolled(AT_ONCE):
-            _add_row(totals, _pixels(x, step + turn, band) + first, weights, band)
-            room = _sums(totals, step + turn) + (lane * SUMS_PITCH + warp * 4)
-            _hand_over(room, totals + (rows.kernel - 1) * 8, stages(totals) + warp * 4)
 
 
 @inline
-def _sums(totals: Pointer, step: int) -> Pointer:
-    return stages(totals) + (CHANNELS + (step & (SUMS_RING - 1)) * WINDOWS * SUMS_PITCH)
+def _next(slot: int, band: Band) -> int:
+    """The start of the row after this one in the ring."""
+    size = band.pixels * CHANNELS
+    return held(slot + size if inside(slot, (band.ring - 1) * size) else 0)
 
 
 @inline
-def _pixels(x: Pointer, step: int, band: Band) -> Pointer:
-    size = _place(WINDOWS + 4 * (band.quads - 1))
-    return stages(x) + (2 * FLOATS + (step & (PIXELS_RING - 1)) * size)
-
-
-def _place_of(pixel: int) -> int:
-    """Where a pixel lies in its row. The gaps spread a fragment's pixels over the banks."""
-    return pixel * CHANNELS + (pixel // 2 + pixel // 8 * 2) * LANES
-
-
-_place = inline(_place_of)
+def _turn(sums: Pointer, step: int) -> Pointer:
+    """One row of sums is read while the other is written."""
+    return sums + held(step & 1) * PAIRS * PLANE
 
 
 @inline
-def _stage_bias(room: Pointer, bias: Pointer, first: int, thread: int, band: Band) -> None:
-    if thread < CHANNELS:
-        room[thread] = 0
-        if bias is not None:
-            room[thread] = bias[min(first + thread, band.channels.value - 1)]
+def _place(pixel: int, vector: int, band: Band) -> int:
+    """The vectors are shuffled, to spread those of a fragment over the banks."""
+    shuffle = pixel % 4 + pixel // (8 * band.columns.stride) * 4
+    return pixel * CHANNELS + (vector ^ shuffle) % WARPS * LANES
 
 
 @inline
-def _locate_copies(starts: Pointer, window: int, channel: int, band: Band) -> None:
-    """The offsets in the top row of the two pixels that a thread may stage, or -1 for padding."""
-    columns, channels = band.columns, band.channels.value
-    for turn in unrolled(2):
-        along = window + turn * WINDOWS - columns.before
-        image, column = split(max(along, 0), band.apart)
-        is_real = (along >= 0) & (image < band.batch) & (column < columns.size)
-        start = (image * band.rows.size * columns.size + column) * channels + channel
-        starts[turn] = start if is_real & (channel < channels) else -1
+def _locate_fragments(places: Pointer, warp: int, lane: int, band: Band) -> None:
+    """The shuffle holds for 8 windows, and a fragment reaches into two more such stretches."""
+    for at in unrolled(3):
+        places[at] = held(_place((lane // 4 + at) * 8 * band.columns.stride + lane % 4, warp, band))
+
+
+@inline
+def _begin_with_bias(totals: Pointer, room: Pointer, bias: Pointer, first: int, band: Band) -> None:
+    """Later rows take it from `room`, since a load in the loop would queue behind the copies."""
+    values = registers(totals)
+    fetch_optional(values, bias, first, LANES, True, 0)
+    for at in unrolled(band.ages * 16):
+        totals[at] = values[at % 16 // 4 * 2 + at % 2]
+    for pair in unrolled(PAIRS):
+        put(room + 4 * pair, totals + 4 * pair, 4)
 
 
 @inline
 def _start_row(
-    x: Pointer, starts: Pointer, first_row: int, step: int, steps: int, thread: int, band: Band
+    target: Pointer, x: Pointer, cursor: Pointer, wanted: bool, own: int, band: Band
 ) -> None:
-    row, (own, vector) = first_row + step, divmod(thread, CHANNELS // LANES)
-    is_real = inside(step, steps) & inside(row, band.rows.size)
-    target = _pixels(x, step, band) + (_place(own) + vector * LANES)
-    for turn in unrolled(2):
-        if turn == 0 or inside(own, 4 * (band.quads - 1)):
-            source = x + (starts[turn] + row * band.columns.size * band.channels.value)
-            is_wanted = is_real & (starts[turn] >= 0)
-            start_copy(target + turn * _place(WINDOWS), source, LANES, is_wanted)
+    y = cursor[ROW] - band.rows.before
+    is_real, down = wanted & inside(y, band.rows.size), y * band.columns.size * band.channels
+    for turn in unrolled((band.pixels + 31) // 32):
+        start = cursor[PLACES + turn]
+        if turn < band.pixels // 32 or inside(own, band.pixels % 32):
+            start_copy(
+                target + turn * 32 * CHANNELS, x + (start + down), LANES, is_real & (start >= 0)
+            )
     commit_copies()
 
 
@@ -202,43 +204,63 @@ def _words(pair: int, source: int, i: int, band: Band) -> int:
 @inline
 def _read_weights(weights: Pointer, filter: Pointer, first: int, lane: int, band: Band) -> None:
     (window, odd), height, width = divmod(lane // 4, 2), band.rows.kernel, band.columns.kernel
-    for pair in unrolled(2):
+    left = lane % 4 - window * band.columns.stride
+    corner = filter + ((first + odd) * height * width + left) * band.group
+    for pair in unrolled(PAIRS):
         for i in unrolled(height):
             for at in unrolled(band.sources * band.quads):
-                (source, quad), channel = divmod(at, band.quads), first + 2 * pair + odd
-                j = 4 * quad + lane % 4 - window
-                tap = (channel * height + i) * width + j
+                source, quad = divmod(at, band.quads)
+                tap = corner + (((2 * pair * height + i) * width + 4 * quad) * band.group)
                 word = weights + (_words(pair, source, i, band) + quad)
-                is_real = inside(j, width) & (channel < band.channels.value)
                 if band.group == 1:
-                    fetch(word, bits(filter) + tap, 1, is_real, ZEROS)
+                    fetch(word, bits(tap), 1, inside(left + 4 * quad, width), ZEROS)
                     word[0] <<= 16 * odd
                 else:
-                    fetch(word, pairs(filter) + (tap * band.sources + source), 1, is_real, ZEROS)
+                    fetch(word, pairs(tap) + source, 1, inside(left + 4 * quad, width), ZEROS)
 
 
 @inline
-def _add_row(totals: Pointer, first: Pointer, weights: Pointer, band: Band) -> None:
-    """Begin a row of windows, and add a row of pixels to all. Each so moves up by one place.
+def _add_row(
+    totals: Pointer,
+    row: Pointer,
+    places: Pointer,
+    weights: Pointer,
+    biases: Pointer,
+    phase: int,
+    band: Band,
+) -> None:
+    """Add a row of pixels to the rows of windows. A step's first begins one, and so ages the rest.
 
     The lower half of a fragment takes the four windows after those of its upper half.
     """
-    words, left, quads = registers(np.uint32(0)), registers(np.uint32(0)), band.quads
-    for quad in unrolled(quads + 1):
-        fetch(words + 2 * quad, pairs(first + _place(4 * quad)), 2, True, ZEROS)
-    for at in unrolled(2 * quads):
+    words, left = registers(np.uint32(0)), registers(np.uint32(0))
+    quads, stride = band.quads, band.columns.stride
+    for quad in unrolled(quads + stride):
+        at, further = divmod(quad, 2 * stride)
+        fetch(
+            words + PAIRS * quad,
+            pairs(row + places[at] + further * 4 * CHANNELS),
+            PAIRS,
+            True,
+            ZEROS,
+        )
+    for at in unrolled(PAIRS * quads):
         pair, quad = divmod(at, quads)
-        left[2 * at] = words[2 * quad + pair] | band.zero
-        left[2 * at + 1] = words[2 * (quad + 1) + pair] ^ band.zero
-    for younger in unrolled(band.rows.kernel):
-        i = band.rows.kernel - 1 - younger
-        for at in unrolled(8):
-            totals[i * 8 + at] = totals[i * 8 + at - 8] if i else like(totals, 0)
-        for both in unrolled(2 * band.sources):
-            source, pair = divmod(both, 2)
-            pixels = left + (pair if band.sources == 1 else source) * 2 * quads
-            right = weights + _words(pair, source, i, band)
-            _multiply(totals + (i * 8 + pair * 4), pixels, right, first, quads)
+        left[2 * at] = words[PAIRS * quad + pair] + band.zero
+        left[2 * at + 1] = words[PAIRS * (quad + stride) + pair] - band.zero
+    for pair in unrolled(PAIRS):
+        for younger in unrolled(band.ages):
+            age = band.ages - 1 - younger
+            own, i = totals + (age * 16 + pair * 4), age * band.rows.stride + phase
+            for at in unrolled(4):
+                if phase == 0 and age:
+                    own[at] = own[at - 16]
+            if phase == 0 and not age:
+                fetch(own, biases + pair * 4, 4, True, ZEROS)
+            for source in unrolled(band.sources):
+                if i < band.rows.kernel:
+                    pixels = left + ((pair & -band.sources) + source) * 2 * quads
+                    _multiply(own, pixels, weights + _words(pair, source, i, band), row, quads)
 
 
 @inline
@@ -250,111 +272,103 @@ def _multiply(totals: Pointer, left: Pointer, right: Pointer, example: Pointer, 
 
 
 @inline
-def _hand_over(room: Pointer, totals: Pointer, bias: Pointer) -> None:
-    """To the threads that each end a vector of channels."""
-    values, biases = registers(totals), registers(totals)
-    fetch(biases, bias, 4, True, ZEROS)
-    for half in unrolled(2):
-        for channel in unrolled(4):
-            values[channel] = totals[channel // 2 * 4 + half * 2 + channel % 2] + biases[channel]
-        put(room + half * 32 * SUMS_PITCH, values, 4)
+def _hand_over(room: Pointer, totals: Pointer) -> None:
+    """To the threads that end the same windows for adjacent vectors."""
+    for pair in unrolled(PAIRS):
+        put(room + pair * PLANE, totals + 4 * pair, 4)
 
 
 @inline
-def _end(
-    sums: Pointer,
+def _take_over(values: Pointer, room: Pointer) -> None:
+    """A vector for each of two windows."""
+    fragment = registers(values)
+    for pair in unrolled(PAIRS):
+        fetch(fragment, room + pair * PLANE, 4, True, ZEROS)
+        for at in unrolled(4):
+            values[at // 2 * LANES + 2 * pair + at % 2] = fragment[at]
+
+
+@inline
+def _end_row(room: Pointer, cursor: Pointer, ending: Ending, finish: Formula, band: Band) -> bool:
+    """Says whether an infinity outside a window may have met one of the matrix's zeros."""
+    values, zero, wanted = registers(room), like(room, 0), inside(cursor[ROW], band.rows.windows)
+    _take_over(values, room)
+    for pair in unrolled(2 * PAIRS):  # which is spoilt as a whole
+        zero += values[2 * pair] * like(room, 0)
+    for half in unrolled(2):
+        is_real = wanted & (cursor[PLACES + half] >= 0)
+        finish(values + half * LANES, window_at(cursor, half, band), is_real, ending)
+    return wanted & (zero != 0)
+
+
+@inline
+def _mend_row(
+    room: Pointer,
+    cursor: Pointer,
     x: Pointer,
     filter: Pointer,
     bias: Pointer,
-    at: int,
     ending: Ending,
     finish: Formula,
     band: Band,
 ) -> None:
-    values, has_nan = registers(x), False
-    fetch(values, sums, LANES, True, ZEROS)
-    for lane in unrolled(LANES):
-        has_nan |= values[lane] != values[lane]
-    if has_nan:  # an infinity outside the window may have met one of the matrix's zeros
-        for lane in range(LANES):
-            sums[lane] = _plain_sum(x, filter, bias, at + lane, band)
-        fetch(values, sums, LANES, True, ZEROS)
-    finish(values, at, True, ending)
+    """End both windows again. Their sums pass through `room`, so that no loop is unrolled."""
+    values = registers(room)
+    for half in range(2):
+        if (cursor[PLACES + 1] if half else cursor[PLACES]) >= 0:
+            at = window_at(cursor, 1, band) if half else window_at(cursor, 0, band)
+            for lane in range(LANES):
+                room[lane // 2 * PLANE + lane % 2] = _plain_sum(x, filter, bias, at, lane, band)
+            _take_over(values, room)
+            finish(values, at, True, ending)
 
 
 @inline
-def _plain_sum(x: Pointer, filter: Pointer, bias: Pointer, at: int, band: Band) -> Value:
+def _plain_sum(
+    x: Pointer, filter: Pointer, bias: Pointer, start: int, lane: int, band: Band
+) -> Value:
     rows, columns, total = band.rows, band.columns, like(x, 0)
-    window, channel = split(at, band.channels)
-    rest, z = split(window, band.width)
+    window, vector = split(start // LANES, band.vectors)
+    (rest, z), channel = split(window, band.width), vector * LANES + lane
     image, y = split(rest, band.height)
     if bias is not None:
         total += bias[channel]
     for term in range(band.terms):
         i, j = split(term // band.group, band.taps_across)
-        row, column = y + i - rows.before, z + j - columns.before
+        row, column = y * rows.stride + i - rows.before, z * columns.stride + j - columns.before
         value = like(x, 0)
         if inside(row, rows.size) & inside(column, columns.size):
-            pixel = (image * rows.size + row) * columns.size + column
-            value = x[pixel * band.channels.value + (channel & -band.group) + term % band.group]
+            pixel = ((image * rows.size + row) * columns.size + column) * band.channels
+            value = x[pixel + (channel & -band.group) + term % band.group]
         total += value * filter[channel * band.terms + term]
     return total
 
 
-def _quads(width: int) -> int:
-    return -(-(width + 3) // 4)
-
-
-def _strip(height: int, blocks: int, window: int) -> int:
-    """The rows that leave the busiest multiprocessor the fewest steps. One block cannot fill it."""
-
-    def steps(strip: int) -> float:
-        each = max(-(-blocks * -(-height // strip) // PROCESSORS), 1.5)
-        return each * (strip + window + STEPS_TO_START)
-
-    return min({-(-height // count) for count in range(1, min(height, 256) + 1)}, key=steps)
-
-
-def _band(x: Spec, filter: Spec, out: Spec, attrs: Any) -> tuple[int, Band]:
-    """With the number of blocks."""
-    (batch, channels, height, width), group = out.shape, filter.shape[1]
-    down, across = convolution.window_axes(x.shape[2:], filter, attrs)
-    apart = max(width, width - 1 + across.kernel - across.before, across.size + across.before)
-    slabs = -(-channels // CHANNELS)
-    blocks = slabs * -(-batch * apart // WINDOWS)
-    strips = -(-height // (strip := _strip(height, blocks, down.kernel)))
-    return blocks * strips, Band._make(
-        [
-            tiles.fixed_axis(down, height, 1),
-            tiles.fixed_axis(across, width, 1),
-            *(batch, strip, filter.size // channels),
-            *map(divisor, (channels, width, height, across.kernel, apart, slabs, strips)),
-            *map(Fixed, (group, max(group // 2, 1), _quads(across.kernel))),
-            np.uint32(0),
-        ]
-    )
-
-
 def _suits(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> str | None:
-    channels, group, height, width = filter.shape
+    (channels, group, *_), device = filter.shape, cast(Any, ctx.device)
     if not has_tensor_cores(ctx):
         return "needs tensor cores"
-    if group not in (1, 2, 4) or x.shape[1] != channels or channels % LANES or not x.size:
-        return f"takes groups of 1, 2 or 4 channels in and out, in a multiple of {LANES} channels"
-    if {*attrs["dilations"], *attrs["strides"]} != {1}:
-        return "takes undilated windows at stride 1"
-    if height > 7 or 2 * max(group // 2, 1) * height * _quads(width) > MOST_WEIGHT_WORDS:
-        return "has too few registers for this window"
+    if LANES % max(group, 1) or x.shape[1] != channels or channels % LANES or not x.size:
+        return (
+            f"takes groups of 1, 2, 4 or 8 channels in and out, in a multiple of {LANES} channels"
+        )
+    if {*attrs["dilations"]} != {1} or not RINGS.keys() >= {*attrs["strides"]}:
+        return "takes undilated windows at strides 1 and 2"
+    if reason := tiles.too_large(convolution.window_axes(x.shape[2:], filter, attrs)):
+        return reason
+    band = band_of(x, filter, ctx.outputs[0], attrs)
+    if band.words > MOST_WORDS or band.shared_bytes >= device.shared_bytes:
+        return "has too few registers, or too little shared memory, for this window"
     if not narrowed(ctx, 2 * max(x.size, ctx.outputs[0].size)).is_narrow:
         return "counts elements in 32 bits"
-    return tiles.too_large(convolution.window_axes(x.shape[2:], filter, attrs))
+    return None
 
 
 def _leads(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> str | None:
     if ctx.outputs[0].size * prod(filter.shape[1:]) < FEWEST_PRODUCTS:
         return "is for layers so large that arithmetic would hold `grouped` back"
-    if -x.shape[1] % CHANNELS > x.shape[1] // 6:
-        return f"would leave much of its last {CHANNELS} channels empty"
+    if prod(filter.shape[1:]) < FEWEST_PER_PIXEL * prod(attrs["strides"]):
+        return "is for windows that overlap more"
     return _suits(ctx, x, filter, *others, **attrs)
 
 
@@ -364,13 +378,12 @@ _OPTIONS = {"layout": "NHWC", "dtypes": ("float16", "bfloat16")}
 @kernel(*CONVOLUTIONS, name="heavy", priority=vendor.PRIORITY + 1, supports=_leads, **_OPTIONS)
 @kernel(*CONVOLUTIONS, supports=_suits, **_OPTIONS)
 def banded(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
-    blocks, band = _band(input, filter, ctx.outputs[0], attrs)
-    epilogue, count = Epilogue.of(ctx, attrs, pixel_axes=2), blocks * THREADS
+    band = band_of(input, filter, ctx.outputs[0], attrs)
+    epilogue = Epilogue.of(ctx, attrs, pixel_axes=2)
     ending = prepare_epilogue(epilogue._replace(bias=None), LANES)
     arguments = *dtypes_of(input, filter, epilogue.bias), *ending, band
-    shared_bytes = 4 * FLOATS + 2 * PIXELS_RING * _place_of(WINDOWS + 4 * (band.quads - 1))
-    config = narrowed(ctx, count, Config(shared_bytes, blocks=2))
-    launch = prepare(ctx, _slide_down, count, *arguments, together=THREADS, config=config)
+    config = narrowed(ctx, band.threads, Config(band.shared_bytes, 1))
+    launch = prepare(ctx, _slide_down, band.threads, *arguments, together=THREADS, config=config)
 
     def run(ctx: Context, input: Any, filter: Any, bias: Any = None, *others: Any) -> Any:
         launch(input, filter, bias, *present(others), out := ctx.output())

@@ -89,14 +89,14 @@ def prepare_ending(
     inputs = [" + ".join(["sums[lane]"] * has_sums + reads[:addends]), *reads[addends:]]
     # The store rounds, and so takes the place of a last cast.
     last = steps[-1].operands[0] if steps[-1].primitive == "cast" else len(steps) - 1
+    target = f"ending.arrays[{len(sources)}]"
     body += [
         f"results = registers({sum_dtype(steps[last].dtype).name}(0))",
         f"for lane in unrolled({lanes:d}):",
         *(f"    {line}" for line in formulas.statements(steps, inputs, "ending.parameters")),
         f"    results[lane] = v{last}",
-        "if wanted:",
         *(
-            f"    put(ending.arrays[{len(sources)}] + (at + {first}), results + {first}, {count})"
+            f"put_if({target} + (at + {first}), results + {first}, {count}, wanted)"
             for first, count in _accesses(out, lanes)
         ),
     ]

@@ -63,7 +63,7 @@ def _integer_power(x: Value, y: Value) -> Value:
 _NAMESPACE = {
     "__name__": __name__,
     **{name: np.dtype(name).type for name in ("bool", *INTEGERS, "float32", "float64")},
-    **{name: getattr(language, name) for name in ("fetch", "put", "registers", "unrolled")},
+    **{name: getattr(language, name) for name in ("fetch", "put_if", "registers", "unrolled")},
     **MATHS,
     "choose": _choose,
     "integer_power": _integer_power,

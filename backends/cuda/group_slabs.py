@@ -1,10 +1,12 @@
 """Group and instance norm with channels last, in one pass over memory.
 
-A block holds a slab of one image in shared memory: all its pixels, and a few whole groups.
+A block holds a slab of one image in shared memory: all its pixels, and a few whole groups. Where
+that would take only a few bytes of each pixel, a cluster of blocks holds a wider one in parts.
 """
 
+from itertools import product
 from math import gcd, lcm, prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from opreg import Context, Declined, Spec
 from opreg.backends.cuda.language import (
@@ -25,6 +27,7 @@ from opreg.backends.cuda.language import (
     fetch,
     fetch_optional,
     fill,
+    in_block,
     inline,
     like,
     put,
@@ -33,6 +36,7 @@ from opreg.backends.cuda.language import (
     shared,
     split,
     sync_block,
+    sync_cluster,
     team_for,
     unrolled,
 )
@@ -51,6 +55,7 @@ from opreg.dtypes import sum_dtype
 
 MOST_CHANNELS = WARP * MOST_SHARED_LANES  # of a slab
 ACCESSES = (128, 64, 32)  # the adjacent bytes of a pixel that a slab may take, best first
+CLUSTERS = (1, 2, 4, 8)  # in blocks
 QUICK_BYTES = 32 << 10  # of a slab so small that even a few blocks beat three launches
 
 sqrt = MATHS["sqrt"]
@@ -58,23 +63,28 @@ sqrt = MATHS["sqrt"]
 
 class Slabs(NamedTuple):
     pixels: int
+    part: int  # the pixels of one block
     channels: int
     size: int  # in channels
-    group: Divisor
+    group: Divisor  # in runs
     across: Divisor
+    parts: Fixed
     spacing: Fixed  # the adjacent threads that take one pixel
     lanes: Fixed
+    run: Fixed  # the adjacent lanes that are sure to be of one group, and so share their sums
 
 
 @inline
 def _standardize_slab(
     item: int, x: Pointer, scale: Pointer, bias: Pointer, out: Pointer, slabs: Slabs, epsilon: Value
 ) -> None:
-    (image, slab), lanes = split(item // BLOCK, slabs.across), slabs.lanes
+    (rest, part), lanes = divmod(item // BLOCK, slabs.parts), slabs.lanes
+    (image, slab), top = split(rest, slabs.across), part * slabs.part
     rank, vector = divmod(item & (BLOCK - 1), slabs.spacing)
     channel, own = slab * slabs.size + vector * lanes, stages(x) + vector * lanes
     is_real, hop = vector * lanes < slabs.size, BLOCK // slabs.spacing
-    start, end = image * slabs.pixels * slabs.channels + channel, slabs.pixels if is_real else 0
+    start = (image * slabs.pixels + top) * slabs.channels + channel
+    end = min(slabs.part, slabs.pixels - top) if is_real else 0
     for pixel in range(rank, end, hop):
         start_copy(own + pixel * slabs.size, x + (start + pixel * slabs.channels), lanes, True)
     commit_copies()
@@ -82,59 +92,78 @@ def _standardize_slab(
     scales, biases = registers(x), registers(x)
     fetch_optional(scales, scale, channel, lanes, is_real, 1)
     fetch_optional(biases, bias, channel, lanes, is_real, 0)
-    fill(means, lanes, 0)
-    fill(gains, lanes, 0)
+    run, runs = slabs.run, lanes // slabs.run
+    fill(means, runs, 0)
+    fill(gains, runs, 0)
     await_copies(0)
     for pixel in range(rank, end, hop):
         fetch(values, own + pixel * slabs.size, lanes, True, ZEROS)
         for lane in unrolled(lanes):
-            means[lane] += values[lane]
+            means[lane // run] += values[lane]
     _average_over_groups(means, item, slabs)
     for pixel in range(rank, end, hop):
         fetch(values, own + pixel * slabs.size, lanes, True, ZEROS)
         for lane in unrolled(lanes):
-            gains[lane] += (values[lane] - means[lane]) * (values[lane] - means[lane])
+            deviation = values[lane] - means[lane // run]
+            gains[lane // run] += deviation * deviation
     _average_over_groups(gains, item, slabs)
+    for at in unrolled(runs):
+        gains[at] = like(x, 1) / sqrt(gains[at] + epsilon)
     for lane in unrolled(lanes):
-        gains[lane] = scales[lane] / sqrt(gains[lane] + epsilon)
+        scales[lane] *= gains[lane // run]
     for pixel in range(rank, end, hop):
         fetch(values, own + pixel * slabs.size, lanes, True, ZEROS)
         for lane in unrolled(lanes):
-            values[lane] = (values[lane] - means[lane]) * gains[lane] + biases[lane]
+            values[lane] = (values[lane] - means[lane // run]) * scales[lane] + biases[lane]
         put(out + (start + pixel * slabs.channels), values, lanes)
 
 
 @inline
 def _average_over_groups(sums: Pointer, item: int, slabs: Slabs) -> None:
-    """From a thread's sum for each of its channels to the mean over that channel's group."""
-    rank, vector = divmod(item & (BLOCK - 1), slabs.spacing)
-    totals, first, width = shared(sums, MOST_CHANNELS), vector * slabs.lanes, slabs.group.value
-    across_block(add, sums, slabs.lanes, item, slabs.spacing, BLOCK)
-    if rank == 0:
-        for lane in unrolled(slabs.lanes):
-            totals[first + lane] = sums[lane]
+    """From a thread's sum for each of its runs to the mean over that run's group."""
+    (rank, vector), runs = divmod(item & (BLOCK - 1), slabs.spacing), slabs.lanes // slabs.run
+    totals, first, width = shared(sums, MOST_CHANNELS), vector * runs, slabs.group.value
+    across_block(add, sums, runs, item, slabs.spacing, BLOCK)
+    _publish(totals + first, sums, runs, rank == 0)
+    if slabs.parts > 1:
+        sync_cluster()
+        fill(sums, runs, 0)
+        for part in unrolled(slabs.parts):
+            theirs = in_block(totals + first, part)
+            for at in unrolled(runs):
+                sums[at] += theirs[at] if rank == 0 else like(sums, 0)
+        sync_cluster()
+        _publish(totals + first, sums, runs, rank == 0)
     sync_block()
-    fill(sums, slabs.lanes, 0)
-    for other in range(width if first < slabs.size else 0):
-        for lane in unrolled(slabs.lanes):
-            sums[lane] += totals[quotient(first + lane, slabs.group) * width + other]
-    for lane in unrolled(slabs.lanes):
-        sums[lane] /= like(sums, slabs.pixels * width)
+    fill(sums, runs, 0)
+    for other in range(width if first * slabs.run < slabs.size else 0):
+        for at in unrolled(runs):
+            sums[at] += totals[quotient(first + at, slabs.group) * width + other]
+    for at in unrolled(runs):
+        sums[at] /= like(sums, slabs.pixels * width * slabs.run)
 
 
-def _slab_size(ctx: Context, x: Spec, group: int) -> int:
-    (batch, channels), itemsize = x.shape[:2], x.dtype.itemsize
-    for access in ACCESSES:
+@inline
+def _publish(room: Pointer, values: Pointer, count: int, wanted: bool) -> None:
+    if wanted:
+        for at in unrolled(count):
+            room[at] = values[at]
+
+
+def _slab(ctx: Context, x: Spec, group: int) -> tuple[int, int]:
+    """Its channels, and the blocks that hold it."""
+    (batch, channels), itemsize, device = x.shape[:2], x.dtype.itemsize, cast(Any, ctx.device)
+    for access, parts in product(ACCESSES, CLUSTERS if device.capability >= (9, 0) else [1]):
         size = lcm(group, gcd(channels, access // itemsize))
         vectors, rest = divmod(size * itemsize, VECTOR_BYTES)
-        held = size * prod(x.shape[2:]) * itemsize
-        is_busy = batch * channels // size >= PROCESSORS // (2 if access == ACCESSES[-1] else 1)
-        if (
-            not rest
-            and vectors <= WARP
-            and held <= (room_to_stage(ctx) if is_busy else QUICK_BYTES)
-        ):
-            return size
+        held, blocks = (
+            size * -(-prod(x.shape[2:]) // parts) * itemsize,
+            batch * channels // size * parts,
+        )
+        is_busy = blocks >= PROCESSORS // (2 if access == ACCESSES[-1] else 1)
+        room = room_to_stage(ctx) if is_busy else QUICK_BYTES
+        if not rest and vectors <= WARP and held <= room:
+            return size, parts
     raise Declined("takes images whose groups fit shared memory, in whole vectors of channels")
 
 
@@ -142,17 +171,14 @@ def _slab_size(ctx: Context, x: Spec, group: int) -> int:
 def slabs(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, **attrs: Any) -> Run:
     if x.layout.is_plain or not room_to_stage(ctx):
         raise Declined("takes channels last, from compute capability 8.0")
-    (batch, channels), pixels, lanes = (
-        x.shape[:2],
-        prod(x.shape[2:]),
-        VECTOR_BYTES // x.dtype.itemsize,
-    )
-    group = channels // attrs.get("groups", channels)
-    size = _slab_size(ctx, x, group)
-    sizes = divisor(group), divisor(channels // size), Fixed(team_for(size // lanes)), Fixed(lanes)
-    form = Slabs(pixels, channels, size, *sizes), sum_dtype(x.dtype).type(epsilon)
-    count, arguments = batch * channels // size * BLOCK, dtypes_of(x, *affine, *ctx.outputs)
-    config = narrowed(ctx, count, Config(size * pixels * x.dtype.itemsize, 3))
+    (batch, channels), pixels = x.shape[:2], prod(x.shape[2:])
+    group, lanes = channels // attrs.get("groups", channels), VECTOR_BYTES // x.dtype.itemsize
+    (size, parts), run = _slab(ctx, x, group), gcd(group, lanes)
+    part, counts = -(-pixels // parts), (divisor(group // run), divisor(channels // size))
+    fixed = map(Fixed, (parts, team_for(size // lanes), lanes, run))
+    form = Slabs(pixels, part, channels, size, *counts, *fixed), sum_dtype(x.dtype).type(epsilon)
+    count, arguments = batch * channels // size * parts * BLOCK, dtypes_of(x, *affine, *ctx.outputs)
+    config = narrowed(ctx, count, Config(size * part * x.dtype.itemsize, 3, cluster=parts))
     launch = prepare(
         ctx, _standardize_slab, count, *arguments, *form, together=BLOCK, config=config
     )

@@ -176,11 +176,11 @@ def epilogues(rng, scale):
 
 
 def thin_layers(rng, scale):
-    for dtype, group, side in ((HALF, 1, 7), (BFLOAT, 4, 3)):
+    for dtype, group, side, stride in ((HALF, 1, 7, 1), (BFLOAT, 8, 3, 2)):
         x = values(rng, dtype, 2 * scale, 8 * scale, 3 * scale, 13 * scale)
         x[0, 1, 0, 0], x[1, 6, -1, -1] = np.inf, np.nan  # which must stay within their windows
         inputs = x, values(rng, dtype, 8 * scale, group, side, side), values(rng, SINGLE, 8 * scale)
-        attrs = {"paddings": side // 2, "groups": 8 * scale // group}
+        attrs = {"strides": stride, "paddings": side // 2, "groups": 8 * scale // group}
         yield Case("fused_conv2d", inputs, attrs, "banded")
     x, filter = values(rng, HALF, scale, 3, 5 * scale, 35), values(rng, HALF, 40, 3, 3, 3)
     x[0, 0, 1, 1] = np.inf

@@ -53,6 +53,8 @@ with opreg.options(backends={"cuda": {"options": {"cudnn": False}}}):
             case.run()
     cache = np.ones((1, 1, 4096, 16), np.float32)  # long enough to be cut into parts
     Case("attention", (cache[:, :, :1], cache, cache)).run()
+    wide = opreg.tensor(np.ones((1, 16, 32, 32), np.float32), layout="NHWC")  # for a cluster
+    Case("instance_norm", (wide,), {}, "slabs").run()
     opreg.tensor(np.ones((1, 3, 2, 2), np.float32), device="cuda", layout="nChw8c")
 half = opreg.Spec((4,), np.dtype(np.float16))
 image, unfolded = (half._replace(shape=(1, channels, 4, 4)) for channels in (3, 16))

@@ -10,7 +10,7 @@ from numba import cuda
 
 import opreg
 from opreg import ops
-from opreg.backends.cuda import copying, elementwise, formulas
+from opreg.backends.cuda import bands, copying, elementwise, formulas, group_slabs
 from opreg.ops.sampling import values
 from tests.cuda.cases import (
     DECOMPOSED,
@@ -21,6 +21,7 @@ from tests.cuda.cases import (
     cases,
     check_extremes,
     check_layouts,
+    lying,
 )
 
 sys.setswitchinterval(1e-5)  # the simulator polls its threads at every barrier
@@ -72,6 +73,18 @@ def test_a_thread_may_move_several_words(monkeypatch, rng):
     x = values(rng, "float16", 3, 7)
     Case("concat", ([x, x[:, :2]],), {"axis": 1}).check()
     Case("slice", (x,), {"starts": (0, 6), "stops": (3, 1), "steps": (1, -1)}).check()
+
+
+def test_a_strip_may_begin_within_a_band_and_run_into_the_next(monkeypatch, rng):
+    monkeypatch.setattr(bands, "PROCESSORS", 2)
+    inputs = (values(rng, "float16", *shape) for shape in ((3, 16, 3, 50), (16, 2, 2, 3), (16,)))
+    Case("fused_conv2d", (*inputs,), {"paddings": (1, 0, 1, 1), "groups": 8}, "banded").check()
+
+
+def test_a_cluster_holds_a_slab_in_unequal_parts(monkeypatch, rng):
+    monkeypatch.setattr(group_slabs, "QUICK_BYTES", 200)
+    x = lying(values(rng, "float32", 2, 12, 7, 5) + 30, 0, 2, 3, 1)
+    Case("group_norm", (x, *values(rng, "float32", 2, 12)), {"groups": 6}, "slabs").check()
 
 
 def test_no_name_of_a_users_reaches_the_code(monkeypatch):
@@ -134,7 +147,9 @@ def test_the_libraries_decline_with_a_reason():
         ((8, 4, 64, 64), (32, 4, 3, 3), 1, "first_layer"),
         ((8, 3, 224, 224), (96, 3, 4, 4), 4, "light"),
         ((64, 96, 56, 56), (96, 1, 7, 7), 1, "heavy"),
-        ((64, 96, 56, 56), (96, 1, 7, 7), 2, "grouped"),
+        ((64, 96, 56, 56), (96, 1, 7, 7), 2, "heavy"),
+        ((64, 96, 112, 112), (96, 1, 3, 3), 2, "grouped"),
+        ((64, 96, 28, 28), (96, 8, 3, 3), 1, "heavy"),
         ((1, 96, 56, 56), (96, 1, 7, 7), 1, "grouped"),
     ],
 )

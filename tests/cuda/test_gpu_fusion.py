@@ -79,15 +79,19 @@ def test_narrow_groups(seed):
     Case("fused_conv2d", operands, attrs).check()
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_bands(seed):
-    rng, group = np.random.default_rng(seed), (1, 1, 1, 1, 2, 4)[seed % 6]
-    dtype, channels = ("float16", "bfloat16")[seed // 6 % 2], 8 * int(rng.integers(1, 14))
-    window = pick(rng, 1, 5 if group == 4 else 7) if seed % 6 else (7, 7)
-    x = values(rng, dtype, int(rng.integers(1, 9)), channels, *pick(rng, 7, 80))
+    rng, group = np.random.default_rng(seed), (1, 1, 1, 2, 4, 8)[seed % 6]
+    dtype, channels = ("float16", "bfloat16")[seed // 6 % 2], 8 * int(rng.integers(1, 20))
+    window = pick(rng, 1, {4: 4, 8: 3}.get(group, 7)) if seed % 6 else (7, 7)
+    x = values(rng, dtype, int(rng.integers(1, 20)), channels, *pick(rng, 7, 80))
     x[0, 1, 3, 3], x[-1, 2, -1, 0], x[0, 5, 0, -1] = np.inf, np.nan, -np.inf
     operands = x, values(rng, dtype, channels, group, *window), values(rng, dtype, channels)
     attrs = {"paddings": pick(rng, 0, 4, 4), "groups": channels // group}
+    attrs["strides"] = (1, 1) if seed < 18 else (2, 2) if seed % 6 == 0 else pick(rng, 1, 2)
+    if seed % 4 == 1:
+        (out,) = Case("fused_conv2d", operands, attrs).run("reference")
+        operands += (values(rng, dtype, *out.shape),)
     Case("fused_conv2d", operands, attrs, "banded").check()
 
 

@@ -45,6 +45,13 @@ def test_images(layout, dtype, rng):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1, 64, 23, 29), (20, 128, 55, 57), (9, 320, 45, 47)])
+def test_slabs_that_take_a_cluster(shape, dtype, rng):
+    x = opreg.tensor((values(rng, "f", *shape) + 9).astype(dtype), layout="NHWC")
+    Case("group_norm", (x, *values(rng, dtype, 2, shape[1])), {"groups": 32}, "slabs").check()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_long_lines(dtype, rng):
     x = values(rng, dtype, 2, 150_001)
     for op in ("reduce_sum", "reduce_max"):

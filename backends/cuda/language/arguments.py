@@ -28,6 +28,7 @@ class Config(NamedTuple):
     # instruction in place of five.
     is_narrow: bool = False
     prefetched_bytes: int = 0  # of the second array, while the kernel before this one still runs
+    cluster: int = 1  # the adjacent blocks that run together, from compute capability 9.0
 
 
 class Divisor(NamedTuple):

@@ -224,6 +224,16 @@ class _Vector:
         words = ptx(builder, ir.LiteralStructType([_I32] * count), text, constraints, *operands)
         return [builder.extract_value(words, at) for at in range(count)]
 
+    def store_if(self, builder: ir.IRBuilder, wanted: Any) -> None:
+        count, (register, letter) = self.words, (_I32, "r") if self.size > 2 else (_I16, "h")
+        sources = ", ".join(f"${at + 2}" for at in range(count))
+        shape = f"{f'.v{count}' * (count > 1)}.b{self.word.width} [$0], {{{sources}}}"
+        text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.global{shape}; }}"
+        operands = [builder.ptrtoint(self.memory, _I64), builder.zext(wanted, _I32)]
+        operands += [builder.zext(builder.load(address), register) for address in self.each_word]
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        builder.asm(kind, text, ",".join(["l", "r", *letter * count]), operands, True)
+
     def store(self, builder: ir.IRBuilder) -> None:
         words = [builder.load(address) for address in self.each_word]
         vector = self.type(ir.Undefined) if self.words > 1 else words.pop()
@@ -273,6 +283,18 @@ def put(typing: Any, target: Any, values: Any, count: Any) -> Intrinsic:
 
 
 @intrinsic
+def put_if(typing: Any, target: Any, values: Any, count: Any, wanted: Any) -> Intrinsic:
+    """`put` to an output, with no branch that would keep other work from going between."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        vector = _Vector(builder, target, args[0], count.literal_value)
+        _convert(context, builder, target, vector.elements, values, args[1], count.literal_value)
+        vector.store_if(builder, args[3])
+
+    return if_fixed(count, types.void(target, values, count, types.boolean), emit)
+
+
+@intrinsic
 def inside(typing: Any, index: Any, size: Any) -> Intrinsic:
     """`0 <= index < size` in one comparison, along an image's axis: both must fit 32 bits."""
 
@@ -280,6 +302,17 @@ def inside(typing: Any, index: Any, size: Any) -> Intrinsic:
         return builder.icmp_unsigned("<", *(builder.trunc(arg, _I32) for arg in args))
 
     return types.boolean(types.int64, types.int64), emit
+
+
+@intrinsic
+def held(typing: Any, number: Any) -> Intrinsic:
+    """A number of 32 bits, in a register. Short of those, a loop would work it out in each turn."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        kind, word = ir.FunctionType(_I32, [_I32]), builder.trunc(args[0], _I32)
+        return builder.asm(kind, "mov.b32 $0, $1;", "=r,r", [word], True)
+
+    return types.int32(types.int64), emit
 
 
 @intrinsic
@@ -381,6 +414,29 @@ def sync_warp() -> None:
 @inline
 def sync_block() -> None:
     cuda.syncthreads()
+
+
+@intrinsic
+def sync_cluster(typing: Any) -> Intrinsic:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        # Left to release by itself, the barrier would wait for global memory too.
+        fence = "fence.release.sync_restrict::shared::cta.cluster;"
+        text = f"{fence} barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+        builder.asm(ir.FunctionType(ir.VoidType(), []), text, "~{memory}", [], True)
+
+    return types.void(), emit
+
+
+@intrinsic
+def in_block(typing: Any, room: Any, block: Any) -> Intrinsic:
+    """The same shared memory in a block of this cluster. All its threads must ask together."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        operands = builder.ptrtoint(args[0], _I64), builder.trunc(args[1], _I32)
+        address = ptx(builder, _I64, "mapa.u64 $0, $1, $2;", "=l,l,r", *operands)
+        return builder.inttoptr(address, args[0].type)
+
+    return room(room, types.int64), emit
 
 
 @intrinsic

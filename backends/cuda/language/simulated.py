@@ -17,11 +17,11 @@ from opreg.op import erf, erfc
 
 BLOCK, WARP = 4, 2  # every simulated thread is a Python thread, so there are few
 
-unrolled = range
+unrolled, held = range, int
 
 
 class Block:
-    """What the threads of one launch share. They stand for each of its blocks in turn."""
+    """What some threads share."""
 
     def __init__(self, threads: int, shared_bytes: int) -> None:
         self.threads, self.stages = threads, np.full(shared_bytes, -1, np.int8)
@@ -53,24 +53,37 @@ class Block:
             barrier.abort()
         return offered, agreed, barrier
 
+    def abort(self) -> None:
+        with self._making:
+            self._has_failed = True
+            for barrier in self._barriers:
+                barrier.abort()
+
+
+class Cluster(Block):
+    """The threads of one launch, which stand for each of its clusters in turn."""
+
+    def __init__(self, blocks: int, threads: int, shared_bytes: int) -> None:
+        super().__init__(blocks * threads, 0)
+        self.blocks = [Block(threads, shared_bytes) for _ in range(blocks)]
+
     def run(self, kernel: Any, rank: int, count: int, arguments: tuple[Any, ...]) -> None:
-        this.block, this.rank = self, rank
+        block, this.rank = divmod(rank, self.blocks[0].threads)
+        this.cluster, this.block, this.rank_in_cluster = self, self.blocks[block], rank
         try:
             for item in range(rank, count, self.threads):
                 this.copies = [[]]
                 kernel(item, *arguments)
-                sync_block()
+                sync_cluster()
         except threading.BrokenBarrierError:
             pass  # the thread that failed says why
         except BaseException:
-            with self._making:
-                self._has_failed = True
-                for barrier in self._barriers:
-                    barrier.abort()
+            for each in (self, *self.blocks):
+                each.abort()
             raise
 
 
-this = threading.local()  # a thread's `block`, its `rank` there, and its groups of `copies`
+this = threading.local()  # a thread's `cluster` and `block`, its ranks, and its groups of `copies`
 
 
 def inline(function: Any) -> Any:
@@ -139,6 +152,11 @@ def put(target: Pointer, values: Pointer, count: int) -> None:
     target.vector(count)[:] = values.run(count)
 
 
+def put_if(target: Pointer, values: Pointer, count: int, wanted: bool) -> None:
+    if wanted:
+        put(target, values, count)
+
+
 def inside(index: int, size: int) -> bool:
     return 0 <= index < size
 
@@ -154,6 +172,18 @@ def shuffle(value: Any, rank: int, team: int) -> Any:
 
 def sync_block() -> None:
     this.block.exchange(None, this.rank, this.block.threads)
+
+
+def _of_the_cluster(value: Any) -> list[Any]:
+    return this.cluster.exchange(value, this.rank_in_cluster, this.cluster.threads)
+
+
+def sync_cluster() -> None:
+    _of_the_cluster(None)
+
+
+def in_block(room: Pointer, block: int) -> Pointer:
+    return _of_the_cluster(room)[block * this.block.threads + this.rank]
 
 
 def sync_warp() -> None:

@@ -89,7 +89,8 @@ class Job(NamedTuple):
         kernel, arguments, capability, config = self
         name, overlaps = kernel.py_func.__name__, capability >= OVERLAPS_LAUNCHES
         names = ", ".join(f"argument{at}" for at in range(len(arguments)))
-        lines = [f"item = cuda.blockIdx.x * {BLOCK} + cuda.threadIdx.x"]
+        # The mask shows the compiler that `item // BLOCK` is the same throughout a block.
+        lines = [f"item = cuda.blockIdx.x * {BLOCK} + (cuda.threadIdx.x & {BLOCK - 1})"]
         if overlaps and config.prefetched_bytes:
             lines += [
                 f"byte = item * {PREFETCH_STEP}",
@@ -105,7 +106,9 @@ class Job(NamedTuple):
         exec("\n    ".join([header, *lines]), namespace)
         signature = tuple(type_of(each, config.is_narrow) for each in (*arguments, 0, 0, 0))
         bounds = (BLOCK, config.blocks) if config.blocks else BLOCK
-        return cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)[0]
+        ptx, _ = cuda.compile_ptx(namespace[name], signature, cc=capability, launch_bounds=bounds)
+        cluster = f".reqnctapercluster {config.cluster}\n" * (config.cluster > 1)
+        return ptx.replace(".maxntid", f"{cluster}.maxntid")
 
     def cached(self) -> bytes | None:
         """Its machine code, if that was ever compiled from these files."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from opreg import InvalidArgumentError
 from opreg.backends.cuda.language import Config
-from opreg.backends.cuda.language.simulated import Block, Pointer
+from opreg.backends.cuda.language.simulated import Cluster, Pointer
 from opreg.backends.cuda.language.toolchain import cuda
 from opreg.backends.cuda.transforms import KernelDevice
 from opreg.layouts import Shape
@@ -18,9 +18,9 @@ _one_at_a_time = threading.Lock()  # the simulator's own limit
 
 
 @cuda.jit
-def _entry(block: Block, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
+def _entry(cluster: Cluster, kernel: Any, count: int, arguments: tuple[Any, ...]) -> None:
     with np.errstate(all="ignore"):
-        block.run(kernel, cuda.threadIdx.x, count, arguments)
+        cluster.run(kernel, cuda.threadIdx.x, count, arguments)
 
 
 def _with_pointers(argument: Any, arrays: list[Any]) -> Any:
@@ -78,10 +78,12 @@ class SimulatedDevice(KernelDevice):
         together: int = 1,
         config: Config | None = None,
     ) -> Callable[..., None]:
+        config = config or Config()
+
         def launch(*arrays: Any) -> None:
             given = _with_pointers(arguments, list(reversed(arrays)))
-            block = Block(together, config.shared_bytes if config else 0)
-            self.launch(_entry, 1, together, (block, kernel, count, given))
+            cluster = Cluster(config.cluster, together, config.shared_bytes)
+            self.launch(_entry, 1, cluster.threads, (cluster, kernel, count, given))
 
         return launch
 
