@@ -34,6 +34,24 @@ def test_memory_levels_off_over_many_sizes(device):
     assert device.current.stream.spare_bytes <= device.gpu.memory_bytes // 32
 
 
+@pytest.mark.parametrize("holder", ["tensor", "view", "torch", "graph"])
+def test_a_small_result_is_written_again_only_once_nothing_holds_it(holder, device, torch):
+    one, two = (opreg.tensor(np.full(16, value, "f"), device=device) for value in (1, 2))
+    assert len({ops.add(two, two)._array.memory.address for _ in range(4)}) <= 2
+    held, replay = ops.add(one, one), lambda: None
+    if holder == "view":
+        held = opreg.Tensor(held._array.ravel(), held.spec)
+    elif holder == "torch":
+        held = torch.from_dlpack(held)
+    elif holder == "graph":
+        ops.relu(held), (results := [held])
+        replay = device.record(lambda: results.append(ops.relu(results.pop())))
+        (held,) = results
+    assert all((ops.add(two, two).numpy() == 4).all() for _ in range(3))
+    replay()
+    assert torch.from_dlpack(held).tolist() == [2] * 16
+
+
 def test_threads(either_library):
     rng = np.random.default_rng(0)
     images = rng.standard_normal((4, 2, 8, 9, 9), np.float32)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import lru_cache
 from math import prod
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,15 @@ from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
 from opreg import Layout, bfloat16
-from opreg.backends.cuda.runtime.memory import DEFAULT_HANDLES, LEGACY_STREAM, Memory
+from opreg.backends.cuda.runtime.memory import DEFAULT_HANDLES, LEGACY_STREAM, Memory, Stream
 from opreg.devices import dlpack
 from opreg.layouts import NHWC, PLAIN, Shape, strides_of
 
 DLPACK_CUDA = 2
+MOST_KEPT_BYTES = 16 << 10
+
+_PROBE = [object()]
+_ONE_HOLDER = getrefcount(_PROBE[0])
 
 
 class DeviceArray:
@@ -96,6 +102,27 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.dtype}{list(self.shape)} on cuda:{self.memory.home.gpu.index})"
+
+
+def recycler(shape: Shape, dtype: np.dtype[Any]) -> Callable[[Stream], DeviceArray]:
+    """What allocates such arrays, for one thread at a time.
+
+    Making and freeing a small one is a tenth of its op's time. So the last is kept, and given out
+    again if nothing else holds it or its memory.
+    """
+    size, kept = prod(shape) * dtype.itemsize, list[Any]([None])
+
+    def array_on(stream: Stream) -> DeviceArray:
+        if kept[0] and getrefcount(kept[0]) == _ONE_HOLDER == getrefcount(kept[0].memory):
+            memory = kept[0].memory
+            if memory.home is stream and not memory.guests and not memory.is_exported:
+                return kept[0]
+        array = DeviceArray(Memory(stream, stream.take(size), size), shape, dtype)
+        if size <= MOST_KEPT_BYTES and not stream.is_recording:
+            kept[0] = array
+        return array
+
+    return array_on
 
 
 @lru_cache(1024)

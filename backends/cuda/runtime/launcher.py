@@ -15,10 +15,10 @@ from opreg import InvalidArgumentError, InvalidTypeError, Spec
 from opreg.backends.cuda.language import BLOCK, Config
 from opreg.backends.cuda.language.toolchain import from_dtype, machine_code, types
 from opreg.backends.cuda.runtime import compiler
-from opreg.backends.cuda.runtime.arrays import DeviceArray
+from opreg.backends.cuda.runtime.arrays import DeviceArray, recycler
 from opreg.backends.cuda.runtime.compiler import Job
 from opreg.backends.cuda.runtime.driver import check
-from opreg.backends.cuda.runtime.memory import Allocator, Memory, Stream
+from opreg.backends.cuda.runtime.memory import Allocator, Stream
 from opreg.backends.cuda.runtime.overlapping import laid_out, launch_early
 from opreg.backends.cuda.runtime.workers import Workers
 from opreg.cache import BoundedCache, cached_property
@@ -27,7 +27,6 @@ from opreg.layouts import Shape
 MAX_FUNCTIONS = 512
 _ADDRESS = 4  # where an array's address lies among its parameters
 _WRITERS = [struct.Struct(f"{count}Q").pack_into for count in range(512)]  # up to 4 KiB
-_new = object.__new__
 
 
 class Function:
@@ -38,6 +37,7 @@ class Function:
     ) -> None:
         self.current, self._gpu = allocator.current, allocator.gpu
         self._compile, self.shared_bytes = compile, shared_bytes
+        self.launch = self._gpu.bound(cu.cuLaunchKernelEx)
 
     @cached_property
     def handle(self) -> Any:
@@ -53,61 +53,65 @@ class Function:
             gpu.call(cu.cuFuncSetAttribute, handle, limit, self.shared_bytes)
         return handle
 
-    def configured(self, sizes: Sequence[int]) -> Callable[..., Any]:
-        return partial(self._gpu.bound(cu.cuLaunchKernel), self.handle, *sizes, self.shared_bytes)
+    def configured(self, stream: Stream, sizes: Sequence[int]) -> Any:
+        """For a launch with these three sizes of the grid, and three of a block."""
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = sizes[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = sizes[3:]
+        config.sharedMemBytes, config.hStream = self.shared_bytes, stream.native
+        return config
 
 
 class Launch:
     """A function with its parameters laid out, eight bytes for each."""
 
     def __init__(self, function: Function, words: Sequence[int], blocks: int = 1) -> None:
-        self._function, self._current, self._blocks = function, function.current, blocks
+        self._function, self._current = function, function.current
         self._words, self._table = laid_out(words)
-        self._table_address = ctypes.addressof(self._table)
+        self._sizes: Sequence[int] = blocks, 1, 1, BLOCK, 1, 1
         self._writing = threading.Lock()
+        self._handle = -1  # of the stream that `_launch` is for
 
-    @cached_property
-    def _launch(self) -> Callable[..., Any]:
-        return self._function.configured((self._blocks, 1, 1, BLOCK, 1, 1))
+    def _aim(self, stream: Stream, sizes: Sequence[int]) -> None:
+        function = self._function
+        config, table = function.configured(stream, sizes), ctypes.addressof(self._table)
+        self._launch = partial(function.launch, config, function.handle, table, 0)
+        self._handle, self._sizes = stream.handle, sizes
 
     def __call__(self, *arrays: DeviceArray | None) -> None:
         """Launch a built-in kernel, whose leading parameters are the addresses of `arrays`."""
-        stream = self._current.stream
+        stream, function = self._current.stream, self._function
         addresses = stream.claim(self, arrays)
         with self._writing:
             _WRITERS[len(addresses)](self._words, 0, *addresses)
             if stream.is_recording and stream.gpu.capability >= compiler.OVERLAPS_LAUNCHES:
-                function = self._function
-                status = launch_early(
-                    stream, function.handle, self._blocks, function.shared_bytes, self._words
-                )
+                config = function.configured(stream, self._sizes)
+                status = launch_early(stream, config, function.handle, self._words)
             else:
-                (status,) = self._launch(stream.native, self._table_address, 0)
+                if stream.handle != self._handle:
+                    self._aim(stream, self._sizes)
+                (status,) = self._launch()
         if status:
             check(status, "cuLaunchKernel")
 
     def maker_of(self, out: Spec, inputs: int) -> Callable[..., DeviceArray]:
         """What allocates the last array and launches, in few calls: a small op's time is theirs."""
-        current, words, table = self._current, self._words, self._table_address
-        shape, dtype, size, write = out.physical_shape, out.dtype, out.nbytes, _WRITERS[inputs + 1]
+        current, words, write = self._current, self._words, _WRITERS[inputs + 1]
+        result_on = recycler(out.physical_shape, out.dtype)
 
         def make(*arrays: DeviceArray) -> DeviceArray:
-            stream = current.stream
-            address, result, memory = stream.take(size), _new(DeviceArray), _new(Memory)
-            memory.home, memory.address, memory.size = stream, address, size
-            memory.guests, memory.is_exported = (), False
-            result.memory, result.shape, result.dtype = memory, shape, dtype
-            addresses = []
+            stream, addresses = current.stream, []
             for array in arrays:
-                if array.memory.home is not stream or stream.is_recording:
-                    self(*arrays, result)
-                    return result
-                addresses.append(array.memory.address)
+                if array.memory.home is stream and not stream.is_recording:
+                    addresses.append(array.memory.address)
             with self._writing:
-                write(words, 0, *addresses, address)
-                (status,) = self._launch(stream.native, table, 0)
-            if status:
-                check(status, "cuLaunchKernel")
+                result = result_on(stream)
+                if stream.handle == self._handle and len(addresses) == inputs:
+                    write(words, 0, *addresses, result.memory.address)
+                    if status := self._launch()[0]:
+                        check(status, "cuLaunchKernel")
+                    return result
+            self(*arrays, result)
             return result
 
         return make
@@ -116,7 +120,9 @@ class Launch:
         """Launch with other parameters, on a grid and blocks of other `sizes`."""
         with self._writing:
             self._words[:] = words
-            (status,) = self._function.configured(sizes)(stream.native, self._table_address, 0)
+            if (stream.handle, sizes) != (self._handle, self._sizes):
+                self._aim(stream, sizes)
+            (status,) = self._launch()
         if status:
             check(status, f"launching a grid of {sizes[:3]} blocks of {sizes[3:]} threads")
 

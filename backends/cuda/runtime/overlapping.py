@@ -10,7 +10,6 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from opreg.backends.cuda.language import BLOCK
 from opreg.backends.cuda.runtime.driver import call
 
 
@@ -21,14 +20,11 @@ def laid_out(words: Sequence[int]) -> tuple[Any, Any]:
     return values, kind(*range(start, start + 8 * len(words), 8))
 
 
-def launch_early(stream: Any, function: Any, blocks: int, shared_bytes: int, words: Any) -> Any:
+def launch_early(stream: Any, config: Any, function: Any, words: Any) -> Any:
     """On a stream under capture. The last of `words` says whether the kernel admits the next."""
-    early, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+    early = cu.CUlaunchAttribute()
     early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = BLOCK, 1, 1
-    config.sharedMemBytes, config.hStream = shared_bytes, stream.native
     config.attrs, config.numAttrs = [early], 1
     values, table = laid_out(words[:])
     with stream.gpu.entered():
