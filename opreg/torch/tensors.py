@@ -29,13 +29,16 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
     """The caller takes care of autograd."""
     if tensor.is_cpu and tensor.dtype != torch.bfloat16:
         return as_tensor(tensor.numpy(force=True))  # several times quicker than DLPack
-    dtype = DTYPES.get(tensor.dtype)
-    if tensor.is_cuda and dtype is not None and _is_shareable(tensor):
-        device, shape = _gpu(index := tensor.get_device()), tuple(tensor.shape)
-        place = _stream(index), tensor.data_ptr(), shape, tensor.stride()
-        array, layout = device.share(tensor, *place, dtype)
-        return Tensor(array, _spec(shape, dtype, layout, device))
+    if tensor.is_cuda and _is_shareable(tensor):
+        return _on_gpu(tensor, owner=tensor)
     return as_tensor(tensor.detach())
+
+
+def _on_gpu(tensor: torch.Tensor, owner: torch.Tensor | None) -> Tensor:
+    device, shape = _gpu(index := tensor.get_device()), tuple(tensor.shape)
+    place, dtype = (_stream(index), tensor.data_ptr(), shape, tensor.stride()), DTYPES[tensor.dtype]
+    array, layout = device.share(owner, *place, dtype)
+    return Tensor(array, _spec(shape, dtype, layout, device))
 
 
 def is_shared_whole(tensor: torch.Tensor) -> bool:
@@ -53,17 +56,29 @@ def is_misaligned(tensor: torch.Tensor) -> bool:
 class State:
     """`from_torch` for a tensor that is written in place, such as a cache.
 
-    It gives the same array each time, since launches and CUDA graphs are bound to arrays.
+    It gives the same array each time, since launches and CUDA graphs are bound to arrays. On
+    torch's own stream that array does not hold the tensor. So a finished text's cache is freed,
+    and the next one, which torch is apt to put in its place, needs no new graph.
     """
 
     def __init__(self) -> None:
         self._last: tuple[Any, Any] = None, None
 
     def __call__(self, tensor: torch.Tensor) -> Tensor:
-        place, (known, shared) = (tensor.data_ptr(), tensor.shape), self._last
+        stream = _common_stream(tensor)
+        place, (known, shared) = (tensor.data_ptr(), tensor.shape, stream), self._last
         if place != known or is_misaligned(tensor):
-            self._last = place, (shared := from_torch(tensor.detach()))
+            is_held = stream is None or is_misaligned(tensor) or not _is_shareable(tensor)
+            shared = from_torch(tensor.detach()) if is_held else _on_gpu(tensor, owner=None)
+            self._last = place, shared
         return shared
+
+
+def _common_stream(tensor: torch.Tensor) -> int | None:
+    """That on which both torch and we would now work on it, if there is one."""
+    if not tensor.is_cuda or not _gpu(index := tensor.get_device()).can_record:
+        return None
+    return stream if _gpu(index).current.stream.handle == (stream := _stream(index)) else None
 
 
 def device_of(device: torch.device) -> Device:
@@ -73,7 +88,7 @@ def device_of(device: torch.device) -> Device:
 def _is_shareable(tensor: torch.Tensor) -> bool:
     is_lazy = tensor.is_conj() or tensor.is_neg()
     has_memory = tensor.layout is torch.strided and tensor.numel() and tensor.data_ptr()
-    return bool(has_memory and not is_lazy)
+    return bool(has_memory and not is_lazy and tensor.dtype in DTYPES)
 
 
 @lru_cache(1024)

@@ -182,6 +182,20 @@ def test_each_new_cache_is_written_where_it_lies(strict):
     assert_same(*zip(*caches, strict=True))
 
 
+def test_a_cache_is_freed_with_its_last_user(strict):
+    fast = compiled(lambda total, x: total.add_(x.tanh()).sum())
+    x = torch.randn(32, device="cuda")
+    for _ in range(3):
+        total = torch.zeros(32, device="cuda")
+        for _ in range(5):
+            fast(total, x)
+        assert_same(total, 5 * x.tanh(), share=1e-4)
+        before = torch.cuda.memory_allocated()
+        del total
+        gc.collect()
+        assert torch.cuda.memory_allocated() < before
+
+
 def test_replays_at_batch_1_repeat_the_plain_run(strict):
     """In a graph a kernel starts before the last has ended, and these are the shortest."""
     model, x = models.ResNet(models.resnet50_weights()).cuda(), torch.randn(1, 3, 224, 224).cuda()
