@@ -80,6 +80,8 @@ class Subject:
             is_equal = all(a.tobytes() == b.tobytes() for a, b in zip(first, second, strict=True))
             if self.kernel.deterministic and not is_equal:
                 raise AssertionError("two equal calls gave different bits")
+            if plan.direct:
+                self._check_for_call(plan, operands, (trial, expected))
             if other:
                 self._check_again(plan, operands, other)
                 if any(
@@ -188,6 +190,11 @@ class Subject:
                     hint = ". Part of it is never written" if is_unwritten else ""
                     name = trial.op.output_name(index)
                     raise AssertionError(f"{occasion}{name}: {problem}{hint}")
+
+    def _check_for_call(self, plan: Plan, operands: Sequence[Any], known: Known) -> None:
+        plan.convert(operands, arrays := arrays_of(operands))
+        got = [plan.finish(plan.direct(*arrays), arrays).numpy()]
+        self._compare(*known, got, got, "through `for_call`, ")
 
     def _check_again(self, plan: Plan, operands: Sequence[Any], other: Known) -> None:
         """New values arrive in the old arrays, as when a caller reuses a buffer."""

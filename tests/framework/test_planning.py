@@ -7,6 +7,7 @@ import pytest
 
 import opreg
 from opreg.dispatching.dispatcher import MAX_PLANS
+from opreg.testing import check_kernel
 
 
 def test_a_preparing_kernel_may_decline_and_prepares_once(registry):
@@ -130,3 +131,16 @@ def test_a_plain_call_takes_what_a_kernel_offers_for_it(registry):
     assert taken == [("NCHW", "NHWC"), "for_call", "run"]
     for got in (plain, traced):
         np.testing.assert_array_equal(got.numpy(), np.maximum(x, 0), strict=True)
+
+
+def test_the_checker_tries_what_a_kernel_offers_for_a_plain_call(registry):
+    @registry.register_kernel("relu", "cpu", dtypes=["float32"], prepares=True)
+    def offering(ctx, x):
+        def run(ctx, x):
+            return np.maximum(x, 0)
+
+        run.for_call = lambda x: np.array(np.abs(x))
+        return run
+
+    with pytest.raises(AssertionError, match="through `for_call`"):
+        check_kernel("relu", "cpu", "offering", registry=registry)
