@@ -28,7 +28,7 @@ HOST_SUITES = [
     "xpu",
     "checking",
 ]
-GPU_SUITES = ["cuda", "zoo_cuda", "first_call_cuda", "decoding_cuda", "int8_cuda"]
+GPU_SUITES = ["cuda", "zoo_cuda", "first_call_cuda", "tuning_cuda", "decoding_cuda", "int8_cuda"]
 
 
 def amount(value: float, unit: str) -> str:

@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
+import opreg
 from benchmarks.harness import Row, geometric_mean
 from benchmarks.zoo_cuda import placed
 from benchmarks.zoo_models import ZOO, build, chosen
@@ -24,7 +25,7 @@ CACHES = ("XDG_CACHE_HOME", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITO
 BACKENDS = {"opreg": {"options": {"freeze": True}}, "inductor": {}}
 
 
-def first_call(name: str, backend: str, cores: list[int], folder: str) -> float:
+def first_call(name: str, backend: str, cores: list[int], folder: str, **settings: bool) -> float:
     os.sched_setaffinity(0, cores)
     os.environ.update({cache: f"{folder}/{cache}" for cache in CACHES})
     from torch._inductor import config
@@ -33,7 +34,7 @@ def first_call(name: str, backend: str, cores: list[int], folder: str) -> float:
     config.freezing, config.compile_threads = True, len(cores)
     model = build(name).to("cuda", torch.half, memory_format=torch.channels_last)
     inputs = [placed(x) for x in ZOO[name].inputs(BATCH)]
-    with torch.no_grad():
+    with torch.no_grad(), opreg.options(**settings):
         want, start = model(*inputs).cpu(), time.perf_counter()
         compiled = torch.compile(model, backend=backend, dynamic=False, **BACKENDS[backend])
         got, seconds = compiled(*inputs).cpu(), time.perf_counter() - start

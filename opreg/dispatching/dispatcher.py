@@ -47,6 +47,9 @@ MAX_SCOPES = 32
 
 _NDARRAY, _new, _watchers = np.ndarray, object.__new__, observers.active.get
 
+# While it is set, a search prepares its candidates, runs none of them, and keeps the default.
+rehearsing = ContextVar("rehearsing", default=False)
+
 
 class Dispatcher:
     """The state behind a `Registry`. What only planning needs is imported on first use.

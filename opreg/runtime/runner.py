@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,7 +12,7 @@ from weakref import WeakValueDictionary
 from opreg import observers
 from opreg.cache import BoundedCache, freeze
 from opreg.config.schema import Passes
-from opreg.dispatching.dispatcher import Dispatcher
+from opreg.dispatching.dispatcher import Dispatcher, rehearsing
 from opreg.errors import KernelNotFoundError
 from opreg.graph.builder import Builder
 from opreg.graph.core import Graph, Value
@@ -122,6 +124,8 @@ class Runner:
                     continue
         call = Builder(Request.now(self._dispatcher, self._backend), Examples(self._folded))
         graph = self._finished(self._build(call, inputs), call.known, state)
+        if self._dispatcher.scope().config.settings.exhaustive_search and not graph.taps:
+            copy_context().run(_rehearse, graph, inputs, passes)
         scheduler = Scheduler(graph, inputs, state.plans, passes)
         schedule = scheduler.schedule()
         state.graphs = [graph, *state.graphs[: MAX_GRAPHS - 1]]
@@ -185,6 +189,13 @@ class _State:
         streams = tuple([device.stream for device in schedule.devices])
         idle = self._idle.get(streams)
         return self._idle.keep(streams, []) if idle is None else idle
+
+
+def _rehearse(graph: Graph, inputs: Sequence[Any], passes: Passes | None) -> None:
+    """A search runs each candidate as it comes to it. Known beforehand, they compile together."""
+    rehearsing.set(True)
+    with observers.unobserved(), suppress(Exception):  # what is truly wrong is raised again
+        Scheduler(graph, inputs, BoundedCache(MAX_PLANS), passes).schedule()
 
 
 def _key(given: Any) -> Hashable:

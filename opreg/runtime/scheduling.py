@@ -155,7 +155,7 @@ class Scheduler:
             return [self._renamed(node, self._convert(node, x, forms[0]), forms[1], op.name)]
         plan = self._plans.get(key) or self._plans.keep(key, request.plan(op, operands, attrs))
         for conversion in plan.conversions.values():
-            _announce(conversion)
+            conversion.announce()
         if passes and plan.is_inlined:
             return self._inlined(node, plan, operands, request)
         if passes and plan.conversions:
@@ -244,7 +244,7 @@ class Scheduler:
             return as_constant(Tensor(conversion(x._array), target))
         key = (x.number, conversion.source, target, bool(conversion.transforms))
         if key not in self._converted or not (self._passes and self._passes.layouts):
-            _announce(conversion)
+            conversion.announce()
             self._converted[key] = self._slot(target)
             self._steps.append(Convert(node, conversion, x, self._converted[key]))
         return self._converted[key]
@@ -309,12 +309,6 @@ class _Fetch(Step):
 
     def __call__(self, live: Live) -> None:
         live[self.writes[0].number] = self._tensor
-
-
-def _announce(conversion: Conversion) -> None:
-    """A GPU compiles side by side what it has been told of before the first launch."""
-    if conversion.target.device.can_record:
-        conversion.prepared()
 
 
 def _alias(spec: Spec) -> Conversion:

@@ -100,6 +100,11 @@ class Conversion:
             self._steps = [(transform, transform.prepare()) for transform in self.transforms]
         return self._steps
 
+    def announce(self) -> None:
+        """A GPU compiles side by side what it has been told of before the first launch."""
+        if self.target.device.can_record:
+            self.prepared()
+
     def __call__(self, array: Array) -> Array:
         for transform, step in self._steps or self.prepared():
             array = transform.apply(step, array)

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 import opreg
+from opreg.runtime.runner import Runner
 from opreg.tools.tuning import timing
 
 SMALL, LARGE = np.zeros((1, 8, 2, 2), "f"), np.zeros((1, 8, 9, 9), "f")
@@ -105,6 +106,22 @@ def test_exhaustive_search_in_a_graph(registry, costs):
     with registry.options(exhaustive_search=True):
         assert captured.explain(SMALL).rows[-1].kernel.name == "scaling"
         assert (captured(SMALL).numpy() == 2).all()
+
+
+def test_a_graph_prepares_all_its_candidates_before_it_runs_one(registry, costs):
+    events = []
+
+    @registry.register_kernel("twice", "cpu", prepares=True)
+    def prepared(ctx, x):
+        events.append(x.size)
+        return lambda ctx, x: events.append("ran") or x + x
+
+    def build(call, inputs):
+        return call.graph([call("twice", call.input(x.spec)) for x in inputs])
+
+    with registry.options(exhaustive_search=True):
+        Runner(registry.dispatcher, build)([opreg.tensor(SMALL), opreg.tensor(LARGE)])
+    assert set(events[: events.index("ran")]) == {SMALL.size, LARGE.size}
 
 
 def test_tuning_from_other_hardware_warns_and_is_ignored(registry, costs, configure):

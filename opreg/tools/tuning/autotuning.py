@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -12,6 +13,7 @@ import numpy as np
 
 from opreg.devices.core import HOST, Spec
 from opreg.dispatching.backend_table import REFERENCE
+from opreg.dispatching.dispatcher import rehearsing
 from opreg.dispatching.plan import Plan
 from opreg.dtypes import is_inexact
 from opreg.errors import BackendUnavailableError, KernelNotFoundError, raised
@@ -59,16 +61,8 @@ class Autotuner:
         Each pays for converting its inputs, and for leaving its results as the default one does.
         """
         default, scope = self.default, self.default.planner.scope()
-        backends = [default.kernel.backend]
-        if not default.names_backend:
-            backends += scope.auto_backends(default.site.device)
-        backends = scope.available(backends)
-        candidates = [
-            kernel for kernel in scope.kernels(default.call.op) if kernel.backend in backends
-        ]
-        kernels = list(dict.fromkeys([default.kernel, *candidates]))
         forms = [result.spec for result in outputs_of(default.run_on(self.operands))]
-        baseline, *_ = timings = self.measure(kernels, forms)
+        baseline, *_ = timings = self.measure(_candidates(default), forms)
         right = [timing for timing in timings if not timing.problem]
         if not right and not default.names_backend and default.site.device == HOST:
             right = self.measure(scope.all_kernels(default.call.op.key, REFERENCE), forms)
@@ -144,12 +138,25 @@ class Autotuner:
         return partial(plan.without_conversions.run_on, placed)
 
 
+def _candidates(default: Plan) -> list[Kernel]:
+    """The default kernel comes first."""
+    scope, backends = default.planner.scope(), [default.kernel.backend]
+    if not default.names_backend:
+        backends += scope.auto_backends(default.site.device)
+    backends = scope.available(backends)
+    others = [kernel for kernel in scope.kernels(default.call.op) if kernel.backend in backends]
+    return list(dict.fromkeys([default.kernel, *others]))
+
+
 def _beats(candidate: Timing, baseline: Timing) -> bool:
     return candidate.time_with_conversions * MARGIN < baseline.time_with_conversions
 
 
 def searched(default: Plan, operands: Sequence[Any]) -> Plan:
     """The plan that `exhaustive_search` puts in the place of the default one."""
+    if rehearsing.get():
+        _prepare_candidates(default, operands)
+        return default
     scope, call = default.planner.scope(), default.call
     # The reference takes seconds for what takes an accelerator a moment, and ours are tested.
     is_large = any(spec.size > MOST_CHECKED for spec in call.present)
@@ -160,6 +167,13 @@ def searched(default: Plan, operands: Sequence[Any]) -> Plan:
         filled = [_stand_in(x.spec) if type(x) is Slot else x for x in operands]
         kernel = Autotuner(default, filled, not (is_large and is_trusted)).winner()[0].kernel
     return default if kernel == default.kernel else default.redone(operands, kernel.backend, kernel)
+
+
+def _prepare_candidates(default: Plan, operands: Sequence[Any]) -> None:
+    for kernel in _candidates(default):
+        with suppress(Exception):  # the search itself will meet it
+            for conversion in default.redone(operands, kernel.backend, kernel).conversions.values():
+                conversion.announce()
 
 
 def _stand_in(spec: Spec) -> Tensor:
