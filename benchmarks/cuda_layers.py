@@ -89,11 +89,15 @@ def images(batch: int) -> Iterator[Race]:
 
 
 def grouped(batch: int) -> Iterator[Race]:
-    for channels, size, side, stride, width in (
+    layers = [
         *((144, 56, 3, 1, 1), (96, 112, 3, 2, 1), (240, 28, 5, 1, 1), (672, 14, 5, 2, 1)),
-        *((96, 56, 7, 1, 1), (384, 14, 7, 1, 1), (128, 56, 3, 1, 4), (512, 14, 3, 1, 16)),
-    ):
-        x, filter = image(batch, channels, size, size), image(channels, width, side, side) / side
+        *((96, 56, 7, 1, 1), (384, 14, 7, 1, 1), (128, 56, 3, 1, 4), (256, 28, 3, 1, 8)),
+        (512, 14, 3, 1, 16),
+    ]
+    # A large batch of small images still fits the cache, so those are also taken four times over.
+    more = [(4 * batch, *layer) for layer in layers if layer[1] < 56 and batch > 1]
+    for count, channels, size, side, stride, width in [(batch, *each) for each in layers] + more:
+        x, filter = image(count, channels, size, size), image(channels, width, side, side) / side
         bias, groups = random(channels), channels // width
         attrs = {"strides": stride, "paddings": side // 2, "groups": groups}
         convolve = partial(functional.conv2d, x, filter, bias, stride, side // 2, 1, groups)

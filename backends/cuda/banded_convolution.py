@@ -111,6 +111,7 @@ def _slide_down(
     _locate_fragments(places, warp, lane, band)
     handed = sums + held(lane * SUMS_PITCH + warp * 4)
     taken = sums + held(own * SUMS_PITCH + vector * 4)
+    # The row of windows to end, and the places in the ring to fill and to read.
     done, free, full = held(first - band.ages - lag), held((band.ring - 1 - lag) * slot), held(0)
     while True:
         row = (done + band.ages) * stride + band.ring - 1
@@ -189,9 +190,8 @@ def _start_row(
     for turn in unrolled((band.pixels + 31) // 32):
         start = cursor[PLACES + turn]
         if turn < band.pixels // 32 or inside(own, band.pixels % 32):
-            start_copy(
-                target + turn * 32 * CHANNELS, x + (start + down), LANES, is_real & (start >= 0)
-            )
+            is_wanted = is_real & (start >= 0)
+            start_copy(target + turn * 32 * CHANNELS, x + (start + down), LANES, is_wanted)
     commit_copies()
 
 
@@ -237,13 +237,8 @@ def _add_row(
     quads, stride = band.quads, band.columns.stride
     for quad in unrolled(quads + stride):
         at, further = divmod(quad, 2 * stride)
-        fetch(
-            words + PAIRS * quad,
-            pairs(row + places[at] + further * 4 * CHANNELS),
-            PAIRS,
-            True,
-            ZEROS,
-        )
+        pixel = row + places[at] + further * 4 * CHANNELS
+        fetch(words + PAIRS * quad, pairs(pixel), PAIRS, True, ZEROS)
     for at in unrolled(PAIRS * quads):
         pair, quad = divmod(at, quads)
         left[2 * at] = words[PAIRS * quad + pair] + band.zero
@@ -349,9 +344,7 @@ def _suits(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> s
     if not has_tensor_cores(ctx):
         return "needs tensor cores"
     if LANES % max(group, 1) or x.shape[1] != channels or channels % LANES or not x.size:
-        return (
-            f"takes groups of 1, 2, 4 or 8 channels in and out, in a multiple of {LANES} channels"
-        )
+        return f"takes groups of 1, 2, 4 or 8 channels in and out, and a multiple of {LANES} in all"
     if {*attrs["dilations"]} != {1} or not RINGS.keys() >= {*attrs["strides"]}:
         return "takes undilated windows at strides 1 and 2"
     if reason := tiles.too_large(convolution.window_axes(x.shape[2:], filter, attrs)):

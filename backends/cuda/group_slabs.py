@@ -12,7 +12,6 @@ from opreg import Context, Declined, Spec
 from opreg.backends.cuda.language import (
     BLOCK,
     MATHS,
-    MOST_SHARED_LANES,
     VECTOR_BYTES,
     WARP,
     ZEROS,
@@ -21,7 +20,7 @@ from opreg.backends.cuda.language import (
     Fixed,
     Pointer,
     Value,
-    across_block,
+    across_team,
     add,
     divisor,
     fetch,
@@ -35,6 +34,7 @@ from opreg.backends.cuda.language import (
     registers,
     shared,
     split,
+    stepping,
     sync_block,
     sync_cluster,
     team_for,
@@ -53,7 +53,7 @@ from opreg.backends.cuda.launching import (
 from opreg.backends.cuda.product_form import PROCESSORS
 from opreg.dtypes import sum_dtype
 
-MOST_CHANNELS = WARP * MOST_SHARED_LANES  # of a slab
+MOST_SUMS = BLOCK * VECTOR_BYTES // 2
 ACCESSES = (128, 64, 32)  # the adjacent bytes of a pixel that a slab may take, best first
 CLUSTERS = (1, 2, 4, 8)  # in blocks
 QUICK_BYTES = 32 << 10  # of a slab so small that even a few blocks beat three launches
@@ -66,10 +66,13 @@ class Slabs(NamedTuple):
     part: int  # the pixels of one block
     channels: int
     size: int  # in channels
+    groups: int
+    hop: Divisor  # the pixels that a block takes at once
+    team: Divisor  # the threads that add up a group
+    vectors: Divisor  # of a pixel
     group: Divisor  # in runs
     across: Divisor
     parts: Fixed
-    spacing: Fixed  # the adjacent threads that take one pixel
     lanes: Fixed
     run: Fixed  # the adjacent lanes that are sure to be of one group, and so share their sums
 
@@ -80,29 +83,29 @@ def _standardize_slab(
 ) -> None:
     (rest, part), lanes = divmod(item // BLOCK, slabs.parts), slabs.lanes
     (image, slab), top = split(rest, slabs.across), part * slabs.part
-    rank, vector = divmod(item & (BLOCK - 1), slabs.spacing)
-    channel, own = slab * slabs.size + vector * lanes, stages(x) + vector * lanes
-    is_real, hop = vector * lanes < slabs.size, BLOCK // slabs.spacing
-    start = (image * slabs.pixels + top) * slabs.channels + channel
-    end = min(slabs.part, slabs.pixels - top) if is_real else 0
-    for pixel in range(rank, end, hop):
-        start_copy(own + pixel * slabs.size, x + (start + pixel * slabs.channels), lanes, True)
+    rank, vector = split(item & (BLOCK - 1), slabs.vectors)
+    channel, own = slab * slabs.size + vector * lanes, stages(x) + (item & (BLOCK - 1)) * lanes
+    start, hop = (image * slabs.pixels + top + rank) * slabs.channels + channel, slabs.hop.value
+    left = max(min(slabs.part, slabs.pixels - top) - rank, 0) if rank < hop else 0
+    turns, near, far = quotient(left + hop - 1, slabs.hop), hop * slabs.size, hop * slabs.channels
+    for turn in range(turns):
+        start_copy(own + turn * near, x + (start + turn * far), lanes, True)
     commit_copies()
     values, means, gains = registers(x), registers(x), registers(x)
     scales, biases = registers(x), registers(x)
-    fetch_optional(scales, scale, channel, lanes, is_real, 1)
-    fetch_optional(biases, bias, channel, lanes, is_real, 0)
+    fetch_optional(scales, scale, channel, lanes, True, 1)
+    fetch_optional(biases, bias, channel, lanes, True, 0)
     run, runs = slabs.run, lanes // slabs.run
     fill(means, runs, 0)
     fill(gains, runs, 0)
     await_copies(0)
-    for pixel in range(rank, end, hop):
-        fetch(values, own + pixel * slabs.size, lanes, True, ZEROS)
+    for turn in range(turns):
+        fetch(values, own + turn * near, lanes, True, ZEROS)
         for lane in unrolled(lanes):
             means[lane // run] += values[lane]
     _average_over_groups(means, item, slabs)
-    for pixel in range(rank, end, hop):
-        fetch(values, own + pixel * slabs.size, lanes, True, ZEROS)
+    for turn in range(turns):
+        fetch(values, own + turn * near, lanes, True, ZEROS)
         for lane in unrolled(lanes):
             deviation = values[lane] - means[lane // run]
             gains[lane // run] += deviation * deviation
@@ -111,43 +114,40 @@ def _standardize_slab(
         gains[at] = like(x, 1) / sqrt(gains[at] + epsilon)
     for lane in unrolled(lanes):
         scales[lane] *= gains[lane // run]
-    for pixel in range(rank, end, hop):
-        fetch(values, own + pixel * slabs.size, lanes, True, ZEROS)
+    for turn in range(turns):
+        fetch(values, own + turn * near, lanes, True, ZEROS)
         for lane in unrolled(lanes):
             values[lane] = (values[lane] - means[lane // run]) * scales[lane] + biases[lane]
-        put(out + (start + pixel * slabs.channels), values, lanes)
+        put(out + (start + turn * far), values, lanes)
 
 
 @inline
 def _average_over_groups(sums: Pointer, item: int, slabs: Slabs) -> None:
     """From a thread's sum for each of its runs to the mean over that run's group."""
-    (rank, vector), runs = divmod(item & (BLOCK - 1), slabs.spacing), slabs.lanes // slabs.run
-    totals, first, width = shared(sums, MOST_CHANNELS), vector * runs, slabs.group.value
-    across_block(add, sums, runs, item, slabs.spacing, BLOCK)
-    _publish(totals + first, sums, runs, rank == 0)
-    if slabs.parts > 1:
-        sync_cluster()
-        fill(sums, runs, 0)
-        for part in unrolled(slabs.parts):
-            theirs = in_block(totals + first, part)
-            for at in unrolled(runs):
-                sums[at] += theirs[at] if rank == 0 else like(sums, 0)
-        sync_cluster()
-        _publish(totals + first, sums, runs, rank == 0)
-    sync_block()
-    fill(sums, runs, 0)
-    for other in range(width if first * slabs.run < slabs.size else 0):
-        for at in unrolled(runs):
-            sums[at] += totals[quotient(first + at, slabs.group) * width + other]
+    thread, runs, width = item & (BLOCK - 1), slabs.lanes // slabs.run, slabs.group.value
+    room, totals = shared(sums, MOST_SUMS), shared(sums, BLOCK)
     for at in unrolled(runs):
-        sums[at] /= like(sums, slabs.pixels * width * slabs.run)
-
-
-@inline
-def _publish(room: Pointer, values: Pointer, count: int, wanted: bool) -> None:
-    if wanted:
-        for at in unrolled(count):
-            room[at] = values[at]
+        room[thread * runs + at] = sums[at]
+    sync_block()
+    (group, member), total = split(thread, slabs.team), like(sums, 0)
+    entries = slabs.hop.value * width if group < slabs.groups else 0
+    for entry in stepping(member, entries, slabs.team.value):
+        rank, at = split(entry, slabs.group)
+        total += room[(rank * slabs.groups + group) * width + at]
+    total = across_team(add, total, member, slabs.team.value)
+    if slabs.parts > 1:
+        if member == 0:
+            totals[group] = total
+        sync_cluster()
+        total = like(sums, 0)
+        for part in unrolled(slabs.parts):
+            total += in_block(totals, part)[group]
+        sync_cluster()
+    if member == 0:
+        totals[group] = total / like(sums, slabs.pixels * width * slabs.run)
+    sync_block()
+    for at in unrolled(runs):
+        sums[at] = totals[quotient(split(thread, slabs.vectors)[1] * runs + at, slabs.group)]
 
 
 def _slab(ctx: Context, x: Spec, group: int) -> tuple[int, int]:
@@ -156,30 +156,30 @@ def _slab(ctx: Context, x: Spec, group: int) -> tuple[int, int]:
     for access, parts in product(ACCESSES, CLUSTERS if device.capability >= (9, 0) else [1]):
         size = lcm(group, gcd(channels, access // itemsize))
         vectors, rest = divmod(size * itemsize, VECTOR_BYTES)
-        held, blocks = (
-            size * -(-prod(x.shape[2:]) // parts) * itemsize,
-            batch * channels // size * parts,
-        )
-        is_busy = blocks >= PROCESSORS // (2 if access == ACCESSES[-1] else 1)
-        room = room_to_stage(ctx) if is_busy else QUICK_BYTES
-        if not rest and vectors <= WARP and held <= room:
+        held = size * -(-prod(x.shape[2:]) // parts) * itemsize
+        fewest = PROCESSORS // (4 if access == ACCESSES[-1] else 1)
+        room = room_to_stage(ctx) if batch * channels // size * parts >= fewest else QUICK_BYTES
+        if not rest and max(vectors, size // group) <= BLOCK and held <= room:
             return size, parts
     raise Declined("takes images whose groups fit shared memory, in whole vectors of channels")
+
+
+def _slabs(ctx: Context, x: Spec, group: int) -> Slabs:
+    (size, parts), pixels, channels = _slab(ctx, x, group), prod(x.shape[2:]), x.shape[1]
+    lanes, groups = VECTOR_BYTES // x.dtype.itemsize, size // group
+    vectors, run, team = size // lanes, gcd(group, lanes), BLOCK // team_for(groups, BLOCK)
+    counts = BLOCK // vectors, min(team, WARP), vectors, group // run, channels // size
+    sizes = pixels, -(-pixels // parts), channels, size, groups
+    return Slabs._make([*sizes, *map(divisor, counts), *map(Fixed, (parts, lanes, run))])
 
 
 @kernel("group_norm", "instance_norm", layout="NHWC", dtypes=["float16", "bfloat16", "float32"])
 def slabs(ctx: Context, x: Spec, *affine: Spec | None, epsilon: float, **attrs: Any) -> Run:
     if x.layout.is_plain or not room_to_stage(ctx):
         raise Declined("takes channels last, from compute capability 8.0")
-    (batch, channels), pixels = x.shape[:2], prod(x.shape[2:])
-    group, lanes = channels // attrs.get("groups", channels), VECTOR_BYTES // x.dtype.itemsize
-    (size, parts), run = _slab(ctx, x, group), gcd(group, lanes)
-    part, counts = -(-pixels // parts), (divisor(group // run), divisor(channels // size))
-    fixed = map(Fixed, (parts, team_for(size // lanes), lanes, run))
-    form = Slabs(pixels, part, channels, size, *counts, *fixed), sum_dtype(x.dtype).type(epsilon)
-    count, arguments = batch * channels // size * parts * BLOCK, dtypes_of(x, *affine, *ctx.outputs)
-    config = narrowed(ctx, count, Config(size * part * x.dtype.itemsize, 3, cluster=parts))
-    launch = prepare(
-        ctx, _standardize_slab, count, *arguments, *form, together=BLOCK, config=config
-    )
+    form = _slabs(ctx, x, x.shape[1] // attrs.get("groups", x.shape[1]))
+    count, held = x.shape[0] * form.across.value * form.parts * BLOCK, form.size * form.part
+    arguments = *dtypes_of(x, *affine, *ctx.outputs), form, sum_dtype(x.dtype).type(epsilon)
+    config = narrowed(ctx, count, Config(held * x.dtype.itemsize, 3, cluster=int(form.parts)))
+    launch = prepare(ctx, _standardize_slab, count, *arguments, together=BLOCK, config=config)
     return runner(ctx, launch)

@@ -31,6 +31,7 @@ from opreg.backends.cuda.language import (
     quotient,
     registers,
     split,
+    stepping,
     team_for,
     unrolled,
 )
@@ -144,7 +145,7 @@ def _moments(item: int, x: Pointer, means: Pointer, squares: Pointer, lines: Lin
     fill(powers, lines.kept, 0)
     counts = registers(x)
     count = like(x, 0)
-    for first in range(own, end, LOADS * lines.hop):
+    for first in stepping(own, end, LOADS * lines.hop):
         read_round(values, x + start, first, end, lines)
         for load in unrolled(LOADS):
             if first + load * lines.hop < end:
@@ -206,15 +207,15 @@ def _merge_moments(
     outer, column = split(group, groups.side_by_side)
     first = outer * lines.parts.value * lines.inner + column * width
     size, mean, total = like(means, lines.length * width), like(means, 0), like(means, 0)
-    for entry in range(rank, lines.parts.value * width, team):
+    for entry in stepping(rank, lines.parts.value * width, team):
         at, count = _part(entry, first, groups)
         mean += means[at] * (like(means, count) / size)
     mean = over_team(add, mean, item, team)
-    for entry in range(rank, lines.parts.value * width, team):
+    for entry in stepping(rank, lines.parts.value * width, team):
         at, count = _part(entry, first, groups)
         total += squares[at] + (means[at] - mean) * like(means, count) * (means[at] - mean)
     gain = like(means, 1) / sqrt(over_team(add, total, item, team) / size + epsilon)
-    for channel in range(rank, groups.channels, team):
+    for channel in stepping(rank, groups.channels, team):
         at = group * groups.channels + channel
         centers[at], gains[at] = mean, gain
         if scale is not None:

@@ -75,7 +75,7 @@ class Plan:
         self.is_simple = not self.checks and self.call.op.returns == "tensor"
         # What makes the result without a context, if the kernel offers that and nothing follows it.
         self.result_spec: Any = getattr(self.finish, "only_wraps_as", None)
-        self.direct = self.result_spec and getattr(self.launch, "for_call", None)
+        self.direct: Any = self.result_spec and getattr(self.launch, "for_call", None)
 
     @cached_property
     def outputs(self) -> list[Spec] | None:

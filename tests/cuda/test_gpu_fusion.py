@@ -95,6 +95,19 @@ def test_bands(seed):
     Case("fused_conv2d", operands, attrs, "banded").check()
 
 
+@pytest.mark.parametrize(("side", "stride", "padding"), [(7, 1, 3), (5, 2, 4), (2, 1, 3)])
+def test_bands_of_tiny_images_in_strips_of_any_length(side, stride, padding, monkeypatch, rng):
+    from opreg.backends.cuda import bands
+
+    for _ in range(60):
+        monkeypatch.setattr(bands, "PROCESSORS", int(rng.choice([1, 5, 132])))
+        batch, channels = int(rng.integers(1, 150)), 8 * int(rng.integers(1, 10))
+        x = values(rng, "float16", batch, channels, *pick(rng, 1, 6))
+        operands = x, values(rng, "float16", channels, 1, side, side), values(rng, "f", channels)
+        attrs = {"strides": stride, "paddings": padding, "groups": channels}
+        Case("fused_conv2d", operands, attrs, "banded").check()
+
+
 @pytest.mark.parametrize("first", ["light", "cudnn"])
 @pytest.mark.parametrize("batch", [1, 4])
 def test_cudnn_waits_for_a_residual_that_the_launch_before_writes(first, batch, device, rng):

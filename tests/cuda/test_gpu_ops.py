@@ -44,7 +44,11 @@ def test_samples_match_the_reference(op, dtype):
 def test_the_checker_passes_kernels_that_small_samples_seldom_reach(dtype, either_library, rng):
     x, photograph = values(rng, dtype, 3, 40, 19, 23), values(rng, dtype, 2, 3, 37, 41)
     calls = [("group_norm", "slabs", opreg.Sample(opreg.tensor(x, layout="NHWC"), groups=5))]
+    wide = opreg.tensor(values(rng, dtype, 2, 64, 29, 31), layout="NHWC")
+    calls.append(("group_norm", "slabs", opreg.Sample(wide, groups=16)))
     if dtype != "float32":
+        strided = opreg.Sample(x, values(rng, dtype, 40, 8, 3, 3), strides=2, groups=5)
+        calls.append(("conv2d", "banded", strided))
         depthwise = opreg.Sample(x, values(rng, dtype, 40, 1, 7, 7), paddings=3, groups=40)
         first = opreg.Sample(photograph, values(rng, dtype, 24, 3, 5, 5), strides=2)
         calls += [("conv2d", "banded", depthwise), ("conv2d", "first_layer", first)]

@@ -41,6 +41,7 @@ from opreg.backends.cuda.language import (
     quotient,
     registers,
     split,
+    stepping,
     team_for,
     unrolled,
     vector_lanes,
@@ -118,7 +119,7 @@ def _attend(
     _read_depth(asked, query + start, own, problem.depth, True, sharing)
     fill(sums, size, 0)
     scores, top, total = registers(query), like(query, -math.inf), like(query, 0)
-    for first in range(part * share, end, LOADS * slots):
+    for first in stepping(part * share, end, LOADS * slots):
         for load in unrolled(LOADS):
             at, into = first + load * slots + slot, load * size
             is_real = at < end

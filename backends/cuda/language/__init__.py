@@ -29,7 +29,7 @@ else:
 BLOCK, WARP, inline = primitives.BLOCK, primitives.WARP, primitives.inline
 registers, shared, unrolled = primitives.registers, primitives.shared, primitives.unrolled
 fetch, put, put_if = primitives.fetch, primitives.put, primitives.put_if
-bits, held = primitives.bits, primitives.held
+bits, held, stepping = primitives.bits, primitives.held, primitives.stepping
 inside, like, quotient = primitives.inside, primitives.like, primitives.quotient
 shuffle, sync_warp, sync_block = primitives.shuffle, primitives.sync_warp, primitives.sync_block
 in_block, sync_cluster = primitives.in_block, primitives.sync_cluster

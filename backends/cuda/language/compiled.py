@@ -334,15 +334,23 @@ def quotient(typing: Any, number: Any, by: Any) -> Intrinsic:
     return types.int64(types.int64, by), emit
 
 
-class _Unrolled(types.SimpleIteratorType):
-    def __init__(self) -> None:
-        super().__init__("unrolled", types.int64)
+class _Loop(types.SimpleIteratorType):
+    def __init__(self, is_unrolled: bool) -> None:
+        self.is_unrolled = is_unrolled
+        super().__init__("unrolled" if is_unrolled else "stepping", types.int64)
 
 
-@extending.register_model(_Unrolled)
-class _UnrolledModel(PrimitiveModel):
+@extending.register_model(_Loop)
+class _LoopModel(PrimitiveModel):
     def __init__(self, manager: Any, loop: Any) -> None:
-        super().__init__(manager, loop, ir.ArrayType(_I64, 2).as_pointer())
+        super().__init__(manager, loop, ir.ArrayType(_I64, 3).as_pointer())
+
+
+def _loop(builder: ir.IRBuilder, *bounds: Any) -> Any:
+    state = cgutils.alloca_once(builder, ir.ArrayType(_I64, 3))
+    for at, value in enumerate(bounds):
+        builder.store(value, builder.gep(state, [_I32(0), _I32(at)]))
+    return state
 
 
 @intrinsic
@@ -350,21 +358,29 @@ def unrolled(typing: Any, count: Any) -> Intrinsic:
     """`range(count)` under `#pragma unroll`. The count must follow from `Fixed` values."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        state = cgutils.alloca_once(builder, ir.ArrayType(_I64, 2))
-        for at, value in enumerate((_I64(0), args[0])):
-            builder.store(value, builder.gep(state, [_I32(0), _I32(at)]))
-        return state
+        return _loop(builder, _I64(0), args[0], _I64(1))
 
-    return _Unrolled()(types.int64), emit
+    return _Loop(is_unrolled=True)(types.int64), emit
 
 
-@extending.lower_builtin("iternext", _Unrolled)
+@intrinsic
+def stepping(typing: Any, start: Any, stop: Any, step: Any) -> Intrinsic:
+    """`range` for a positive step that is not `Fixed`, by which numba would first divide."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return _loop(builder, *args)
+
+    return _Loop(is_unrolled=False)(*[types.int64] * 3), emit
+
+
+@extending.lower_builtin("iternext", _Loop)
 @next_of_iterator
 def _next(context: Any, builder: ir.IRBuilder, signature: Any, args: Any, result: Any) -> None:
-    _unroll_loop_headed_here(builder)
-    counter, end = (builder.gep(args[0], [_I32(0), _I32(at)]) for at in range(2))
+    if signature.args[0].is_unrolled:
+        _unroll_loop_headed_here(builder)
+    counter, end, step = (builder.gep(args[0], [_I32(0), _I32(at)]) for at in range(3))
     index = builder.load(counter)
-    builder.store(builder.add(index, _I64(1), flags=["nsw"]), counter)
+    builder.store(builder.add(index, builder.load(step), flags=["nsw"]), counter)
     result.set_valid(builder.icmp_signed("<", index, builder.load(end)))
     result.yield_(index)
 

@@ -17,7 +17,7 @@ from opreg.op import erf, erfc
 
 BLOCK, WARP = 4, 2  # every simulated thread is a Python thread, so there are few
 
-unrolled, held = range, int
+unrolled, stepping, held = range, range, int
 
 
 class Block:

@@ -70,13 +70,13 @@ class Launch:
         self._words, self._table = laid_out(words)
         self._sizes: Sequence[int] = blocks, 1, 1, BLOCK, 1, 1
         self._writing = threading.Lock()
-        self._handle = -1  # of the stream that `_launch` is for
+        self._stream: Stream | None = None  # that `_launch` is for, unless it is a recording
 
     def _aim(self, stream: Stream, sizes: Sequence[int]) -> None:
         function = self._function
         config, table = function.configured(stream, sizes), ctypes.addressof(self._table)
         self._launch = partial(function.launch, config, function.handle, table, 0)
-        self._handle, self._sizes = stream.handle, sizes
+        self._stream, self._sizes = None if stream.is_recording else stream, sizes
 
     def __call__(self, *arrays: DeviceArray | None) -> None:
         """Launch a built-in kernel, whose leading parameters are the addresses of `arrays`."""
@@ -88,7 +88,7 @@ class Launch:
                 config = function.configured(stream, self._sizes)
                 status = launch_early(stream, config, function.handle, self._words)
             else:
-                if stream.handle != self._handle:
+                if stream is not self._stream:
                     self._aim(stream, self._sizes)
                 (status,) = self._launch()
         if status:
@@ -102,11 +102,11 @@ class Launch:
         def make(*arrays: DeviceArray) -> DeviceArray:
             stream, addresses = current.stream, []
             for array in arrays:
-                if array.memory.home is stream and not stream.is_recording:
+                if array.memory.home is stream:
                     addresses.append(array.memory.address)
             with self._writing:
                 result = result_on(stream)
-                if stream.handle == self._handle and len(addresses) == inputs:
+                if stream is self._stream and len(addresses) == inputs:
                     write(words, 0, *addresses, result.memory.address)
                     if status := self._launch()[0]:
                         check(status, "cuLaunchKernel")
@@ -120,7 +120,7 @@ class Launch:
         """Launch with other parameters, on a grid and blocks of other `sizes`."""
         with self._writing:
             self._words[:] = words
-            if (stream.handle, sizes) != (self._handle, self._sizes):
+            if stream is not self._stream or sizes != self._sizes:
                 self._aim(stream, sizes)
             (status,) = self._launch()
         if status:
