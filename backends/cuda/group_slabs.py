@@ -53,7 +53,7 @@ from opreg.backends.cuda.launching import (
 from opreg.backends.cuda.product_form import PROCESSORS
 from opreg.dtypes import sum_dtype
 
-MOST_SUMS = BLOCK * VECTOR_BYTES // 2
+MOST_SUMS, TOTALS_AND_MEANS = BLOCK * VECTOR_BYTES // 2, 2 * BLOCK
 ACCESSES = (128, 64, 32)  # the adjacent bytes of a pixel that a slab may take, best first
 CLUSTERS = (1, 2, 4, 8)  # in blocks
 QUICK_BYTES = 32 << 10  # of a slab so small that even a few blocks beat three launches
@@ -125,7 +125,8 @@ def _standardize_slab(
 def _average_over_groups(sums: Pointer, item: int, slabs: Slabs) -> None:
     """From a thread's sum for each of its runs to the mean over that run's group."""
     thread, runs, width = item & (BLOCK - 1), slabs.lanes // slabs.run, slabs.group.value
-    room, totals = shared(sums, MOST_SUMS), shared(sums, BLOCK)
+    room, totals = shared(sums, MOST_SUMS), shared(sums, TOTALS_AND_MEANS)
+    means = totals + BLOCK
     for at in unrolled(runs):
         room[thread * runs + at] = sums[at]
     sync_block()
@@ -142,12 +143,14 @@ def _average_over_groups(sums: Pointer, item: int, slabs: Slabs) -> None:
         total = like(sums, 0)
         for part in unrolled(slabs.parts):
             total += in_block(totals, part)[group]
-        sync_cluster()
     if member == 0:
-        totals[group] = total / like(sums, slabs.pixels * width * slabs.run)
-    sync_block()
+        means[group] = total / like(sums, slabs.pixels * width * slabs.run)
+    if slabs.parts > 1:
+        sync_cluster()
+    else:
+        sync_block()
     for at in unrolled(runs):
-        sums[at] = totals[quotient(split(thread, slabs.vectors)[1] * runs + at, slabs.group)]
+        sums[at] = means[quotient(split(thread, slabs.vectors)[1] * runs + at, slabs.group)]
 
 
 def _slab(ctx: Context, x: Spec, group: int) -> tuple[int, int]:

@@ -23,7 +23,7 @@ AS_THE_INPUT = ("BROADCAST", "PLAIN")  # the same, for a result of another shape
 
 BUSY_THREADS = 1 << 17  # about what it takes to keep a large GPU's memory busy
 MOST_PREFETCHED = 16 << 20  # bytes, well within the cache
-KEPT_SHARED = 10 << 10  # the bytes of a block's shared memory that sums and the driver take
+KEPT_SHARED = 11 << 10  # the bytes of a block's shared memory that sums and the driver take
 
 
 def kernel(*ops: str, **options: Any) -> Callable[[F], F]:

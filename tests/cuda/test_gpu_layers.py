@@ -49,6 +49,10 @@ def test_images(layout, dtype, rng):
 def test_slabs_that_take_a_cluster(shape, dtype, rng):
     x = opreg.tensor((values(rng, "f", *shape) + 9).astype(dtype), layout="NHWC")
     Case("group_norm", (x, *values(rng, dtype, 2, shape[1])), {"groups": 32}, "slabs").check()
+    x = x.to("cuda")
+    first = ops.group_norm(x, groups=32)
+    differences = (ops.not_equal(ops.group_norm(x, groups=32), first) for _ in range(300))
+    assert not any(ops.reduce_sum(ops.cast(each, "int32")).numpy() for each in differences)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

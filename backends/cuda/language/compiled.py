@@ -434,8 +434,12 @@ def sync_block() -> None:
 
 @intrinsic
 def sync_cluster(typing: Any) -> Intrinsic:
+    """It orders a block's own shared memory alone, since waiting for global memory is slow.
+
+    So a read of another block's is sure to have ended only if its value has been stored in ours.
+    """
+
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
-        # Left to release by itself, the barrier would wait for global memory too.
         fence = "fence.release.sync_restrict::shared::cta.cluster;"
         text = f"{fence} barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
         builder.asm(ir.FunctionType(ir.VoidType(), []), text, "~{memory}", [], True)
