@@ -307,6 +307,10 @@ class _Fetch(Step):
     def __init__(self, tensor: Tensor, slot: Slot) -> None:
         self._tensor, self.writes = tensor, (slot,)
 
+    @property
+    def device(self) -> Device | None:
+        return self._tensor.device if self._tensor.device.can_record else None
+
     def __call__(self, live: Live) -> None:
         live[self.writes[0].number] = self._tensor
 

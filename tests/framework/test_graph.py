@@ -150,6 +150,21 @@ def test_state_is_updated_in_place():
     assert cache.numpy().tolist() == [1, 2, 3, 4, 5]
 
 
+def test_a_constant_among_the_results_splits_no_device_graph(registry):
+    def build(call, inputs):
+        return call.graph([call("tanh", call.input(inputs[0])), call.constant(fixed)])
+
+    add_toy_backend(registry)
+    runner, x = Runner(registry.dispatcher, build, "toy"), registry.tensor(np.float32([1]), "toy")
+    fixed = registry.constant(np.float32([7]), "toy")
+    for _ in range(4):
+        first, second = runner([x])
+        assert_close(first, np.tanh(np.float32([1])))
+        assert second.numpy().tolist() == [7]
+        second._array.memory[:] = 0
+    assert runner.replay([x])
+
+
 def test_a_device_graph_follows_its_state_to_other_memory(registry):
     def build(call, inputs):
         total, step = (call.input(x, is_fixed=True) for x in inputs)
