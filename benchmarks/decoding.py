@@ -53,7 +53,7 @@ def measure_on(device: str, backend: str, target: float) -> Iterator[Row]:
         expected = calls[False, "growing cache"]()
         for contender, call in calls.items():
             assert call() == call() == expected, contender
-        times = interleave({key: timer(call) for key, call in calls.items()}, rounds=3)
+        times = interleave({key: timer(call) for key, call in calls.items()}, rounds=5)
     theirs = min(times[False, name] for name in CACHES) / NEW_TOKENS
     for name in CACHES:
         ours = times[True, name] / NEW_TOKENS
