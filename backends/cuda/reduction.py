@@ -22,6 +22,7 @@ from opreg.backends.cuda.language import (
     like,
     registers,
     smaller,
+    stepping,
     unrolled,
 )
 from opreg.backends.cuda.language.matrices import has_tensor_cores
@@ -92,7 +93,7 @@ def _reduce(
     start, own, end, result, is_writer = locate_line(item, lines)
     values, parts, totals = registers(x), registers(identity), registers(identity)
     fill(totals, lines.kept, identity)
-    for first in range(own, end, LOADS * lines.hop):
+    for first in stepping(own, end, LOADS * lines.hop):
         read_round(values, x + start, first, end, lines)
         fill(parts, lines.kept, identity)
         for load in unrolled(LOADS):
@@ -134,7 +135,7 @@ def _find(
     values, best, places = registers(x), registers(identity), registers(own)
     fill(best, lines.kept, identity)
     fill(places, lines.kept, own)
-    for first in range(own, end, LOADS * lines.hop):
+    for first in stepping(own, end, LOADS * lines.hop):
         read_round(values, x + start, first, end, lines)
         for load in unrolled(LOADS):
             along = first + load * lines.hop
