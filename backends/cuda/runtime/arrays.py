@@ -107,7 +107,7 @@ class DeviceArray:
 def recycler(shape: Shape, dtype: np.dtype[Any]) -> Callable[[Stream], DeviceArray]:
     """What allocates such arrays, for one thread at a time.
 
-    Making and freeing a small one is a tenth of its op's time. So the last is kept, and given out
+    Making and freeing a small one is much of its op's time. So the last is kept, and given out
     again if nothing else holds it or its memory.
     """
     size, kept = prod(shape) * dtype.itemsize, list[Any]([None])
