@@ -93,9 +93,9 @@ class Conversion:
     def reorder(self) -> Any:
         """Its only step, if that can also fill a given array, by `into` and `bound`."""
         is_reorder = [transform.kind for transform in self.transforms] == ["layout"]
-        return step if is_reorder and hasattr(step := self.prepared()[0][1], "bound") else None
+        return step if is_reorder and hasattr(step := self._prepared()[0][1], "bound") else None
 
-    def prepared(self) -> list[tuple[Transform, Step]]:
+    def _prepared(self) -> list[tuple[Transform, Step]]:
         if self._steps is None:
             self._steps = [(transform, transform.prepare()) for transform in self.transforms]
         return self._steps
@@ -103,10 +103,10 @@ class Conversion:
     def announce(self) -> None:
         """A GPU compiles side by side what it has been told of before the first launch."""
         if self.target.device.can_record:
-            self.prepared()
+            self._prepared()
 
     def __call__(self, array: Array) -> Array:
-        for transform, step in self._steps or self.prepared():
+        for transform, step in self._steps or self._prepared():
             array = transform.apply(step, array)
         return array if array.shape == self._shape else array.reshape(self._shape)
 

@@ -44,7 +44,8 @@ def test_a_small_result_is_written_again_only_once_nothing_holds_it(holder, devi
     elif holder == "torch":
         held = torch.from_dlpack(held)
     elif holder == "graph":
-        ops.relu(held), (results := [held])
+        ops.relu(held)  # which compiles it
+        results = [held]
         replay = device.record(lambda: results.append(ops.relu(results.pop())))
         (held,) = results
     assert all((ops.add(two, two).numpy() == 4).all() for _ in range(3))

@@ -195,6 +195,8 @@ class _Vector:
         self.size = count * pointer.element.itemsize
         self.word = ir.IntType(8 * min(self.size, 4))
         self.words = 8 * self.size // self.word.width
+        self.register, self.letter = (_I32, "r") if self.size > 2 else (_I16, "h")
+        self.suffix = f"{f'.v{self.words}' * (self.words > 1)}.b{self.word.width}"
         self.type = ir.VectorType(self.word, self.words) if self.words > 1 else self.word
         room = cgutils.alloca_once(builder, ir.ArrayType(self.word, self.words))
         room.align = 16
@@ -210,9 +212,9 @@ class _Vector:
 
     def load_if(self, builder: ir.IRBuilder, wanted: Any, blank: Any) -> Any:
         """One predicated load with no branch, so that many can be in flight together."""
-        count, (register, letter) = self.words, (_I32, "r") if self.size > 2 else (_I16, "h")
+        count, register, letter = self.words, self.register, self.letter
         targets = ", ".join(f"${at}" for at in range(count))
-        shape = f"{f'.v{count}' * (count > 1)}.b{self.word.width} {{{targets}}}"
+        shape = f"{self.suffix} {{{targets}}}"
         text = (
             f"{{ .reg .pred p; setp.ne.b32 p, ${count + 1}, 0; @p ld.global{shape}, [${count}]; }}"
         )
@@ -225,14 +227,13 @@ class _Vector:
         return [builder.extract_value(words, at) for at in range(count)]
 
     def store_if(self, builder: ir.IRBuilder, wanted: Any) -> None:
-        count, (register, letter) = self.words, (_I32, "r") if self.size > 2 else (_I16, "h")
-        sources = ", ".join(f"${at + 2}" for at in range(count))
-        shape = f"{f'.v{count}' * (count > 1)}.b{self.word.width} [$0], {{{sources}}}"
-        text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p st.global{shape}; }}"
+        sources = ", ".join(f"${at + 2}" for at in range(self.words))
+        store = f"@p st.global{self.suffix} [$0], {{{sources}}};"
         operands = [builder.ptrtoint(self.memory, _I64), builder.zext(wanted, _I32)]
-        operands += [builder.zext(builder.load(address), register) for address in self.each_word]
+        operands += [builder.zext(builder.load(each), self.register) for each in self.each_word]
         kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-        builder.asm(kind, text, ",".join(["l", "r", *letter * count]), operands, True)
+        text = f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; {store} }}"
+        builder.asm(kind, text, ",".join(["l", "r", *self.letter * self.words]), operands, True)
 
     def store(self, builder: ir.IRBuilder) -> None:
         words = [builder.load(address) for address in self.each_word]
