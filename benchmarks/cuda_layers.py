@@ -91,8 +91,8 @@ def images(batch: int) -> Iterator[Race]:
 def grouped(batch: int) -> Iterator[Race]:
     layers = [
         *((144, 56, 3, 1, 1), (96, 112, 3, 2, 1), (240, 28, 5, 1, 1), (672, 14, 5, 2, 1)),
-        *((96, 56, 7, 1, 1), (384, 14, 7, 1, 1), (128, 56, 3, 1, 4), (256, 28, 3, 1, 8)),
-        (512, 14, 3, 1, 16),
+        *((96, 56, 7, 1, 1), (192, 28, 7, 1, 1), (384, 14, 7, 1, 1), (96, 56, 7, 2, 1)),
+        *((128, 56, 3, 1, 4), (256, 28, 3, 1, 8), (512, 14, 3, 1, 16)),
     ]
     # A large batch of small images still fits the cache, so those are also taken four times over.
     more = [(4 * batch, *layer) for layer in layers if layer[1] < 56 and batch > 1]

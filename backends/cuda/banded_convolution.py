@@ -1,56 +1,49 @@
 """Depthwise convolution, and that in groups of up to 8, on tensor cores, channels last.
 
-Along a row, a filter is a banded matrix from pixels to windows. A fragment's word is two channels
-of a pixel, so one product takes four windows of two channels, in each of 16 places along the row.
-A warp moves down, a row of pixels at a time, and holds the sums of all the windows that it has
-begun. `bands` says which those are.
+A warp moves down, a few rows of pixels at a time, and holds the sums of all the windows that it has
+begun. `bands` says which those are, and `band_fragments` multiplies.
 """
 
 from math import prod
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from opreg import Context, Spec
 from opreg.backends.cuda import tiles, vendor
-from opreg.backends.cuda.bands import (
-    BIASES,
+from opreg.backends.cuda.band_fragments import (
     CHANNELS,
-    FLOATS,
-    MOST_WORDS,
-    PAIRS,
-    PLACES,
+    DEEP,
+    FLAT,
     PLANE,
-    RINGS,
-    ROW,
     SUMS_PITCH,
     THREADS,
-    UNPLACED,
     WARPS,
-    Band,
-    band_of,
-    follow_pixels,
-    follow_windows,
-    share_of,
-    steps_of,
-    window_at,
+    Tile,
+    add_line,
+    hand_over,
+    locate_fragments,
+    place_of,
+    read_deep_weights,
+    read_flat_weights,
+    replace_sum,
+    take_over,
+    tile_of,
+    window_taken,
 )
+from opreg.backends.cuda.bands import Bands, bands_of, column_at, corner_of, row_at
 from opreg.backends.cuda.epilogues import CONVOLUTIONS, Ending, Epilogue, prepare_epilogue
 from opreg.backends.cuda.language import (
-    ZEROS,
     Config,
     Formula,
     Pointer,
     Value,
-    bits,
-    fetch,
     fetch_optional,
     fill,
     held,
     inline,
     inside,
     like,
-    put,
     registers,
     split,
     sync_block,
@@ -61,17 +54,30 @@ from opreg.backends.cuda.language.matrices import (
     await_copies,
     commit_copies,
     has_tensor_cores,
-    multiply_fragments,
-    multiply_half_fragments,
-    pairs,
     stages,
     start_copy,
 )
 from opreg.backends.cuda.launching import Run, dtypes_of, kernel, narrowed, prepare, present
 from opreg.ops import convolution
 
-FEWEST_PRODUCTS = 96_000_000  # with fewer, a block's start takes longer than tensor cores save
+FEWEST_PRODUCTS = 64_000_000  # with fewer, a block's start takes longer than tensor cores save
 FEWEST_PER_PIXEL = 4  # with fewer, `grouped` keeps up with memory
+FEWEST_DEEP_ROWS = 4  # in a window. With fewer, flat tiles do so, and more evenly
+
+Row = tuple[int, int]  # from `row_at`
+
+
+class Share(NamedTuple):
+    """What a thread copies and ends: one vector, in some columns of one row of each step."""
+
+    first: int  # of its rows in the stack of windows
+    rows: int  # from there to the end of the strip
+    rank: int  # among the threads of its row and vector
+    channel: int
+    pixels: Pointer  # the offsets of its columns
+    windows: Pointer
+    slots: Pointer  # its place in the ring
+    sums: Pointer  # and in what is handed over
 
 
 @inline
@@ -82,275 +88,225 @@ def _slide_down(
     bias: Pointer,
     ending: Ending,
     finish: Formula,
-    band: Band,
+    bands: Bands,
+    tile: Tile,
 ) -> None:
-    """A thread multiplies for its warp's vector, but copies and ends for its neighbours' too.
+    """A thread multiplies for its warp's vector, but its `share` may be of a neighbour's.
 
     Half of the warps may `lag`: they meet the others half a step later, and so end a row while
-    those multiply.
+    those multiply. Copies start in the half of a step that then keeps the tensor cores busiest.
     """
-    strip, block = split(item // THREADS, band.blocks)
-    stride, thread, top = band.rows.stride, item & (THREADS - 1), strip * band.strip
-    (own, vector), (warp, lane) = divmod(thread, WARPS), divmod(thread, 32)
-    (run, channel), (first, end) = share_of(block * WARPS + vector, band), steps_of(top, band)
+    stride, depth, slot = tile.rows.stride, tile.depth, tile.depth * tile.reach * CHANNELS
+    (warp, lane), totals, biases = divmod(item & (THREADS - 1), 32), registers(x), registers(x)
+    weights, places = registers(np.uint32(0)), registers(np.int32(0))
+    sums, ring = stages(totals), held(stages(x) + 4 * tile.fragments * PLANE)
+    share = _share(item, registers(places), registers(places), ring, sums, bands, tile)
+    # A load that followed the copies would queue behind them.
+    fetch_optional(biases, bias, share.channel, LANES, True, -0.0)
+    _read_weights(weights, filter, item, bands, tile)
     lag = held(warp // (WARPS // 2) if stride == 1 else 0)
-    share, last, slot = (run, channel, own), (end + band.ages - 1) * stride, band.pixels * CHANNELS
-    starts, ends, ring = registers(np.int32(0)), registers(np.int32(0)), stages(x) + 2 * FLOATS
-    fill(starts, 8, UNPLACED)
-    fill(ends, 8, UNPLACED)
-    targets = ring + held(_place(own, vector, band))
-    for early in range(band.ring - 1 - lag):
-        row = first * stride + early
-        follow_pixels(starts, row, share, band)
-        _start_row(targets + early * slot, x, starts, inside(row, last), own, band)
-    weights, places, totals = registers(np.uint32(0)), registers(np.int32(0)), registers(x)
-    biases, sums = stages(totals) + held(warp * 2 * LANES), stages(totals) + BIASES
-    _, multiplied = share_of(block * WARPS + warp, band)
-    _read_weights(weights, filter, multiplied, lane, band)
-    _begin_with_bias(totals, biases, bias, multiplied, band)
-    _locate_fragments(places, warp, lane, band)
-    handed = sums + held(lane * SUMS_PITCH + warp * 4)
-    taken = sums + held(own * SUMS_PITCH + vector * 4)
-    # The row of windows to end, and the places in the ring to fill and to read.
-    done, free, full = held(first - band.ages - lag), held((band.ring - 1 - lag) * slot), held(0)
+    filled = tile.ring - 1 - (lag if depth == FLAT else 0)
+    for early in unrolled(tile.ring - 1):
+        if early < tile.pending or early < filled:
+            row = bands.cut.skipped * stride + early * depth
+            _start_row(early * slot, x, row, share, bands, tile)
+    fill(totals, tile.ages * tile.fragments * 4, 0)
+    locate_fragments(places, warp, lane, tile)
+    handed = held(sums + (lane * SUMS_PITCH + warp * 4))
+    # The row of the strip to end, and the slots of the ring to fill and to read.
+    done, target = held(bands.cut.skipped - (tile.ages + lag) * depth), (held(0), held(0))
+    free, full = held(filled * slot), held(0)
     while True:
-        row = (done + band.ages) * stride + band.ring - 1
-        follow_windows(ends, done, top, share, band)
-        follow_pixels(starts, row, share, band)
-        _meet(not lag, band)
-        is_spoilt = _end_row(_turn(taken, done), ends, ending, finish, band)
-        _start_row(targets + free, x, starts, inside(row, last), own, band)
-        if is_spoilt:
-            _mend_row(_turn(taken, done), ends, x, filter, bias, ending, finish, band)
-        if inside(done + 1 - end, 1):
+        row = (done + (tile.ages + lag) * depth) * stride + filled * depth
+        _meet(not lag, tile)
+        if depth == FLAT:
+            _start_row(free, x, row, share, bands, tile)
+        room = _turn(share.sums, done, tile)
+        if target[1] and _end_row(room, target, biases, ending, finish, share, tile):
+            _mend_row(room, target, x, filter, biases, ending, finish, share, bands, tile)
+        if inside(done + depth - bands.cut.walked, depth):
             return
-        _meet(lag, band)
-        _add_row(totals, ring + full, places, weights, biases, 0, band)
-        done, free, full = held(done + 1), _next(free, band), _next(full, band)
+        _meet(lag, tile)
+        if depth == DEEP:
+            _start_row(free, x, row, share, bands, tile)
+        add_line(totals, ring + full, places, weights, 0, tile)
+        if depth == DEEP:
+            add_line(totals, ring + full + slot // 2, places, weights, 1, tile)
+        done, free, full = held(done + depth), _next(free, tile), _next(full, tile)
         if stride == 2:
-            follow_pixels(starts, row + 1, share, band)
-            _meet(True, band)
-            _start_row(targets + free, x, starts, inside(row + 1, last), own, band)
-            _add_row(totals, ring + full, places, weights, biases, 1, band)
-            free, full = _next(free, band), _next(full, band)
-        _hand_over(_turn(handed, done + lag), totals + (band.ages - 1) * 16)
+            _meet(True, tile)
+            _start_row(free, x, row + 1, share, bands, tile)
+            add_line(totals, ring + full, places, weights, 1, tile)
+            free, full = _next(free, tile), _next(full, tile)
+        hand_over(_turn(handed, done + lag * depth, tile), totals, tile)
+        target = row_at(share.first + done, inside(done, share.rows), bands.windows)
 
 
 @inline
-def _meet(is_due: bool, band: Band) -> None:
+def _share(
+    item: int,
+    pixels: Pointer,
+    windows: Pointer,
+    ring: Pointer,
+    sums: Pointer,
+    bands: Bands,
+    tile: Tile,
+) -> Share:
+    """Adjacent threads take adjacent vectors, so that they read and write whole sectors."""
+    (own, vector), team = divmod(item & (THREADS - 1), WARPS), 32 // tile.depth
+    layer, rank = divmod(own, team)
+    top, left, channel = corner_of(item // THREADS * WARPS + vector, bands, tile)
+    for turn in unrolled((tile.reach + team - 1) // team):
+        column = left * tile.columns.stride + rank + turn * team
+        pixels[turn] = column_at(column, channel, bands.pixels)
+    for at in unrolled(tile.fragments // 2):
+        windows[at] = column_at(left + window_taken(rank, at, tile), channel, bands.windows)
+    rows = held(max(min(bands.cut.walked, bands.cut.stacked - top) - layer, 0))
+    slots = held(ring + (layer * tile.reach * CHANNELS + place_of(rank, vector, tile)))
+    taken = held(sums + ((rank * tile.depth + layer) * SUMS_PITCH + vector * 4))
+    return Share(held(top + layer), rows, held(rank), channel, pixels, windows, slots, taken)
+
+
+@inline
+def _read_weights(weights: Pointer, filter: Pointer, item: int, bands: Bands, tile: Tile) -> None:
+    warp, lane = divmod(item & (THREADS - 1), 32)
+    _, _, channel = corner_of(item // 32, bands, tile)
+    own = filter + channel * tile.rows.kernel * tile.columns.kernel * tile.group
+    if tile.depth == DEEP:  # no sums are handed over until all warps have met
+        read_deep_weights(weights, own, stages(filter) + warp * 2 * PLANE, lane, tile)
+    else:
+        read_flat_weights(weights, own, lane, tile)
+
+
+@inline
+def _meet(is_due: bool, tile: Tile) -> None:
     if is_due:
-        await_copies(band.pending)
+        await_copies(tile.pending)
         sync_block()
 
 
 @inline
-def _next(slot: int, band: Band) -> int:
-    """The start of the row after this one in the ring."""
-    size = band.pixels * CHANNELS
-    return held(slot + size if inside(slot, (band.ring - 1) * size) else 0)
+def _next(slot: int, tile: Tile) -> int:
+    size = tile.depth * tile.reach * CHANNELS
+    return held(slot + size if inside(slot, (tile.ring - 1) * size) else 0)
 
 
 @inline
-def _turn(sums: Pointer, step: int) -> Pointer:
-    """One row of sums is read while the other is written."""
-    return sums + held(step & 1) * PAIRS * PLANE
+def _turn(sums: Pointer, row: int, tile: Tile) -> Pointer:
+    """One step's sums are read while the next's are written."""
+    return sums + held(row & tile.depth) * (tile.fragments * PLANE // tile.depth)
 
 
 @inline
-def _place(pixel: int, vector: int, band: Band) -> int:
-    """The vectors are shuffled, to spread those of a fragment over the banks."""
-    shuffle = pixel % 4 + pixel // (8 * band.columns.stride) * 4
-    return pixel * CHANNELS + (vector ^ shuffle) % WARPS * LANES
-
-
-@inline
-def _locate_fragments(places: Pointer, warp: int, lane: int, band: Band) -> None:
-    """The shuffle holds for 8 windows, and a fragment reaches into two more such stretches."""
-    for at in unrolled(3):
-        places[at] = held(_place((lane // 4 + at) * 8 * band.columns.stride + lane % 4, warp, band))
-
-
-@inline
-def _begin_with_bias(totals: Pointer, room: Pointer, bias: Pointer, first: int, band: Band) -> None:
-    """Later rows take it from `room`, since a load in the loop would queue behind the copies."""
-    values = registers(totals)
-    fetch_optional(values, bias, first, LANES, True, 0)
-    for at in unrolled(band.ages * 16):
-        totals[at] = values[at % 16 // 4 * 2 + at % 2]
-    for pair in unrolled(PAIRS):
-        put(room + 4 * pair, totals + 4 * pair, 4)
-
-
-@inline
-def _start_row(
-    target: Pointer, x: Pointer, cursor: Pointer, wanted: bool, own: int, band: Band
-) -> None:
-    y = cursor[ROW] - band.rows.before
-    is_real, down = wanted & inside(y, band.rows.size), y * band.columns.size * band.channels
-    for turn in unrolled((band.pixels + 31) // 32):
-        start = cursor[PLACES + turn]
-        if turn < band.pixels // 32 or inside(own, band.pixels % 32):
-            is_wanted = is_real & (start >= 0)
-            start_copy(target + turn * 32 * CHANNELS, x + (start + down), LANES, is_wanted)
+def _start_row(slot: int, x: Pointer, row: int, share: Share, bands: Bands, tile: Tile) -> None:
+    """`row` counts from the share's first."""
+    stride, team = tile.rows.stride, 32 // tile.depth
+    wanted = inside(row, (share.rows - 1) * stride + tile.rows.kernel)
+    down, bound = row_at(share.first * stride + row, wanted, bands.pixels)
+    for turn in unrolled((tile.reach + team - 1) // team):
+        start = held(share.pixels[turn] + down)
+        if turn < tile.reach // team or inside(share.rank, tile.reach % team):
+            target = share.slots + slot + turn * team * CHANNELS
+            start_copy(target, x + start, LANES, inside(start, bound))
     commit_copies()
 
 
 @inline
-def _words(pair: int, source: int, i: int, band: Band) -> int:
-    """Where a thread keeps its share of the matrix for row `i` of the filter."""
-    return ((pair * band.sources + source) * band.rows.kernel + i) * band.quads
-
-
-@inline
-def _read_weights(weights: Pointer, filter: Pointer, first: int, lane: int, band: Band) -> None:
-    (window, odd), height, width = divmod(lane // 4, 2), band.rows.kernel, band.columns.kernel
-    left = lane % 4 - window * band.columns.stride
-    corner = filter + ((first + odd) * height * width + left) * band.group
-    for pair in unrolled(PAIRS):
-        for i in unrolled(height):
-            for at in unrolled(band.sources * band.quads):
-                source, quad = divmod(at, band.quads)
-                tap = corner + (((2 * pair * height + i) * width + 4 * quad) * band.group)
-                word = weights + (_words(pair, source, i, band) + quad)
-                if band.group == 1:
-                    fetch(word, bits(tap), 1, inside(left + 4 * quad, width), ZEROS)
-                    word[0] <<= 16 * odd
-                else:
-                    fetch(word, pairs(tap) + source, 1, inside(left + 4 * quad, width), ZEROS)
-
-
-@inline
-def _add_row(
-    totals: Pointer,
-    row: Pointer,
-    places: Pointer,
-    weights: Pointer,
+def _end_row(
+    room: Pointer,
+    row: Row,
     biases: Pointer,
-    phase: int,
-    band: Band,
+    ending: Ending,
+    finish: Formula,
+    share: Share,
+    tile: Tile,
+) -> bool:
+    """Says whether its sums were spoilt."""
+    (down, bound), values = row, registers(room)
+    is_spoilt = take_over(values, room, tile)
+    for at in unrolled(tile.fragments // 2):
+        end = held(share.windows[at] + down)
+        _finish(values + at * LANES, end, inside(end, bound), biases, ending, finish)
+    return is_spoilt
+
+
+@inline
+def _finish(
+    values: Pointer, at: int, wanted: bool, biases: Pointer, ending: Ending, finish: Formula
 ) -> None:
-    """Add a row of pixels to the rows of windows. A step's first begins one, and so ages the rest.
-
-    The lower half of a fragment takes the four windows after those of its upper half.
-    """
-    words, left = registers(np.uint32(0)), registers(np.uint32(0))
-    quads, stride = band.quads, band.columns.stride
-    for quad in unrolled(quads + stride):
-        at, further = divmod(quad, 2 * stride)
-        pixel = row + places[at] + further * 4 * CHANNELS
-        fetch(words + PAIRS * quad, pairs(pixel), PAIRS, True, ZEROS)
-    for at in unrolled(PAIRS * quads):
-        pair, quad = divmod(at, quads)
-        left[2 * at] = words[PAIRS * quad + pair] + band.zero
-        left[2 * at + 1] = words[PAIRS * (quad + stride) + pair] - band.zero
-    for pair in unrolled(PAIRS):
-        for younger in unrolled(band.ages):
-            age = band.ages - 1 - younger
-            own, i = totals + (age * 16 + pair * 4), age * band.rows.stride + phase
-            for at in unrolled(4):
-                if phase == 0 and age:
-                    own[at] = own[at - 16]
-            if phase == 0 and not age:
-                fetch(own, biases + pair * 4, 4, True, ZEROS)
-            for source in unrolled(band.sources):
-                if i < band.rows.kernel:
-                    pixels = left + ((pair & -band.sources) + source) * 2 * quads
-                    _multiply(own, pixels, weights + _words(pair, source, i, band), row, quads)
-
-
-@inline
-def _multiply(totals: Pointer, left: Pointer, right: Pointer, example: Pointer, quads: int) -> None:
-    for step in unrolled(quads // 2):
-        multiply_fragments(totals, left + 4 * step, right + 2 * step, example)
-    if quads % 2:
-        multiply_half_fragments(totals, left + 2 * (quads - 1), right + (quads - 1), example)
-
-
-@inline
-def _hand_over(room: Pointer, totals: Pointer) -> None:
-    """To the threads that end the same windows for adjacent vectors."""
-    for pair in unrolled(PAIRS):
-        put(room + pair * PLANE, totals + 4 * pair, 4)
-
-
-@inline
-def _take_over(values: Pointer, room: Pointer) -> None:
-    """A vector for each of two windows."""
-    fragment = registers(values)
-    for pair in unrolled(PAIRS):
-        fetch(fragment, room + pair * PLANE, 4, True, ZEROS)
-        for at in unrolled(4):
-            values[at // 2 * LANES + 2 * pair + at % 2] = fragment[at]
-
-
-@inline
-def _end_row(room: Pointer, cursor: Pointer, ending: Ending, finish: Formula, band: Band) -> bool:
-    """Says whether an infinity outside a window may have met one of the matrix's zeros."""
-    values, zero, wanted = registers(room), like(room, 0), inside(cursor[ROW], band.rows.windows)
-    _take_over(values, room)
-    for pair in unrolled(2 * PAIRS):  # which is spoilt as a whole
-        zero += values[2 * pair] * like(room, 0)
-    for half in unrolled(2):
-        is_real = wanted & (cursor[PLACES + half] >= 0)
-        finish(values + half * LANES, window_at(cursor, half, band), is_real, ending)
-    return wanted & (zero != 0)
+    for lane in unrolled(LANES):
+        values[lane] += biases[lane]
+    finish(values, at, wanted, ending)
 
 
 @inline
 def _mend_row(
     room: Pointer,
-    cursor: Pointer,
+    row: Row,
     x: Pointer,
     filter: Pointer,
-    bias: Pointer,
+    biases: Pointer,
     ending: Ending,
     finish: Formula,
-    band: Band,
+    share: Share,
+    bands: Bands,
+    tile: Tile,
 ) -> None:
-    """End both windows again. Their sums pass through `room`, so that no loop is unrolled."""
-    values = registers(room)
-    for half in range(2):
-        if (cursor[PLACES + 1] if half else cursor[PLACES]) >= 0:
-            at = window_at(cursor, 1, band) if half else window_at(cursor, 0, band)
+    """End its windows again. Their sums pass through `room`, so that no loop is unrolled."""
+    (down, bound), values = row, registers(room)
+    for window in range(tile.fragments // 2):
+        end = down
+        for at in unrolled(tile.fragments // 2):
+            end += share.windows[at] * (at == window)
+        if inside(end, bound):
             for lane in range(LANES):
-                room[lane // 2 * PLANE + lane % 2] = _plain_sum(x, filter, bias, at, lane, band)
-            _take_over(values, room)
-            finish(values, at, True, ending)
+                replace_sum(room, lane, _plain_sum(x, filter, end + lane, bands, tile), tile)
+            take_over(values, room, tile)
+            _finish(values, end, True, biases, ending, finish)
 
 
 @inline
-def _plain_sum(
-    x: Pointer, filter: Pointer, bias: Pointer, start: int, lane: int, band: Band
-) -> Value:
-    rows, columns, total = band.rows, band.columns, like(x, 0)
-    window, vector = split(start // LANES, band.vectors)
-    (rest, z), channel = split(window, band.width), vector * LANES + lane
-    image, y = split(rest, band.height)
-    if bias is not None:
-        total += bias[channel]
-    for term in range(band.terms):
-        i, j = split(term // band.group, band.taps_across)
+def _plain_sum(x: Pointer, filter: Pointer, at: int, bands: Bands, tile: Tile) -> Value:
+    rows, columns, total = tile.rows, tile.columns, like(x, 0)
+    (window, vector), terms = (
+        split(at // LANES, bands.vectors),
+        rows.kernel * columns.kernel * tile.group,
+    )
+    (rest, z), channel = split(window, bands.windows.width), vector * LANES + at % LANES
+    image, y = split(rest, bands.windows.height)
+    for term in range(terms):
+        i, j = divmod(term // tile.group, columns.kernel)
         row, column = y * rows.stride + i - rows.before, z * columns.stride + j - columns.before
         value = like(x, 0)
         if inside(row, rows.size) & inside(column, columns.size):
-            pixel = ((image * rows.size + row) * columns.size + column) * band.channels
-            value = x[pixel + (channel & -band.group) + term % band.group]
-        total += value * filter[channel * band.terms + term]
+            pixel = ((image * rows.size + row) * columns.size + column) * bands.pixels.channels
+            value = x[pixel + (channel & -tile.group) + term % tile.group]
+        total += value * filter[channel * terms + term]
     return total
 
 
+def _tile(ctx: Context, x: Spec, filter: Spec, attrs: Any) -> Tile | None:
+    """The deepest that the device has room for."""
+    axes, counts = convolution.window_axes(x.shape[2:], filter, attrs), ctx.outputs[0].shape[2:]
+    rows, columns = (tiles.fixed_axis(*each, 1) for each in zip(axes, counts, strict=True))
+    group, room = filter.shape[1], cast(Any, ctx.device).shared_bytes
+    may_be_deep = group == rows.stride == columns.stride == 1 and rows.kernel >= FEWEST_DEEP_ROWS
+    depths = (DEEP, FLAT) if may_be_deep else (FLAT,)
+    candidates = (tile_of(rows, columns, group, depth) for depth in depths)
+    return next((tile for tile in candidates if tile.fits(room)), None)
+
+
 def _suits(ctx: Context, x: Spec, filter: Spec, *others: Any, **attrs: Any) -> str | None:
-    (channels, group, *_), device = filter.shape, cast(Any, ctx.device)
+    channels, group, *_ = filter.shape
     if not has_tensor_cores(ctx):
         return "needs tensor cores"
     if LANES % max(group, 1) or x.shape[1] != channels or channels % LANES or not x.size:
         return f"takes groups of 1, 2, 4 or 8 channels in and out, and a multiple of {LANES} in all"
-    if {*attrs["dilations"]} != {1} or not RINGS.keys() >= {*attrs["strides"]}:
+    if {*attrs["dilations"]} != {1} or max(attrs["strides"]) > 2:
         return "takes undilated windows at strides 1 and 2"
     if reason := tiles.too_large(convolution.window_axes(x.shape[2:], filter, attrs)):
         return reason
-    band = band_of(x, filter, ctx.outputs[0], attrs)
-    if band.words > MOST_WORDS or band.shared_bytes >= device.shared_bytes:
+    if not _tile(ctx, x, filter, attrs):
         return "has too few registers, or too little shared memory, for this window"
     if not narrowed(ctx, 2 * max(x.size, ctx.outputs[0].size)).is_narrow:
         return "counts elements in 32 bits"
@@ -371,12 +327,13 @@ _OPTIONS = {"layout": "NHWC", "dtypes": ("float16", "bfloat16")}
 @kernel(*CONVOLUTIONS, name="heavy", priority=vendor.PRIORITY + 1, supports=_leads, **_OPTIONS)
 @kernel(*CONVOLUTIONS, supports=_suits, **_OPTIONS)
 def banded(ctx: Context, input: Spec, filter: Spec, *others: Any, **attrs: Any) -> Run:
-    band = band_of(input, filter, ctx.outputs[0], attrs)
-    epilogue = Epilogue.of(ctx, attrs, pixel_axes=2)
+    tile = cast(Tile, _tile(ctx, input, filter, attrs))
+    bands = bands_of(input, ctx.outputs[0], tile)
+    epilogue, threads = Epilogue.of(ctx, attrs, pixel_axes=2), bands.cut.blocks * THREADS
     ending = prepare_epilogue(epilogue._replace(bias=None), LANES)
-    arguments = *dtypes_of(input, filter, epilogue.bias), *ending, band
-    config = narrowed(ctx, band.threads, Config(band.shared_bytes, 1))
-    launch = prepare(ctx, _slide_down, band.threads, *arguments, together=THREADS, config=config)
+    arguments = *dtypes_of(input, filter, epilogue.bias), *ending, bands, tile
+    config = narrowed(ctx, threads, Config(tile.shared_bytes, 1))
+    launch = prepare(ctx, _slide_down, threads, *arguments, together=THREADS, config=config)
 
     def run(ctx: Context, input: Any, filter: Any, bias: Any = None, *others: Any) -> Any:
         launch(input, filter, bias, *present(others), out := ctx.output())

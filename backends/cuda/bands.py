@@ -1,187 +1,127 @@
-"""How `banded_convolution` shares out a batch, and lays out shared memory.
+"""How `banded_convolution` shares out a batch.
 
-The images lie side by side in one long row, with their padding between them. That row is cut into
-bands, which are stacked. A warp takes one vector of channels for 64 windows of the band's width,
-and a block moves down a strip of the stack. So neither odd sizes nor odd channels idle a warp.
+Some images lie side by side in a band, with their padding between them, and the bands are stacked.
+A warp takes one vector of channels for a run of 16 tiles across, and moves down a strip of the
+stack. So neither odd sizes nor odd channels idle a warp.
 """
 
-from math import gcd
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterator
+from math import isqrt
+from typing import NamedTuple
 
 from opreg import Spec
-from opreg.backends.cuda import tiles
-from opreg.backends.cuda.language import (
-    BLOCK,
-    Divisor,
-    Fixed,
-    Pointer,
-    divisor,
-    held,
-    inline,
-    inside,
-    quotient,
-    split,
-    unrolled,
-)
+from opreg.backends.cuda.band_fragments import WARPS, Tile
+from opreg.backends.cuda.language import Divisor, Fixed, divisor, held, inline, inside, split
 from opreg.backends.cuda.language.matrices import LANES
 from opreg.backends.cuda.product_form import PROCESSORS
 from opreg.backends.cuda.tiles import Axis
-from opreg.ops import convolution
-from opreg.ops.windows import WindowAxis
 
-THREADS = max(BLOCK, 64)
-WARPS, WINDOWS = THREADS // 32, 64
-
-# Shared memory holds the bias, two rows of sums, and a ring of rows of pixels.
-CHANNELS, PAIRS = WARPS * LANES, LANES // 2
-BIASES = 2 * CHANNELS  # as fragments
-SUMS_PITCH = 4 * WARPS + 4  # from lane to lane, with a gap against bank conflicts
-PLANE = 32 * SUMS_PITCH  # the fragments of one pair of each vector
-FLOATS = BIASES + 2 * PAIRS * PLANE
-RINGS = {1: 6, 2: 4}  # in rows, by the stride along them
-
-MOST_WORDS = 196  # of weights and sums, in a thread's registers
-STEPS_TO_START = 6
-
-# A cursor has a row of a band, and then where a thread's places lie in the images' top row.
-ROW, PLACES = 0, 1
-UNPLACED = -2  # a row from which one step leads into no band
-Share = tuple[int, int, int]  # a thread's run of windows, its first channel, and its first place
+ROWS_TO_START = 6  # which take as long as a block's start
+NOWHERE = 1 << 30  # the offset of a column of padding, past the end of any array here
 
 
-class Band(NamedTuple):
-    rows: Axis
-    columns: Axis
-    batch: int
+class Stack(NamedTuple):
+    """The pixels or the windows of a batch, as they lie in the bands."""
+
+    size: int
     channels: int
-    runs: int  # of 64 windows, across a band
-    stacked: int  # the rows of windows in all bands, with the gaps between them
-    strip: int  # those of one block
-    terms: int  # in a sum
-    vectors: Divisor
-    width: Divisor
     height: Divisor
-    taps_across: Divisor
-    across: Divisor  # in windows, from one image to the next
-    down: Divisor  # and from one band to the next
-    blocks: Divisor  # across a band
-    group: Fixed  # in channels
-    sources: Fixed  # the pairs of channels that one pair of sums reads
-    quads: Fixed  # the runs of 4 pixels that 4 windows reach
-    pixels: Fixed  # that a warp's windows reach in a row
-    ages: Fixed  # the rows of windows that are begun and not ended
-    ring: Fixed
-    pending: Fixed  # its rows that may be on their way, while one is read and one is free
-    # An instruction puts each word in place once. A plain copy, ptxas repeats for every product.
-    zero: np.uint32
+    width: Divisor
+    top: int  # the padding above an image
+    left: int
+    abreast: int  # the images in a band
+    across: Divisor  # the columns from one image to the next
+    down: Divisor  # and the rows from one band to the next
+    row_pitch: int  # in elements
+    band_pitch: int
+
+
+class Cut(NamedTuple):
+    """It counts rows of windows."""
+
+    abreast: int
+    warps: Divisor  # across a band
+    stacked: int  # in all bands, with the gaps between them
+    strip: int  # from one warp's first to that of the warp below
+    walked: int  # those of a strip, less a gap at its end
+    skipped: int  # and its first, whose step would read padding alone
 
     @property
-    def words(self) -> int:
-        return 4 * self.sources * self.rows.kernel * self.quads + 16 * self.ages
-
-    @property
-    def shared_bytes(self) -> int:
-        return 4 * FLOATS + 2 * self.ring * self.pixels * CHANNELS
-
-    @property
-    def threads(self) -> int:
-        return self.blocks.value * -(-self.stacked // self.strip) * THREADS
+    def blocks(self) -> int:
+        return -(-self.warps.value * -(-self.stacked // self.strip) // WARPS)
 
 
-def band_of(x: Spec, filter: Spec, out: Spec, attrs: Any) -> Band:
-    (batch, channels, height, width), group = out.shape, filter.shape[1]
-    rows, columns = convolution.window_axes(x.shape[2:], filter, attrs)
-    down, across, vectors = _apart(rows, height), _apart(columns, width), channels // LANES
-    all_runs = -(-batch * across // WINDOWS)
-    runs = min(WARPS // gcd(WARPS, vectors), all_runs)
-    stacked, blocks = (-(-all_runs // runs) - 1) * down + height, -(-runs * vectors // WARPS)
-    quads, ages = -(-(3 * columns.stride + columns.kernel) // 4), -(-rows.kernel // rows.stride)
-    pixels, ring = (WINDOWS - 4) * columns.stride + 4 * quads, RINGS[columns.stride]
-    band = Band._make(
-        [
-            tiles.fixed_axis(rows, height, 1),
-            tiles.fixed_axis(columns, width, 1),
-            *(batch, channels, runs, stacked, stacked, filter.size // channels),
-            *map(divisor, (vectors, width, height, columns.kernel, across, down, blocks)),
-            *map(Fixed, (group, max(group // 2, 1), quads, pixels, ages, ring, ring - 2)),
-            np.uint32(0),
-        ]
-    )
-    return band._replace(strip=_strip(band))
+class Bands(NamedTuple):
+    pixels: Stack
+    windows: Stack
+    cut: Cut
+    vectors: Divisor
 
 
-def _apart(axis: WindowAxis, windows: int) -> int:
-    """The padding before an image is also that after the last."""
-    reach = (windows - 1) * axis.stride + axis.kernel - axis.before
-    return max(windows, -(-max(reach, axis.before + axis.size) // axis.stride))
+def bands_of(x: Spec, out: Spec, tile: Tile) -> Bands:
+    """Those that leave the busiest multiprocessor the fewest steps."""
+    rows, columns, vectors = tile.rows, tile.columns, x.shape[1] // LANES
+
+    def time(cut: Cut) -> int:
+        steps = -(-(cut.walked - cut.skipped) // tile.depth) + tile.ages
+        return -(-cut.blocks // PROCESSORS) * (steps * tile.depth + ROWS_TO_START)
+
+    cut = min(_cuts(x.shape[0], vectors, tile), key=time)
+    down, across = _apart(rows), _apart(columns)
+    pixels = _stack(x, cut.abreast, down * rows.stride, across * columns.stride)
+    pixels = pixels._replace(top=rows.before, left=columns.before)
+    return Bands(pixels, _stack(out, cut.abreast, down, across), cut, divisor(vectors))
 
 
-def _strip(band: Band) -> int:
-    """The rows that leave the busiest multiprocessor the fewest steps."""
-    down = band.down.value
+def _cuts(batch: int, vectors: int, tile: Tile) -> Iterator[Cut]:
+    """Any number of bands, in strips that fill the multiprocessors up to three times."""
+    rows, columns, few = tile.rows, tile.columns, range(1, isqrt(batch - 1) + 2)
+    down, across = _apart(rows), _apart(columns)
+    skipped = min(rows.before // rows.stride // tile.depth, tile.ages - 1) * tile.depth
+    for abreast in sorted({*few, *(-(-batch // bands) for bands in few)}):
+        warps = divisor(-(-((abreast - 1) * across + columns.windows) // tile.run) * vectors)
+        stacked = (batch - 1) // abreast * down + rows.windows
+        for rounds in (1, 2, 3):
+            even = -(-stacked // max(rounds * PROCESSORS * WARPS // warps.value, 1))
+            yield Cut(abreast, warps, stacked, even, even, 0)
+            whole = -(-even // down) * down
+            yield Cut(abreast, warps, stacked, whole, whole - down + rows.windows, skipped)
 
-    def steps(strip: int) -> int:
-        rounds = -(-band.blocks.value * -(-band.stacked // strip) // PROCESSORS)
-        unwalked = band.rows.before // band.rows.stride + down - band.rows.windows
-        return rounds * (strip + band.ages + STEPS_TO_START - (0 if strip % down else unwalked))
 
-    counts = (max(rounds * PROCESSORS // band.blocks.value, 1) for rounds in (1, 2, 3))
-    even = [-(-band.stacked // count) for count in counts]
-    return min(*even, *(-(-strip // down) * down for strip in even), key=steps)
+def _apart(axis: Axis) -> int:
+    """In windows. The padding before an image is also that after the last."""
+    reach = (axis.windows - 1) * axis.stride + axis.kernel - axis.before
+    return max(axis.windows, -(-max(reach, axis.before + axis.size) // axis.stride))
 
 
-@inline
-def share_of(warp: int, band: Band) -> tuple[int, int]:
-    """The run of windows and the first channel of a warp, which is counted across the band."""
-    run, vector = split(warp, band.vectors)
-    return run, vector * LANES
+def _stack(images: Spec, abreast: int, down: int, across: int) -> Stack:
+    _, channels, height, width = images.shape
+    sides, distances = (divisor(height), divisor(width)), (divisor(across), divisor(down))
+    pitches = width * channels, abreast * height * width * channels
+    return Stack(images.size, channels, *sides, Fixed(0), Fixed(0), abreast, *distances, *pitches)
 
 
 @inline
-def steps_of(top: int, band: Band) -> tuple[int, int]:
-    """A strip's first step with a row that is no padding, and the end of its real windows."""
-    rows, end = band.rows, min(top + band.strip, band.stacked)
-    padded = rows.before // rows.stride - split(top, band.down)[1]
-    gap = split(end - 1, band.down)[1] + 1 - rows.windows
-    return top + min(max(padded, 0), band.ages - 1), end - max(gap, 0)
+def corner_of(warp: int, bands: Bands, tile: Tile) -> tuple[int, int, int]:
+    """A warp's first row and column of windows, and its first channel."""
+    strip, across = split(warp, bands.cut.warps)
+    run, vector = split(across, bands.vectors)
+    return min(strip * bands.cut.strip, bands.cut.stacked), run * tile.run, vector * LANES
 
 
 @inline
-def follow_pixels(cursor: Pointer, row: int, share: Share, band: Band) -> None:
-    """Move it down to this row of the stack. A pixel of the padding lies at -1."""
-    (run, channel, own), rows, columns = share, band.rows, band.columns
-    cursor[ROW] += 1
-    if not inside(cursor[ROW], band.down.value * rows.stride):
-        number = quotient(row // rows.stride, band.down)
-        cursor[ROW] = row - number * band.down.value * rows.stride
-        for turn in unrolled((band.pixels + 31) // 32):
-            along = (number * band.runs + run) * WINDOWS * columns.stride + own + turn * 32
-            image = quotient(along // columns.stride, band.across)
-            column = along - image * band.across.value * columns.stride - columns.before
-            start = (image * rows.size * columns.size + column) * band.channels + channel
-            is_real = inside(image, band.batch) & inside(column, columns.size)
-            cursor[PLACES + turn] = start if is_real else -1
+def column_at(column: int, channel: int, stack: Stack) -> int:
+    """Its offset in the top row of the first band's images."""
+    image, along = split(column, stack.across)
+    z = along - stack.left
+    offset = (image * stack.height.value * stack.width.value + z) * stack.channels + channel
+    return held(offset if inside(image, stack.abreast) & inside(z, stack.width.value) else NOWHERE)
 
 
 @inline
-def follow_windows(cursor: Pointer, row: int, top: int, share: Share, band: Band) -> None:
-    """The same for a thread's two windows. Above `top` it has none."""
-    cursor[ROW] += 1
-    if not inside(cursor[ROW], band.down.value):
-        if row < top:
-            cursor[ROW] = UNPLACED
-            return
-        (run, channel, own), (number, cursor[ROW]) = share, split(row, band.down)
-        for half in unrolled(2):
-            window = (number * band.runs + run) * WINDOWS + own // 4 * 8 + half * 4 + own % 4
-            image, z = split(window, band.across)
-            end = (image * band.rows.windows * band.width.value + z) * band.channels + channel
-            is_real = inside(image, band.batch) & inside(z, band.width.value)
-            cursor[PLACES + half] = end if is_real else -1
-
-
-@inline
-def window_at(cursor: Pointer, half: int, band: Band) -> int:
-    return held(cursor[PLACES + half] + cursor[ROW] * band.width.value * band.channels)
+def row_at(row: int, wanted: bool, stack: Stack) -> tuple[int, int]:
+    """What it adds to `column_at`, and a bound that the sum is below if it lies in an image."""
+    band, down = split(row, stack.down)
+    y = down - stack.top
+    bound = stack.size if wanted & inside(y, stack.height.value) else 0
+    return held(band * stack.band_pitch + y * stack.row_pitch), held(bound)

@@ -75,10 +75,21 @@ def test_a_thread_may_move_several_words(monkeypatch, rng):
     Case("slice", (x,), {"starts": (0, 6), "stops": (3, 1), "steps": (1, -1)}).check()
 
 
-def test_a_strip_may_begin_within_a_band_and_run_into_the_next(monkeypatch, rng):
-    monkeypatch.setattr(bands, "PROCESSORS", 2)
-    inputs = (values(rng, "float16", *shape) for shape in ((3, 16, 3, 50), (16, 2, 2, 3), (16,)))
-    Case("fused_conv2d", (*inputs,), {"paddings": (1, 0, 1, 1), "groups": 8}, "banded").check()
+@pytest.mark.parametrize(
+    ("x", "filter", "paddings", "processors"),
+    [
+        ((3, 16, 3, 50), (16, 2, 2, 3), (1, 0, 1, 1), 2),
+        ((5, 8, 3, 14), (8, 1, 5, 2), (2, 2, 1, 0), 1),
+        ((3, 8, 2, 30), (8, 1, 6, 3), (4, 3, 1, 1), 2),
+    ],
+)
+def test_a_strip_may_begin_within_a_band_or_at_its_top(
+    x, filter, paddings, processors, monkeypatch, rng
+):
+    monkeypatch.setattr(bands, "PROCESSORS", processors)
+    inputs = (values(rng, "float16", *shape) for shape in (x, filter, filter[:1]))
+    attrs = {"paddings": paddings, "groups": x[1] // filter[1]}
+    Case("fused_conv2d", (*inputs,), attrs, "banded").check()
 
 
 def test_a_cluster_holds_a_slab_in_unequal_parts(monkeypatch, rng):

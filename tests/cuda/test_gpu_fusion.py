@@ -96,7 +96,21 @@ def test_bands(seed):
     Case("fused_conv2d", operands, attrs, "banded").check()
 
 
-@pytest.mark.parametrize(("side", "stride", "padding"), [(7, 1, 3), (5, 2, 4), (2, 1, 3)])
+@pytest.mark.parametrize("kilobytes", [100, None])
+@pytest.mark.parametrize("window", [(4, 4), (5, 11), (5, 13), (6, 1), (7, 7), (8, 3), (9, 1)])
+def test_bands_of_tall_and_wide_windows(window, kilobytes, device, monkeypatch, rng):
+    """Deep tiles take most of them, unless shared memory is short."""
+    if kilobytes:
+        monkeypatch.setattr(device, "shared_bytes", kilobytes << 10)
+    x = values(rng, "float16", 5 if kilobytes else 6, 40, 21, 45)
+    x[0, 1, 3, 3], x[-1, 39, -1, -1] = np.inf, np.nan
+    operands = x, values(rng, "float16", 40, 1, *window)
+    Case("conv2d", operands, {"paddings": (5, 2, 0, 6), "groups": 40}, "banded").check()
+
+
+@pytest.mark.parametrize(
+    ("side", "stride", "padding"), [(7, 1, 3), (6, 1, 5), (5, 2, 4), (2, 1, 3)]
+)
 def test_bands_of_tiny_images_in_strips_of_any_length(side, stride, padding, monkeypatch, rng):
     from opreg.backends.cuda import bands
 

@@ -307,13 +307,27 @@ def inside(typing: Any, index: Any, size: Any) -> Intrinsic:
 
 @intrinsic
 def held(typing: Any, number: Any) -> Intrinsic:
-    """A number of 32 bits, in a register. Short of those, a loop would work it out in each turn."""
+    """A number of 32 bits, or a pointer to shared memory, in a register.
+
+    Short of those, a loop would work it out in each turn.
+    """
+
+    def hold(builder: ir.IRBuilder, word: Any) -> Any:
+        return builder.asm(ir.FunctionType(_I32, [_I32]), "mov.b32 $0, $1;", "=r,r", [word], True)
+
+    def emit_pointer(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        near = args[0].type.pointee.as_pointer(SHARED_SPACE)
+        word = hold(builder, builder.ptrtoint(builder.addrspacecast(args[0], near), _I32))
+        return builder.addrspacecast(builder.inttoptr(word, near), args[0].type)
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
-        kind, word = ir.FunctionType(_I32, [_I32]), builder.trunc(args[0], _I32)
-        return builder.asm(kind, "mov.b32 $0, $1;", "=r,r", [word], True)
+        return hold(builder, builder.trunc(args[0], _I32))
 
-    return types.int32(types.int64), emit
+    return (
+        (number(number), emit_pointer)
+        if isinstance(number, Pointer)
+        else (types.int32(types.int64), emit)
+    )
 
 
 @intrinsic

@@ -156,6 +156,17 @@ def pairs(typing: Any, pointer: Any) -> Intrinsic:
 
 
 @intrinsic
+def paired(typing: Any, first: Any, second: Any, half: Any) -> Intrinsic:
+    """A word made of the lower half of each of two, or of their upper halves if `half` is 1."""
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        order = builder.select(args[2], _I32(0x7632), _I32(0x5410))
+        return ptx(builder, _I32, "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", *args[:2], order)
+
+    return types.uint32(types.uint32, types.uint32, types.boolean), emit
+
+
+@intrinsic
 def take_pair(typing: Any, values: Any, example: Any) -> Intrinsic:
     """Two float32, rounded like `example`'s elements, as a word. `values` keeps the remainders."""
 

@@ -21,7 +21,7 @@ start_tile_product, await_tile_product = (
     primitives.await_tile_product,
 )
 publish_copies = primitives.publish_copies
-pairs, take_pair = primitives.pairs, primitives.take_pair
+pairs, paired, take_pair = primitives.pairs, primitives.paired, primitives.take_pair
 
 THREADS = max(BLOCK, 32)  # of a block: even simulated, a fragment takes a warp of 32
 WARPS = THREADS // 32

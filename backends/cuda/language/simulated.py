@@ -17,7 +17,11 @@ from opreg.op import erf, erfc
 
 BLOCK, WARP = 4, 2  # every simulated thread is a Python thread, so there are few
 
-unrolled, stepping, held = range, range, int
+unrolled, stepping = range, range
+
+
+def held(value: Any) -> Any:
+    return value if isinstance(value, Pointer) else int(value)
 
 
 class Block:

@@ -63,6 +63,10 @@ def pairs(pointer: Pointer) -> Pointer:
     return Pointer(elements.view(np.uint32), pointer.offset // 2)
 
 
+def paired(first: Any, second: Any, half: int) -> Any:
+    return first >> 16 * half & 0xFFFF | second >> 16 * half << 16
+
+
 def take_pair(values: Pointer, example: Pointer) -> Any:
     rounded = values.run(2).astype(example.elements.dtype)
     values.run(2)[:] -= rounded.astype(np.float32)
