@@ -177,7 +177,8 @@ def _read_row(words: Pointer, row: Pointer, places: Pointer, tile: Tile) -> None
 
 
 @inline
-def _read_line(left: Pointer, row: Pointer, places: Pointer, tile: Tile) -> None:
+def read_line(left: Pointer, row: Pointer, places: Pointer, tile: Tile) -> None:
+    """The fragments of the one that begins with this row of the ring."""
     words, below = registers(np.uint32(0)), registers(np.uint32(0))
     _read_row(words, row, places, tile)
     if tile.depth == DEEP:
@@ -195,11 +196,10 @@ def _read_line(left: Pointer, row: Pointer, places: Pointer, tile: Tile) -> None
 
 @inline
 def add_line(
-    totals: Pointer, row: Pointer, places: Pointer, weights: Pointer, phase: int, tile: Tile
+    totals: Pointer, left: Pointer, weights: Pointer, phase: int, example: Pointer, tile: Tile
 ) -> None:
     """Add it to the tiles. A step's first begins one, and so ages the rest."""
-    left, quads, size = registers(np.uint32(0)), tile.quads, 4 * tile.fragments
-    _read_line(left, row, places, tile)
+    quads, size = tile.quads, 4 * tile.fragments
     for fragment in unrolled(tile.fragments):
         for younger in unrolled(tile.ages):
             age = tile.ages - 1 - younger
@@ -211,7 +211,7 @@ def add_line(
                 if line < tile.lines:
                     pixels = left + ((fragment & -tile.sources) + source) * 2 * quads
                     right = weights + _words(fragment, source, line, tile)
-                    _multiply(own, pixels, right, row, quads)
+                    _multiply(own, pixels, right, example, quads)
 
 
 @inline

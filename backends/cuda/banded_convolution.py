@@ -26,6 +26,7 @@ from opreg.backends.cuda.band_fragments import (
     place_of,
     read_deep_weights,
     read_flat_weights,
+    read_line,
     replace_sum,
     take_over,
     tile_of,
@@ -62,7 +63,6 @@ from opreg.ops import convolution
 
 FEWEST_PRODUCTS = 64_000_000  # with fewer, a block's start takes longer than tensor cores save
 FEWEST_PER_PIXEL = 4  # with fewer, `grouped` keeps up with memory
-FEWEST_DEEP_ROWS = 4  # in a window. With fewer, flat tiles do so, and more evenly
 
 Row = tuple[int, int]  # from `row_at`
 
@@ -94,11 +94,11 @@ def _slide_down(
     """A thread multiplies for its warp's vector, but its `share` may be of a neighbour's.
 
     Half of the warps may `lag`: they meet the others half a step later, and so end a row while
-    those multiply. Copies start in the half of a step that then keeps the tensor cores busiest.
+    those multiply. Flat tiles take long to multiply, so their copies start in the other half.
     """
     stride, depth, slot = tile.rows.stride, tile.depth, tile.depth * tile.reach * CHANNELS
     (warp, lane), totals, biases = divmod(item & (THREADS - 1), 32), registers(x), registers(x)
-    weights, places = registers(np.uint32(0)), registers(np.int32(0))
+    weights, line, places = registers(np.uint32(0)), registers(np.uint32(0)), registers(np.int32(0))
     sums, ring = stages(totals), held(stages(x) + 4 * tile.fragments * PLANE)
     share = _share(item, registers(places), registers(places), ring, sums, bands, tile)
     # A load that followed the copies would queue behind them.
@@ -113,32 +113,35 @@ def _slide_down(
     fill(totals, tile.ages * tile.fragments * 4, 0)
     locate_fragments(places, warp, lane, tile)
     handed = held(sums + (lane * SUMS_PITCH + warp * 4))
-    # The row of the strip to end, and the slots of the ring to fill and to read.
+    # The row of the strip to end, the slots of the ring to fill and to read, and how far the row
+    # that is copied lies ahead.
     done, target = held(bands.cut.skipped - (tile.ages + lag) * depth), (held(0), held(0))
     free, full = held(filled * slot), held(0)
+    ahead = held(((tile.ages + lag) * stride + filled) * depth)
     while True:
-        row = (done + (tile.ages + lag) * depth) * stride + filled * depth
         _meet(not lag, tile)
         if depth == FLAT:
-            _start_row(free, x, row, share, bands, tile)
+            _start_row(free, x, done * stride + ahead, share, bands, tile)
         room = _turn(share.sums, done, tile)
         if target[1] and _end_row(room, target, biases, ending, finish, share, tile):
             _mend_row(room, target, x, filter, biases, ending, finish, share, bands, tile)
         if inside(done + depth - bands.cut.walked, depth):
             return
         _meet(lag, tile)
+        read_line(line, ring + full, places, tile)
         if depth == DEEP:
-            _start_row(free, x, row, share, bands, tile)
-        add_line(totals, ring + full, places, weights, 0, tile)
-        if depth == DEEP:
-            add_line(totals, ring + full + slot // 2, places, weights, 1, tile)
-        done, free, full = held(done + depth), _next(free, tile), _next(full, tile)
+            _start_row(free, x, done + ahead, share, bands, tile)
+        add_line(totals, line, weights, 0, x, tile)
+        done = held(done + depth)
         if stride == 2:
+            free, full = full, _next(full, tile)
             _meet(True, tile)
-            _start_row(free, x, row + 1, share, bands, tile)
-            add_line(totals, ring + full, places, weights, 1, tile)
-            free, full = _next(free, tile), _next(full, tile)
+            _start_row(free, x, done * stride + ahead - 1, share, bands, tile)
+        if tile.phases == 2:
+            read_line(line, ring + full + depth // 2 * tile.reach * CHANNELS, places, tile)
+            add_line(totals, line, weights, 1, x, tile)
         hand_over(_turn(handed, done + lag * depth, tile), totals, tile)
+        free, full = full if depth == DEEP else _next(free, tile), _next(full, tile)
         target = row_at(share.first + done, inside(done, share.rows), bands.windows)
 
 
@@ -290,8 +293,7 @@ def _tile(ctx: Context, x: Spec, filter: Spec, attrs: Any) -> Tile | None:
     axes, counts = convolution.window_axes(x.shape[2:], filter, attrs), ctx.outputs[0].shape[2:]
     rows, columns = (tiles.fixed_axis(*each, 1) for each in zip(axes, counts, strict=True))
     group, room = filter.shape[1], cast(Any, ctx.device).shared_bytes
-    may_be_deep = group == rows.stride == columns.stride == 1 and rows.kernel >= FEWEST_DEEP_ROWS
-    depths = (DEEP, FLAT) if may_be_deep else (FLAT,)
+    depths = (DEEP, FLAT) if group == rows.stride == columns.stride == 1 else (FLAT,)
     candidates = (tile_of(rows, columns, group, depth) for depth in depths)
     return next((tile for tile in candidates if tile.fits(room)), None)
 
