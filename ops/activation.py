@@ -41,7 +41,8 @@ def relu(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`max(x, 0)`."""
 
 
-@define_elementwise(formula=lambda x: np.clip(x, 0, 6), edges=[6])
+# The lower bound comes last, since a GPU applies it for nothing as it rounds to 16 bits.
+@define_elementwise(formula=lambda x: np.maximum(np.minimum(x, 6), 0), edges=[6])
 def relu6(x: TensorLike, **choice: Unpack[Choice]) -> Tensor:
     """`clip(x, 0, 6)`."""
 
