@@ -100,7 +100,7 @@ def _slide_down(
     (warp, lane), totals, biases = divmod(item & (THREADS - 1), 32), registers(x), registers(x)
     weights, line, places = registers(np.uint32(0)), registers(np.uint32(0)), registers(np.int32(0))
     sums, ring = stages(totals), held(stages(x) + 4 * tile.fragments * PLANE)
-    share = _share(item, registers(places), registers(places), ring, sums, bands, tile)
+    share = _share(registers(places), registers(places), ring, sums, item, bands, tile)
     # A load that followed the copies would queue behind them.
     fetch_optional(biases, bias, share.channel, LANES, True, -0.0)
     _read_weights(weights, filter, item, bands, tile)
@@ -147,11 +147,11 @@ def _slide_down(
 
 @inline
 def _share(
-    item: int,
     pixels: Pointer,
     windows: Pointer,
     ring: Pointer,
     sums: Pointer,
+    item: int,
     bands: Bands,
     tile: Tile,
 ) -> Share:

@@ -309,7 +309,7 @@ def inside(typing: Any, index: Any, size: Any) -> Intrinsic:
 def held(typing: Any, number: Any) -> Intrinsic:
     """A number of 32 bits, or a pointer to shared memory, in a register.
 
-    Short of those, a loop would work it out in each turn.
+    Short of registers, a loop would work it out in each turn.
     """
 
     def hold(builder: ir.IRBuilder, word: Any) -> Any:
@@ -323,11 +323,9 @@ def held(typing: Any, number: Any) -> Intrinsic:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
         return hold(builder, builder.trunc(args[0], _I32))
 
-    return (
-        (number(number), emit_pointer)
-        if isinstance(number, Pointer)
-        else (types.int32(types.int64), emit)
-    )
+    if isinstance(number, Pointer):
+        return number(number), emit_pointer
+    return types.int32(types.int64), emit
 
 
 @intrinsic
