@@ -66,14 +66,17 @@ class Tile(NamedTuple):
     lines: Fixed  # and its lines
     phases: Fixed  # the lines of a step
     ages: Fixed  # the tiles that are begun and not ended
-    ring: Fixed  # in slots of `depth` rows
+    team: Fixed  # the threads that copy a vector of one row
+    turns: Fixed  # and the copies of each
+    slot: Fixed  # the elements of `depth` rows
+    ring: Fixed  # in slots
     pending: Fixed  # those that may be on their way, while one is read and one is free
     # An instruction puts each word in place once. A plain copy, ptxas repeats for every product.
     zero: np.uint32
 
     @property
     def shared_bytes(self) -> int:
-        return 8 * self.fragments * PLANE + 2 * self.ring * self.depth * self.reach * CHANNELS
+        return 8 * self.fragments * PLANE + 2 * self.ring * self.slot
 
     def fits(self, shared_bytes: int) -> bool:
         words = self.fragments * (self.sources * self.lines * self.quads + 4 * self.ages)
@@ -84,13 +87,14 @@ def tile_of(rows: Axis, columns: Axis, group: int, depth: int) -> Tile:
     span, fragments, in_line = (2, LANES, 2) if depth == DEEP else (4, PAIRS, 1)
     quads = -(-((span - 1) * columns.stride + columns.kernel) // 4)
     lines, phases = -(-(depth - 1 + rows.kernel) // in_line), depth * rows.stride // in_line
-    reach = 15 * span * columns.stride + 4 * quads
+    reach, team = 15 * span * columns.stride + 4 * quads, 32 // depth
     if depth == DEEP:  # so that every thread copies as many
-        reach += -reach % 8
+        reach += -reach % team
     ring = 6 if depth * columns.stride == 1 else 4
     shape = group, depth, span, 16 * span, reach, fragments, max(group // 2, 1), quads
-    steps = lines, phases, -(-lines // phases), ring, ring - 2
-    return Tile._make([rows, columns, *map(Fixed, shape + steps), np.uint32(0)])
+    steps = lines, phases, -(-lines // phases)
+    copies = team, -(-reach // team), depth * reach * CHANNELS, ring, ring - 2
+    return Tile._make([rows, columns, *map(Fixed, shape + steps + copies), np.uint32(0)])
 
 
 @inline

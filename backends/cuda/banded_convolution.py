@@ -96,7 +96,7 @@ def _slide_down(
     Half of the warps may `lag`: they meet the others half a step later, and so end a row while
     those multiply. Flat tiles take long to multiply, so their copies start in the other half.
     """
-    stride, depth, slot = tile.rows.stride, tile.depth, tile.depth * tile.reach * CHANNELS
+    stride, depth, slot = tile.rows.stride, tile.depth, tile.slot
     (warp, lane), totals, biases = divmod(item & (THREADS - 1), 32), registers(x), registers(x)
     weights, line, places = registers(np.uint32(0)), registers(np.uint32(0)), registers(np.int32(0))
     sums, ring = stages(totals), held(stages(x) + 4 * tile.fragments * PLANE)
@@ -107,7 +107,7 @@ def _slide_down(
     lag = held(warp // (WARPS // 2) if stride == 1 else 0)
     filled = tile.ring - 1 - (lag if depth == FLAT else 0)
     for early in unrolled(tile.ring - 1):
-        if early < tile.pending or early < filled:
+        if early < tile.pending or early < filled:  # the first is known as it compiles
             row = bands.cut.skipped * stride + early * depth
             _start_row(early * slot, x, row, share, bands, tile)
     fill(totals, tile.ages * tile.fragments * 4, 0)
@@ -156,11 +156,11 @@ def _share(
     tile: Tile,
 ) -> Share:
     """Adjacent threads take adjacent vectors, so that they read and write whole sectors."""
-    (own, vector), team = divmod(item & (THREADS - 1), WARPS), 32 // tile.depth
-    layer, rank = divmod(own, team)
+    own, vector = divmod(item & (THREADS - 1), WARPS)
+    layer, rank = divmod(own, tile.team)
     top, left, channel = corner_of(item // THREADS * WARPS + vector, bands, tile)
-    for turn in unrolled((tile.reach + team - 1) // team):
-        column = left * tile.columns.stride + rank + turn * team
+    for turn in unrolled(tile.turns):
+        column = left * tile.columns.stride + rank + turn * tile.team
         pixels[turn] = column_at(column, channel, bands.pixels)
     for at in unrolled(tile.fragments // 2):
         windows[at] = column_at(left + window_taken(rank, at, tile), channel, bands.windows)
@@ -190,8 +190,7 @@ def _meet(is_due: bool, tile: Tile) -> None:
 
 @inline
 def _next(slot: int, tile: Tile) -> int:
-    size = tile.depth * tile.reach * CHANNELS
-    return held(slot + size if inside(slot, (tile.ring - 1) * size) else 0)
+    return held(slot + tile.slot if inside(slot, (tile.ring - 1) * tile.slot) else 0)
 
 
 @inline
@@ -203,10 +202,10 @@ def _turn(sums: Pointer, row: int, tile: Tile) -> Pointer:
 @inline
 def _start_row(slot: int, x: Pointer, row: int, share: Share, bands: Bands, tile: Tile) -> None:
     """`row` counts from the share's first."""
-    stride, team = tile.rows.stride, 32 // tile.depth
+    stride, team = tile.rows.stride, tile.team
     wanted = inside(row, (share.rows - 1) * stride + tile.rows.kernel)
     down, bound = row_at(share.first * stride + row, wanted, bands.pixels)
-    for turn in unrolled((tile.reach + team - 1) // team):
+    for turn in unrolled(tile.turns):
         start = held(share.pixels[turn] + down)
         if turn < tile.reach // team or inside(share.rank, tile.reach % team):
             target = share.slots + slot + turn * team * CHANNELS
@@ -271,10 +270,8 @@ def _mend_row(
 @inline
 def _plain_sum(x: Pointer, filter: Pointer, at: int, bands: Bands, tile: Tile) -> Value:
     rows, columns, total = tile.rows, tile.columns, like(x, 0)
-    (window, vector), terms = (
-        split(at // LANES, bands.vectors),
-        rows.kernel * columns.kernel * tile.group,
-    )
+    terms = rows.kernel * columns.kernel * tile.group
+    window, vector = split(at // LANES, bands.vectors)
     (rest, z), channel = split(window, bands.windows.width), vector * LANES + at % LANES
     image, y = split(rest, bands.windows.height)
     for term in range(terms):

@@ -102,7 +102,7 @@ def test_bands_of_tall_and_wide_windows(window, kilobytes, device, monkeypatch, 
     """Deep tiles take most of them, unless shared memory is short."""
     if kilobytes:
         monkeypatch.setattr(device, "shared_bytes", kilobytes << 10)
-    x = values(rng, "float16", 5 if kilobytes else 6, 40, 21, 45)
+    x = values(rng, "float16", 5 if kilobytes else 6, 40, 21, 45)  # so no plan is shared
     x[0, 1, 3, 3], x[-1, 39, -1, -1] = np.inf, np.nan
     operands = x, values(rng, "float16", 40, 1, *window)
     Case("conv2d", operands, {"paddings": (5, 2, 0, 6), "groups": 40}, "banded").check()
